@@ -1,0 +1,74 @@
+"""Explore PyTorch FX graphs in Jupyter. Start with `fxlab.explore` or `fxlab.record`.
+
+Names resolve on first use, so that opening a saved trace never imports torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fxlab import distributed, examples
+    from fxlab.errors import FxlabError
+    from fxlab.lab import Lab, explore
+    from fxlab.patterns.user import Pattern
+    from fxlab.pipeline import Pipeline
+    from fxlab.session.backend import backend
+    from fxlab.session.record import record
+    from fxlab.targets.engines.settings import Lowering
+    from fxlab.trace.compare import compare
+    from fxlab.trace.explanation import Explanation, Miss
+    from fxlab.trace.file import load
+    from fxlab.trace.records import Snapshot, Step
+    from fxlab.trace.trace import Trace
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Explanation",
+    "FxlabError",
+    "Lab",
+    "Lowering",
+    "Miss",
+    "Pattern",
+    "Pipeline",
+    "Snapshot",
+    "Step",
+    "Trace",
+    "backend",
+    "compare",
+    "distributed",
+    "examples",
+    "explore",
+    "load",
+    "record",
+]
+
+_HOMES = {
+    "Explanation": "trace.explanation",
+    "FxlabError": "errors",
+    "Lab": "lab",
+    "Lowering": "targets.engines.settings",
+    "Miss": "trace.explanation",
+    "Pattern": "patterns.user",
+    "Pipeline": "pipeline",
+    "Snapshot": "trace.records",
+    "Step": "trace.records",
+    "Trace": "trace.trace",
+    "backend": "session.backend",
+    "compare": "trace.compare",
+    "explore": "lab",
+    "load": "trace.file",
+    "record": "session.record",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"fxlab.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"fxlab.{name}")
+    raise AttributeError(f"module 'fxlab' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

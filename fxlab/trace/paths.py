@@ -1,0 +1,35 @@
+"""File paths as a trace holds them: relative, so that they say nothing about the machine."""
+
+import functools
+import os
+import re
+from pathlib import Path
+
+
+def relative_path(file: str) -> str:
+    return _relative_to(file, os.getcwd())
+
+
+@functools.lru_cache(maxsize=4096)
+def _relative_to(file: str, folder: str) -> str:
+    path = Path(file)
+    if path.parent.name.startswith("ipykernel_"):
+        return "<cell>"
+    if not path.is_absolute():
+        return path.name if ".." in path.parts else path.as_posix()
+    if installed := re.search(r"(?:site|dist)-packages/(.+)", path.as_posix()):
+        return installed[1]
+    for base in (Path(__file__).parents[2], Path(folder)):
+        # From a folder above the home folder, a relative path would still name the user.
+        if path.is_relative_to(base) and base not in Path.home().parents and base != base.parent:
+            return path.relative_to(base).as_posix()
+    return path.name
+
+
+def without_paths(text: str) -> str:
+    """Free text, such as an error message, with its absolute paths made relative."""
+    if "/" not in text and "\\" not in text:
+        return text
+    home = str(Path.home())
+    text = text.replace(home + os.sep, "~" + os.sep) if len(home) > 1 else text
+    return re.sub(r"(?<![\w~<])/(?:[\w.\-]+/)+[\w.\-]+", lambda found: relative_path(found[0]), text)

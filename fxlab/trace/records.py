@@ -1,0 +1,189 @@
+"""The frozen records that a trace is made of. They hold no tensor data, and compare by value."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+BETWEEN_PASSES = "(between passes)"
+
+
+class Node(NamedTuple):
+    """One FX node, as text and numbers."""
+
+    name: str
+    op: str
+    target: str
+    args: str = ""
+    inputs: tuple[str, ...] = ()
+    shape: tuple[int | str, ...] | None = None
+    dtype: str = ""
+    module: str = ""
+    source: str = ""  # file:line
+    source_text: str = ""
+    kind: str = "compute"  # or input, constant, output, view, scalar, assert, collective
+    nbytes: int = 0
+    partition: str = ""
+    note: str = ""
+
+    @property
+    def label(self) -> str:
+        """The op without its usual namespace and overload: `aten.add.Tensor` reads `add`."""
+        if self.op == "placeholder":
+            return ".".join((self.note or self.name).split(".")[-2:])
+        if self.op == "get_attr":
+            return self.name
+        return short_target(self.target)
+
+    @property
+    def type(self) -> str:
+        if self.shape is None:
+            return self.dtype
+        short = self.dtype.replace("float", "f").replace("int", "i")
+        return f"{short}[{','.join(map(str, self.shape))}]"
+
+    @property
+    def where(self) -> str:
+        return ", ".join(part for part in (self.module, self.source.rpartition("/")[2]) if part)
+
+    @property
+    def line(self) -> str:
+        """The node as one line of pseudo-Python."""
+        if self.op == "output":
+            return f"return {self.args}"
+        left = f"{self.name}: {self.type}" if self.type else self.name
+        if self.op == "placeholder":
+            return f"{left} = input({self.note})"
+        if self.op == "get_attr":
+            return f"{left} = self.{self.target}"
+        return f"{left} = {self.target}({self.args})"
+
+    def computes_as(self, other: Node) -> bool:
+        return self is other or (self.target, self.args, self.partition) == (other.target, other.args, other.partition)
+
+
+def short_target(target: str) -> str:
+    parts = target.split(".")
+    if parts[0] in ("aten", "prims", "_c10d_functional") and len(parts) > 1:
+        return parts[1]
+    if parts[0] in ("operator", "torch", "Tensor", "higher_order"):
+        return parts[-1]
+    return target.removesuffix(".default")
+
+
+@dataclass(frozen=True, repr=False)
+class Snapshot:
+    """A graph at one moment."""
+
+    nodes: tuple[Node, ...]
+
+    @cached_property
+    def by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    @cached_property
+    def users(self) -> dict[str, list[Node]]:
+        users: dict[str, list[Node]] = {}
+        for node in self.nodes:
+            for name in node.inputs:
+                users.setdefault(name, []).append(node)
+        return users
+
+    @property
+    def code(self) -> str:
+        return "".join(f"{node.line}\n" for node in self.nodes)
+
+    def op_counts(self) -> Counter[str]:
+        return Counter(node.target for node in self.nodes if node.op.startswith("call"))
+
+    def to_svg(self) -> str:
+        """The overview of the graph, folded by module."""
+        from fxlab.view.still import overview_svg
+
+        return overview_svg(self)
+
+    def _repr_svg_(self) -> str:
+        return self.to_svg()
+
+    def __repr__(self) -> str:
+        return f"<Snapshot of {len(self.nodes)} nodes>"
+
+
+@dataclass(frozen=True, repr=False)
+class Rewrite:
+    """One application of a pattern that changed the graph, with the nodes around it before and after."""
+
+    pattern: str
+    source: str
+    before: tuple[Node, ...]
+    after: tuple[Node, ...]
+    matched: tuple[str, ...] = ()
+    round: int = 1
+
+    @property
+    def removed(self) -> tuple[Node, ...]:
+        kept = {node.name for node in self.after}
+        return tuple(node for node in self.before if node.name not in kept)
+
+    @property
+    def added(self) -> tuple[Node, ...]:
+        old = {node.name for node in self.before}
+        return tuple(node for node in self.after if node.name not in old)
+
+    def __repr__(self) -> str:
+        return f"<Rewrite by {self.pattern} ({self.source}): -{len(self.removed)} +{len(self.added)} nodes>"
+
+
+@dataclass(frozen=True, repr=False)
+class Step:
+    """One pass over one graph, or a change that was made outside any pass."""
+
+    graph: str
+    stage: str
+    name: str
+    before: Snapshot
+    after: Snapshot
+    rewrites: tuple[Rewrite, ...] = ()
+    seconds: float = 0.0
+    matched: tuple[tuple[str, int], ...] = ()  # per pattern tried: how often its handler ran
+    rounds: tuple[int, ...] = ()  # rewrites per sweep of the matcher
+    skipped: bool = False
+    error: str = ""
+
+    @cached_property
+    def changed(self) -> bool:
+        return self.before is not self.after and self.before != self.after
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self.before.nodes)} → {len(self.after.nodes)} nodes" if self.changed else "unchanged"
+        return f"<Step {self.graph} · {self.stage} · {self.name}: {'off' if self.skipped else self.error or sizes}>"
+
+
+@dataclass(frozen=True)
+class Switch:
+    """A pattern or a pass, and whether it was on."""
+
+    kind: str  # pattern or pass
+    name: str
+    on: bool = True
+    source: str = ""
+    doc: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A table of figures, with the configuration that produced it."""
+
+    kind: str  # benchmark, sweep, ablate, verify or profile
+    device: str
+    target: str
+    off: tuple[str, ...]
+    columns: tuple[str, ...]
+    rows: tuple[tuple[bool | int | float | str | None, ...], ...]
+    notes: tuple[str, ...] = ()
+    stale: bool = False
+
+    def records(self) -> list[dict[str, bool | int | float | str | None]]:
+        return [dict(zip(self.columns, row, strict=False)) for row in self.rows]

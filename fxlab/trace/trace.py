@@ -1,0 +1,127 @@
+"""The record of a compile, and everything that one can do with it."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from fxlab.errors import UnknownNameError, unknown_name
+from fxlab.trace.explanation import Explanation
+from fxlab.trace.records import Measurement, Snapshot, Step, Switch
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Explainer(Protocol):
+    """What a live trace has and a loaded one lacks."""
+
+    def explain(self, name: str | None) -> Explanation: ...
+
+    def worth_saving(self) -> list[Explanation]: ...
+
+
+@dataclass(repr=False)
+class Trace:
+    """Every pass of a compile. As the last line of a cell, it shows the viewer."""
+
+    title: str = ""
+    versions: tuple[tuple[str, str], ...] = ()
+    steps: list[Step] = field(default_factory=list)
+    switches: tuple[Switch, ...] = ()
+    measurements: tuple[Measurement, ...] = ()
+    explanations: tuple[Explanation, ...] = field(default=(), compare=False)
+    _explainer: Explainer | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        self.steps = list(self.steps)
+
+    def final_graphs(self) -> dict[str, Snapshot]:
+        """Each graph as its last step left it."""
+        return {step.graph: step.after for step in self.steps}
+
+    def rewrite_counts(self) -> Counter[str]:
+        """How often each pattern changed a graph."""
+        return Counter(rewrite.pattern for step in self.steps for rewrite in step.rewrites)
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per step."""
+        import pandas as pd
+
+        columns = ["graph", "stage", "name", "changed", "nodes_before", "nodes_after", "rewrites", "seconds"]
+        rows = [
+            (s.graph, s.stage, s.name, s.changed, len(s.before.nodes), len(s.after.nodes), len(s.rewrites), s.seconds)
+            for s in self.steps
+        ]
+        return pd.DataFrame(rows, columns=columns)
+
+    def matches(self) -> pd.DataFrame:
+        """One row per pattern and step: how often the handler ran, and how often that changed the graph."""
+        import pandas as pd
+
+        rows = []
+        for step in self.steps:
+            rewrote = Counter(rewrite.pattern for rewrite in step.rewrites)
+            rows += [(name, step.name, count, rewrote[name], step.graph, step.stage) for name, count in step.matched]
+        table = pd.DataFrame(rows, columns=["pattern", "step", "matched", "rewrote", "graph", "stage"])
+        return table.sort_values(["rewrote", "matched"], ascending=False, kind="stable", ignore_index=True)
+
+    def explain(self, name: str | None = None) -> Explanation:
+        """Why a pattern missed. `name` may be a glob; without it, the nearest misses of all patterns."""
+        if self._explainer is not None:
+            return self._explainer.explain(name)
+        saved = {explanation.pattern: explanation for explanation in self.explanations}
+        if (name or "") in saved:
+            return saved[name or ""]
+        patterns = {switch.name for switch in self.switches if switch.kind == "pattern"}
+        if name and name not in patterns and "*" not in name:
+            raise unknown_name("pattern", name, patterns)
+        raise UnknownNameError(
+            f"This trace was saved without an explanation of {name!r}; it has: "
+            f"{', '.join(filter(None, saved)) or 'none'}. Save the live trace again with explain=[{name!r}]."
+        )
+
+    def detached(self, explain: Iterable[str] = ()) -> Trace:
+        """A copy of plain data alone, with the nearest misses and the patterns in `explain` worked out."""
+        named = [self.explain(name) for name in ([explain] if isinstance(explain, str) else explain)]
+        usual = self._explainer.worth_saving() if self._explainer else self.explanations
+        explanations = {explanation.pattern: explanation for explanation in (*usual, *named)}
+        return replace(self, explanations=tuple(explanations.values()), _explainer=None)
+
+    def save(self, path: str | os.PathLike[str], *, explain: Iterable[str] = ()) -> Path:
+        """Write one file that `fxlab.load` opens. `explain` names more patterns to explain in it."""
+        from fxlab.trace.file import save
+
+        return save(self.detached(explain), path)
+
+    def to_html(self, path: str | os.PathLike[str], *, explain: Iterable[str] = ()) -> Path:
+        """Write the viewer as one page that needs no kernel and no network."""
+        from fxlab.trace.file import write_atomically
+        from fxlab.widgets.page import page
+
+        return write_atomically(path, page(self.detached(explain)).encode())
+
+    def dump(self, folder: str | os.PathLike[str]) -> Path:
+        """Write each changed step's before and after, as code and as SVG."""
+        from fxlab.view.dump import dump
+
+        return dump(self, Path(folder).expanduser())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self.detached() if self._explainer else self)
+
+    def __repr__(self) -> str:
+        changed = sum(step.changed for step in self.steps)
+        return (
+            f"<Trace: {len(self.final_graphs())} graph(s), {len(self.steps)} steps, {changed} with changes, "
+            f"{self.rewrite_counts().total()} rewrites>"
+        )
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        from fxlab.widgets.workbench import Workbench
+
+        return Workbench(self).bundle(repr(self))
