@@ -2,10 +2,13 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class FxlabError(Exception):
     """Base class of every error that fxlab raises on purpose."""
+
+    trace: Any = None  # if a pass failed: the steps up to it
 
 
 class UsageError(FxlabError, ValueError):

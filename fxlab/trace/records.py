@@ -184,6 +184,7 @@ class Measurement:
     rows: tuple[tuple[bool | int | float | str | None, ...], ...]
     notes: tuple[str, ...] = ()
     stale: bool = False
+    place: tuple[str, ...] = ()  # of a fault: the graph, the step, then the nodes
 
     def records(self) -> list[dict[str, bool | int | float | str | None]]:
         return [dict(zip(self.columns, row, strict=False)) for row in self.rows]

@@ -1,0 +1,190 @@
+"""FX graphs, operators and fake tensors."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "core_aten_decompositions",
+    "get_decompositions",
+    "pytree",
+    "unset_fake_temporarily",
+]
+
+Namespace = tuple[frozenset[str], dict[str, int]]
+
+
+def value_of(node: Any) -> Any:
+    """The fake tensor or symbol that a node stands for. A literal stands for itself."""
+    if not isinstance(node, fx.Node):
+        return node
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
+def fake_mode_of(graph: fx.Graph) -> FakeTensorMode | None:
+    return next((value.fake_mode for value in map(value_of, graph.nodes) if isinstance(value, FakeTensor)), None)
+
+
+@contextlib.contextmanager
+def faking(mode: FakeTensorMode | None) -> Iterator[None]:
+    """Run ops on fake tensors the way AOTAutograd does, so that strides come out the same."""
+    with mode or contextlib.nullcontext(), enable_python_dispatcher(), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Compute on real tensors, even in the middle of a compile."""
+    with unset_fake_temporarily(), _disable_current_modes(), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
+def quiet_fake_errors() -> Iterator[None]:
+    """Fake tensors log a traceback before they raise, also where the error is expected."""
+    log = logging.getLogger(FakeTensor.__module__)
+    disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = disabled
+
+
+def fake_like(tensor: torch.Tensor, mode: FakeTensorMode, device: torch.device | str | None = None) -> torch.Tensor:
+    """A new fake tensor with this one's layout, at the example's sizes, that shares memory with nothing."""
+    sizes = [[s if isinstance(s, int) else s.node.hint for s in part] for part in (tensor.shape, tensor.stride())]
+    with unset_fake_temporarily(), mode:
+        return torch.empty_strided(*sizes, dtype=tensor.dtype, device=device or tensor.device)
+
+
+def new_fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+
+
+def lazy_module(attributes: dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
+    """A module that generates its Python code only if it is run."""
+    return _LazyGraphModule(attributes, graph)
+
+
+def is_erased(node: fx.Node) -> bool:
+    return bool(node._erased)
+
+
+def fingerprint(graph: fx.Graph) -> list[Any]:
+    """Objects that all stay the same, by identity, for as long as the graph does."""
+    parts: list[Any] = []
+    for node in graph.nodes:
+        parts += (node, node.name, node.target, node._args, node._kwargs, node.meta.get("val"))
+    return parts
+
+
+def retarget(node: fx.Node, op: str, target: Any) -> None:
+    """Change what a node calls, and keep `Graph.find_nodes` right."""
+    table = node.graph._find_nodes_lookup_table
+    table.remove(node)
+    node.op, node.target = op, target
+    table.insert(node)
+
+
+def names_in_use(graph: fx.Graph) -> Namespace:
+    return frozenset(graph._graph_namespace._used_names), dict(graph._graph_namespace._base_count)
+
+
+def reserve_names(graph: fx.Graph, names: Namespace) -> None:
+    graph._graph_namespace._used_names.update(names[0])
+    graph._graph_namespace._base_count.update(names[1])
+
+
+def rename(node: fx.Node, name: str) -> None:
+    node.name = name
+    node.graph._graph_namespace._obj_to_name[node] = name
+
+
+@contextlib.contextmanager
+def watching_edits(
+    gm: fx.GraphModule, created: Callable[[fx.Node], None], about_to_change: Callable[[fx.Node], None]
+) -> Iterator[None]:
+    def replacing(old: fx.Node, new: str, user: fx.Node) -> None:
+        about_to_change(user)
+
+    gm._register_create_node_hook(created)
+    gm._register_erase_node_hook(about_to_change)
+    gm._register_replace_node_hook(replacing)
+    try:
+        yield
+    finally:
+        gm._unregister_create_node_hook(created)
+        gm._unregister_erase_node_hook(about_to_change)
+        gm._unregister_replace_node_hook(replacing)
+
+
+def schema_of(target: Any) -> Any:
+    return target._schema if isinstance(target, OpOverload) else None
+
+
+def named_arguments(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments of an operator call by name, defaults included."""
+    arguments = target._schema.arguments
+    named = {argument.name: argument.default_value for argument in arguments}
+    named.update(zip((argument.name for argument in arguments), args, strict=False))
+    return named | dict(kwargs)
+
+
+def written_arguments(target: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that a call writes to."""
+    if not isinstance(target, OpOverload):
+        return []
+    named = named_arguments(target, args, kwargs) if target._schema.is_mutable or "batch_norm" in str(target) else {}
+    written = [named[a.name] for a in target._schema.arguments if named and a.alias_info and a.alias_info.is_write]
+    if named.get("training"):  # batch norm updates its statistics, and its schema does not say so
+        written += [named.get("running_mean"), named.get("running_var")]
+    return [value for value in pytree.tree_leaves(written) if value is not None]
+
+
+def is_view(target: Any) -> bool:
+    """Whether an op's result shares memory with its first argument."""
+    return isinstance(target, OpOverload) and (target.is_view or target is torch.ops.aten._unsafe_view.default)
+
+
+def is_random(target: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count that rises with each in-place write. Inference tensors keep none."""
+    return -1 if tensor.is_inference() else int(tensor._version)
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory."""
+    return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
+
+
+def group_size(name: str) -> int:
+    from torch.distributed.distributed_c10d import _resolve_process_group
+
+    return int(_resolve_process_group(name).size())
+
+
+def allocations(profile: Any) -> list[int]:
+    """The bytes of each allocation and release on the CPU that a profiler saw, in order. Releases are negative."""
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

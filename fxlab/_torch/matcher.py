@@ -1,0 +1,171 @@
+"""Inductor's pattern matcher: its classes, and what its entries keep in closures."""
+
+import inspect
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import pattern_matcher as pm
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.lowering import fallback_node_due_to_unsupported_type
+from torch._inductor.pattern_matcher import (
+    MULTIPLE,
+    Arg,
+    CallFunction,
+    CallFunctionVarArgs,
+    ExclusiveKeywordArg,
+    FailedMatch,
+    GraphPatternEntry,
+    Ignored,
+    KeywordArg,
+    ListOf,
+    Match,
+    MultiOutputPattern,
+    PatternEntry,
+    PatternExpr,
+    PatternMatcherPass,
+    RepeatedExpr,
+    ReplacementPatternEntry,
+    extract_target,
+    fwd_only,
+    is_mutation_op,
+    register_replacement,
+    stable_topological_sort,
+)
+
+from fxlab._torch.graphs import named_arguments, schema_of
+
+__all__ = [
+    "MULTIPLE",
+    "Arg",
+    "CallFunction",
+    "CallFunctionVarArgs",
+    "ExclusiveKeywordArg",
+    "FailedMatch",
+    "GraphPatternEntry",
+    "Ignored",
+    "KeywordArg",
+    "ListOf",
+    "Match",
+    "MultiOutputPattern",
+    "PatternEntry",
+    "PatternExpr",
+    "PatternMatcherPass",
+    "RepeatedExpr",
+    "ReplacementPatternEntry",
+    "extract_target",
+    "fwd_only",
+    "is_mutation_op",
+    "register_replacement",
+    "select_decomp_table",
+    "stable_topological_sort",
+]
+
+TargetExpr = pm._TargetExpr
+TargetArgsExpr = pm._TargetArgsExpr
+APPLY_CODE = inspect.unwrap(PatternMatcherPass.apply).__code__
+
+_PLACEMENT_KEYWORDS = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking"})
+
+
+def entries_of(patterns: dict[Any, list[PatternEntry]]) -> list[PatternEntry]:
+    """Each entry once: they are unhashable, and sit under several keys."""
+    return list({id(entry): entry for entries in patterns.values() for entry in entries}.values())
+
+
+def pass_of(entries: Iterable[PatternEntry], name: str | None = None) -> PatternMatcherPass:
+    patterns = PatternMatcherPass(pass_name=name)
+    for entry in entries:
+        for target in dict.fromkeys(entry.pattern.fns):
+            entry.register(patterns, target)
+    return patterns
+
+
+def replacement_parts(entry: PatternEntry) -> dict[str, Any]:
+    """What was passed to `register_replacement`: `search_fn`, `extra_check`, `trace_fn` and so on."""
+    check = entry.extra_check
+    if not isinstance(entry, ReplacementPatternEntry) or not getattr(check, "__closure__", None):
+        return {}
+    parts = dict(zip(check.__code__.co_freevars, (cell.cell_contents for cell in check.__closure__), strict=True))
+    return parts if "search_fn" in parts else {}
+
+
+def function_behind(function: Any) -> Any:
+    """The function that a user wrote, under partials, decorators and torch's wrapper for bound methods."""
+    while True:
+        if hasattr(function, "func") and hasattr(function, "keywords"):
+            function = function.func
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        elif getattr(function, "__qualname__", "").startswith("_wrap_bound_method"):
+            function = inspect.getclosurevars(function).nonlocals["fn"]
+        else:
+            return getattr(function, "__func__", function)
+
+
+def check_with(entry: PatternEntry, on_pattern: Callable[[PatternExpr], None], **parts: Any) -> Callable[[Match], bool]:
+    """A replacement entry's own check, with some parts swapped, which reports the pattern of its second trace."""
+
+    def fx_to_pattern(*args: Any, **kwargs: Any) -> PatternExpr:
+        pattern = pm.fx_to_pattern(*args, **kwargs)
+        on_pattern(pattern)
+        return pattern
+
+    check = entry.extra_check
+    cells = tuple(types.CellType(value) for value in (replacement_parts(entry) | parts).values())
+    return types.FunctionType(check.__code__, {**check.__globals__, "fx_to_pattern": fx_to_pattern}, closure=cells)
+
+
+def ignored_keywords(match: Match) -> list[tuple[fx.Node, str]]:
+    """Keywords that matched nodes have and the pattern lacks. The matcher does not look at them."""
+    found = []
+    for pattern, node in match.ctx.pattern_to_node.items():
+        if isinstance(pattern, TargetArgsExpr) and isinstance(node, fx.Node) and node.kwargs:
+            defaults = named_arguments(node.target, (), {}) if schema_of(node.target) else {}
+            found += [
+                (node, key)
+                for key, value in node.kwargs.items()
+                if key not in pattern.kwargs and key not in _PLACEMENT_KEYWORDS and value != defaults.get(key)
+            ]
+    return found
+
+
+def skips(node: fx.Node) -> bool:
+    """Whether the matcher passes over this node because of its tensors' type."""
+    return bool(fallback_node_due_to_unsupported_type(node, allow_cpu_inputs=False))
+
+
+def accepts_form(pattern: Any, node: fx.Node) -> bool:
+    """Whether a node spells its arguments, positional and keyword, in a way that the pattern accepts."""
+    if len(node.args) != len(pattern.args):
+        return False
+    if not pattern.kwargs or list(node.kwargs) == list(pattern.kwargs):
+        return True
+    shell = {"call_function": CallFunction, "call_method": pm.CallMethod, "call_module": pm.CallModule}[node.op]
+    wild = shell(extract_target(node), *(Ignored() for _ in node.args), **{key: Ignored() for key in pattern.kwargs})
+    try:
+        return bool(wild.match(node))
+    except (AssertionError, RuntimeError):  # the matcher cannot fill in defaults for methods or overloaded functions
+        return False
+
+
+def functionalized_call(node: fx.Node) -> tuple[Any, dict[str, Any], list[Any]] | None:
+    """For an `auto_functionalized` node whose op writes whole tensors: the op, its arguments and the written ones."""
+    wrappers = torch.ops.higher_order
+    if node.target is wrappers.auto_functionalized:
+        op = node.args[0]
+        names = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+        return op, dict(node.kwargs), [node.kwargs[name] for name in names]
+    if node.target is not wrappers.auto_functionalized_v2:
+        return None
+    bases, kwargs = list(node.kwargs["_all_bases"]), {}
+    for key, value in node.kwargs.items():
+        if key.endswith("_base_index"):
+            kwargs[key[1:].removesuffix("_base_index")] = bases[value]
+        elif not key.startswith("_"):
+            kwargs[key] = value
+        elif key != "_all_bases":
+            return None
+    return node.args[0], kwargs, bases

@@ -1,0 +1,72 @@
+"""Symbolic sizes after the compile that made them has ended."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fxlab._torch.graphs import FakeTensorMode, value_of
+
+Assumptions = frozenset[tuple[Any, Any]]  # an expression in the sizes, and the value it was taken to have
+
+
+def same_size(a: Any, b: Any) -> bool:
+    """True only if the sizes are equal for every input."""
+    return a == b if type(a) is int and type(b) is int else bool(statically_known_true(a == b))
+
+
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(same_size, a, b))
+
+
+@contextlib.contextmanager
+def noting_assumptions(mode: FakeTensorMode | None) -> Iterator[set[tuple[Any, Any]]]:
+    """Collect the questions asked about sizes, in place of adding guards that nothing would enforce."""
+    noted: set[tuple[Any, Any]] = set()
+    env = mode.shape_env if mode else None
+    if env is None:
+        yield noted
+        return
+    evaluate, shadowed = env.evaluate_expr, "evaluate_expr" in vars(env)
+
+    def note(expr: Any, *args: Any, **kwargs: Any) -> Any:
+        answer = evaluate(expr, *args, **kwargs)
+        if getattr(expr, "free_symbols", None):
+            noted.add((expr, answer))
+        return answer
+
+    env.evaluate_expr = note
+    try:
+        with env.suppress_guards():
+            yield noted
+    finally:
+        if shadowed:
+            env.evaluate_expr = evaluate
+        else:
+            del env.evaluate_expr
+
+
+def size_symbols(graph: fx.Graph) -> dict[Any, tuple[int, int | None]]:
+    """Where each symbol's value is found at run time: an input's position, and its dimension if it is a tensor."""
+    places: dict[Any, tuple[int, int | None]] = {}
+    for position, node in enumerate(graph.find_nodes(op="placeholder")):
+        value = value_of(node)
+        sizes = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+        for dim, size in sizes:
+            if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
+                places.setdefault(size.node.expr, (position, dim))
+    return places
+
+
+def assumptions_hold(assumptions: Assumptions, sizes: dict[Any, int]) -> bool:
+    values = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
+    return all(expr.xreplace(values) == sympy.sympify(answer) for expr, answer in assumptions)
+
+
+def size_hint(size: Any) -> int:
+    """A size as it was in the example input."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)

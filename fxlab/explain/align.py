@@ -1,0 +1,208 @@
+"""Tolerant alignment: the cheapest set of edits under which a pattern's tree would match at a node.
+
+This is a tree edit distance, searched top-down within a budget and memoised across roots.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from fxlab._torch import matcher
+from fxlab._torch.graphs import named_arguments, schema_of
+from fxlab.explain import ops
+from fxlab.explain.tree import Behind, Choice, Each, Hole, Items, Literal, Op, Tree
+
+# The order of these costs settles ties between accounts of one site; their size only spends the budget.
+SLIP = 0.5  # a literal, an order, a form or a user
+RELATED_OP = 0.55
+EXTRA_GLUE = 0.6
+EXTRA_OP = 0.95
+OTHER_OP = 1.0
+MISSING_OP = 1.05
+UNLIKE_OP = 1.3
+BRIDGE = 0.3
+
+NOTHING: Any = type("Nothing", (), {"__repr__": lambda _: "nothing"})()  # the graph has no value in this place
+
+
+class Fit(NamedTuple):
+    """How one part of a pattern lies on one value of a graph."""
+
+    kind: str  # same, swapped, form, different, missing, extra, passed, bridge, hole, literal, constant, items, length
+    tree: Tree
+    value: Any
+    cost: float = 0.0
+    children: tuple[Fit, ...] = ()
+
+
+def plain(value: Any) -> Any:
+    return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+def agrees(op: Op, value: Any) -> bool:
+    return isinstance(value, fx.Node) and value.op == op.expr.op and matcher.extract_target(value) in op.expr.fns_set
+
+
+def is_call(value: Any) -> bool:
+    return isinstance(value, fx.Node) and value.op.startswith("call")
+
+
+class Aligner:
+    """`bridges` gives, for an input of the graph, the values of an earlier graph that it may have come from."""
+
+    def __init__(self, bridges: dict[fx.Node, list[fx.Node]] | None = None) -> None:
+        self._bridges = bridges or {}
+        self._memo: dict[tuple[Tree, fx.Node], Fit | float] = {}
+
+    def at_root(self, op: Op, node: fx.Node, budget: float) -> Fit | None:
+        return _cheapest(self._ways(op, node, root=True), budget)
+
+    def fit(self, tree: Tree, value: Any, budget: float) -> Fit | None:
+        if isinstance(tree, Hole):
+            return Fit("hole", tree, value)
+        if isinstance(tree, Literal):
+            if value is NOTHING or (not isinstance(value, fx.Node) and plain(value) == plain(tree.value)):
+                return Fit("literal", tree, value)
+            return Fit("constant", tree, value, SLIP) if budget >= SLIP else None
+        if not isinstance(value, fx.Node):
+            return self._fit(tree, value, budget)
+        known = self._memo.get((tree, value), -1.0)
+        if isinstance(known, Fit):
+            return known if known.cost <= budget else None
+        if known >= budget:
+            return None
+        found = self._fit(tree, value, budget)
+        self._memo[tree, value] = found or budget
+        return found
+
+    def _fit(self, tree: Tree, value: Any, budget: float) -> Fit | None:
+        if isinstance(tree, Choice):
+            return _cheapest((lambda left, o=option: self.fit(o, value, left) for option in tree.options), budget)
+        if isinstance(tree, Items | Each):
+            return self._fit_list(tree, value, budget)
+        assert isinstance(tree, Op | Behind)
+        return _cheapest(self._ways(tree, value) if isinstance(tree, Op) else self._ways_behind(tree, value), budget)
+
+    def _fit_list(self, tree: Items | Each, value: Any, budget: float) -> Fit | None:
+        values = list(value) if isinstance(value, list | tuple) else []
+        items = tree.items if isinstance(tree, Items) else [tree.inner] * max(len(values), 1)
+        if len(items) == len(values) or value is NOTHING:
+            ways = [self._way("items", tree, value, 0, items, values)]
+            if len(values) == 2 and isinstance(tree, Items):
+                ways.append(self._way("swapped", tree, value, SLIP, items, values[::-1]))
+            return _cheapest(ways, budget)
+        return self._way("length", tree, value, SLIP, items, values)(budget)
+
+    def _way(
+        self, kind: str, tree: Tree, value: Any, cost: float, parts: Sequence[Tree], values: Sequence[Any]
+    ) -> Callable[[float], Fit | None]:
+        """One account of `value`: pay `cost`, and lay `parts` on `values`."""
+
+        def attempt(budget: float) -> Fit | None:
+            total, children = cost, []
+            for index, part in enumerate(parts):
+                given = values[index] if index < len(values) else NOTHING
+                child = self.fit(part, given, budget - total) if total <= budget else None
+                if child is None:
+                    return None
+                total += child.cost
+                children.append(child)
+            return Fit(kind, tree, value, total, tuple(children)) if total <= budget else None
+
+        return attempt
+
+    def _ways_behind(self, tree: Behind, value: Any) -> Iterator[Callable[[float], Fit | None]]:
+        passable = list(tree.via(value)) if is_call(value) else []
+        for behind in passable:
+            yield self._way("passed", tree, value, SLIP * (len(value.users) > 1), [tree], [behind])
+        yield lambda budget: self.fit(tree.inner, value, budget)
+        if not passable:
+            yield from self._detours(tree, value)
+
+    def _detours(self, tree: Tree, value: Any) -> Iterator[Callable[[float], Fit | None]]:
+        if is_call(value):
+            cost = EXTRA_GLUE if ops.is_glue(value.target) else EXTRA_OP
+            for behind in value.all_input_nodes[:3]:
+                if is_call(behind) or behind in self._bridges:
+                    yield self._way("extra", tree, value, cost, [tree], [behind])
+        elif isinstance(value, fx.Node):
+            for source in self._bridges.get(value, ()):
+                yield self._way("bridge", tree, value, BRIDGE, [tree], [source])
+
+    def _ways(self, op: Op, value: Any, root: bool = False) -> Iterator[Callable[[float], Fit | None]]:
+        parts = op.children
+        if agrees(op, value):
+            if op.takes_anything:
+                yield self._way("same", op, value, 0, [], [])
+                return
+            values, fits = _slots(op, value), matcher.accepts_form(op.expr, value)
+            yield self._way("same" if fits else "form", op, value, 0 if fits else SLIP, parts, values)
+            if fits and (swapped := _swapped(values)):
+                yield self._way("swapped", op, value, SLIP, parts, swapped)
+        elif is_call(value):
+            yield from self._ways_with_other_op(op, value)
+        if not root:
+            yield from self._detours(op, value)
+        open_places = [index for index, part in enumerate(parts) if not isinstance(part, Literal)]
+        for index in open_places[:3] if isinstance(value, fx.Node) else ():
+            if index == open_places[0] or not isinstance(parts[index], Hole):
+                yield self._way("missing", op, value, MISSING_OP, parts, [*[NOTHING] * index, value])
+        if not isinstance(value, fx.Node) or not open_places:
+            yield self._way("missing", op, value, MISSING_OP, parts, [])
+
+    def _ways_with_other_op(self, op: Op, node: fx.Node) -> Iterator[Callable[[float], Fit | None]]:
+        target, values = matcher.extract_target(node), list(node.args)
+        if ops.kinship(op.target, target) >= 0.5:
+            cost = RELATED_OP
+        elif len(values) == len(op.args) and ops.is_glue(op.target) == ops.is_glue(target):
+            cost = OTHER_OP
+        else:
+            cost = UNLIKE_OP
+        # A fused product has its bias first, ahead of the operands that the plain product has.
+        has_bias, wants_bias = (ops.stem(fn) in ("addmm", "baddbmm") for fn in (target, op.target))
+        if has_bias != wants_bias:
+            values = values[1:] if has_bias else [NOTHING, *values]
+        values = (values + [NOTHING] * len(op.args))[: len(op.args)] + [node.kwargs.get(k, NOTHING) for k in op.kwargs]
+        # Literals of one op say nothing about those of another.
+        values = [NOTHING if isinstance(part, Literal) else v for part, v in zip(op.children, values, strict=True)]
+        yield self._way("different", op, node, cost, op.children, values)
+        if swapped := _swapped(values):
+            yield self._way("different", op, node, cost + SLIP, op.children, swapped)
+
+
+def _cheapest(ways: Any, budget: float) -> Fit | None:
+    best = None
+    for way in ways:
+        if found := way(budget):
+            best, budget = found, found.cost - 1e-6
+            if budget < 0:
+                break
+    return best
+
+
+def _swapped(values: Sequence[Any]) -> list[Any] | None:
+    """With the two operands exchanged, if there are two."""
+    places = [index for index, value in enumerate(values) if isinstance(value, fx.Node)]
+    if len(places) == 1 and len(values) == 2 and isinstance(values[1 - places[0]], int | float):
+        places = [0, 1]
+    if len(places) < 2 or values[places[-2]] is values[places[-1]]:
+        return None
+    swapped = list(values)
+    swapped[places[-2]], swapped[places[-1]] = values[places[-1]], values[places[-2]]
+    return swapped
+
+
+def _slots(op: Op, node: fx.Node) -> list[Any]:
+    """The node's value for each argument of the pattern, whichever way the node spells it."""
+    if len(node.args) == len(op.args) and all(name in node.kwargs for name in op.kwargs):
+        return [*node.args, *(node.kwargs[name] for name in op.kwargs)]
+    if schema_of(node.target):
+        named = named_arguments(node.target, node.args, node.kwargs)
+        positional = (list(named.values()) + [NOTHING] * len(op.args))[: len(op.args)]
+        return [*positional, *(named.get(name, NOTHING) for name in op.kwargs)]
+    spare = iter([*node.args, *(value for name, value in node.kwargs.items() if name not in op.kwargs)])
+    positional = [next(spare, NOTHING) for _ in op.args]
+    return [*positional, *(node.kwargs[name] if name in node.kwargs else next(spare, NOTHING) for name in op.kwargs)]

@@ -1,0 +1,125 @@
+"""Causes that lie outside the site: another pass, another pattern, the graph's level, or a pattern that never ran."""
+
+import gc
+import types
+from collections.abc import Callable, Iterator
+
+from fxlab._torch import matcher
+from fxlab.explain.scene import Scene
+from fxlab.explain.search import Candidate, Spelling, Trail
+from fxlab.explain.site import site_at
+from fxlab.explain.wording import op_name
+from fxlab.observe.evidence import History, Moment
+from fxlab.observe.names import identify, selects, source_of
+from fxlab.observe.state import GraphState
+from fxlab.trace.explanation import Difference
+
+SceneOf = Callable[[History, GraphState], Scene]
+
+
+def exact_sites_at_other_times(trail: Trail, scene_of: SceneOf) -> Iterator[Candidate]:
+    """Sites that had the pattern's structure before its pass ran, or got it only afterwards."""
+    spelling, moments = trail.spelling, trail.history.moments
+    now = _index_of(moments, trail.sweep.state)
+    tried = {id(s.state.snapshot) for s in trail.history.sweeps if any(e is spelling.entry for _, e in s.entries)}
+    others = [*reversed(range(now)), *range(now + 1, len(moments))]
+    seen = {match.output_node().name for match in spelling.matches(trail.scene)}
+    for index in others:
+        state = moments[index].state
+        scene = scene_of(trail.history, state)
+        if (
+            id(state.snapshot) in tried
+            or scene.level != trail.scene.level
+            or (not spelling.has_choices and spelling.share_in(scene) < 1)
+        ):
+            continue
+        tried.add(id(state.snapshot))
+        other = Trail(spelling, scene, trail.history, trail.sweep, "earlier_pass" if index < now else "later_pass")
+        for match in spelling.matches(scene):
+            root = match.output_node()
+            if root.name not in seen and (site := site_at(spelling.trees, root, scene.aligner, 0.0)):
+                seen.add(root.name)
+                yield Candidate(other, site)
+
+
+def _index_of(moments: list[Moment], state: GraphState) -> int:
+    return max(index for index, moment in enumerate(moments) if moment.state is state)
+
+
+def circumstance(candidate: Candidate) -> Difference | None:
+    """What kept the pattern from a site, other than the site's own structure."""
+    trail, site = candidate.trail, candidate.site
+    record, names = trail.scene.record(site.root), {node.name for node in site.nodes}
+
+    def difference(cause: str, text: str, advice: str, node: str = record.name) -> Difference:
+        return Difference(cause, text, advice, node, "", record.where)
+
+    if trail.cause == "wrong_level":
+        return wrong_level(trail.spelling, record.name, record.where)
+    if trail.cause in ("earlier_pass", "later_pass"):
+        moments = trail.history.moments
+        index = _index_of(moments, trail.scene.state)
+        if trail.cause == "later_pass":
+            text = f"{trail.sweep.step} had already run when {moments[index].step} made this site"
+            return difference("not_run", text, f"Run the pattern again after {moments[index].step}.")
+        return _earlier_pass(moments[index:], names, difference)
+    if id(trail.spelling.entry) in trail.sweep.off:
+        return difference("not_run", f"the pattern was switched off in {trail.sweep.step}", "Switch it on.")
+    if site.is_exact and candidate.event is None:
+        for event in trail.sweep.events:
+            if event.outcome == "rewrote" and (taken := event.nodes & names):
+                text = f"{event.pattern} rewrote {', '.join(sorted(taken)[:3])} first, in the same pass"
+                advice = f"The matcher goes from the last node to the first: run this before {event.pattern}."
+                return difference("consumed", text, advice, min(taken))
+    return None
+
+
+def _earlier_pass(moments: list[Moment], names: set[str], difference: Callable[..., Difference]) -> Difference:
+    """`moments` starts at the last one in which the site matched."""
+    before = moments[0].state.snapshot
+    culprit = next((moment for moment in moments if moment.state.snapshot is not before), moments[-1])
+    after = culprit.state.snapshot.by_name
+    gone = [node for node in before.nodes if node.name in names and node.name not in after]
+    edited = [node for node in before.nodes if node.name in names and not node.computes_as(after.get(node.name, node))]
+    what = (
+        f"removed {gone[0].name} ({gone[0].label})"
+        if gone
+        else f"changed {edited[0].name}"
+        if edited
+        else "gave it a user"
+    )
+    by = [event.pattern for event in culprit.events if event.outcome == "rewrote" and event.nodes & names]
+    who = f"{culprit.step} (its pattern {by[0]})" if by else culprit.step
+    advice = f"Run the pattern before {culprit.step}, or write it for what that leaves."
+    return difference(
+        "earlier_pass", f"it matched here until {who} {what}", advice, *[n.name for n in gone + edited][:1]
+    )
+
+
+def wrong_level(spelling: Spelling, node: str = "", where: str = "") -> Difference:
+    root = op_name(spelling.ops[0].target)
+    if spelling.level == "aten":
+        text = f"the pattern has ATen ops (aten.{root}), and its pass ran on Dynamo's graph of torch-level calls"
+        return Difference("wrong_level", text, "Apply it after aot_autograd has lowered the graph.", node, "", where)
+    text = f"the pattern has torch-level calls ({root}), and its pass ran on a graph of ATen ops"
+    return Difference("wrong_level", text, "Apply it to Dynamo's graph, or write it with ATen ops.", node, "", where)
+
+
+def never_tried(name: str) -> Difference | None:
+    """For a name that no recorded pass held: whether some other pass, or at least a function, has it."""
+    alive = gc.get_objects()
+    for patterns in (item for item in alive if issubclass(type(item), matcher.PatternMatcherPass)):
+        entries = matcher.entries_of(getattr(patterns, "patterns", {}))
+        if any(selects(name, identify(entry).aliases, "") for entry in entries):
+            owner = f"the pass {patterns.pass_name}" if patterns.pass_name else "a PatternMatcherPass"
+            text = f"it is registered in {owner}, which never ran on a graph of this trace"
+            return Difference("not_run", text, "Apply that pass, and check that nothing switches it off.")
+    for function in alive:
+        own = type(function) is types.FunctionType and "-packages" not in function.__code__.co_filename
+        if own and function.__name__ == name and not (function.__module__ or "").startswith("fxlab."):
+            text = (
+                f"no pass that ran holds {name} ({source_of(function)}): it was never registered, or its pass never ran"
+            )
+            advice = "Registration skips duplicates, and training patterns under inference mode: check its result."
+            return Difference("not_run", text, advice)
+    return None

@@ -1,0 +1,164 @@
+"""The line at which a guard or a handler said no, and the values that it looked at."""
+
+import ast
+import builtins
+import contextlib
+import functools
+import linecache
+import sys
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlab._torch.graphs import value_of
+from fxlab._torch.matcher import Match, function_behind
+from fxlab.trace.paths import relative_path
+
+# Only calls known to have no effects are evaluated again.
+_PURE = frozenset(
+    {"len", "tuple", "list", "int", "float", "bool", "isinstance", "type", "abs", "min", "max", "all", "any", "getattr"}
+    | {"size", "dim", "get", "stride", "numel", "is_contiguous", "output_node", "is_floating_point", "hasattr"}
+)
+_MOST_VALUES = 4
+
+
+@dataclass
+class _Call:
+    code: types.CodeType
+    lines: list[int] = field(default_factory=list)
+    calls: list[tuple[int, "_Call"]] = field(default_factory=list)  # each with the number of lines run before it
+    names: dict[str, Any] = field(default_factory=dict)
+
+
+class Decision:
+    """Runs a function under a line tracer, and then says what made it return."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        written = function_behind(function)
+        self._code = getattr(written, "__code__", None) or getattr(type(written).__call__, "__code__", None)
+        self._call: _Call | None = None
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        calls: dict[types.FrameType, _Call] = {}
+
+        def on_event(frame: types.FrameType, event: str, _: Any) -> Any:
+            if event == "line":
+                calls[frame].lines.append(frame.f_lineno)
+            elif event == "return":
+                calls[frame].names = {**frame.f_globals, **frame.f_locals}
+            return on_event
+
+        def on_call(frame: types.FrameType, *_: Any) -> Any:
+            caller = calls.get(frame.f_back) if frame.f_back else None
+            if self._call is None and frame.f_code is self._code:
+                self._call = calls[frame] = _Call(frame.f_code)
+            elif caller and frame.f_code.co_filename == caller.code.co_filename and frame.f_code.co_name[0] != "<":
+                calls[frame] = _Call(frame.f_code)
+                caller.calls.append((len(caller.lines), calls[frame]))
+            return on_event if frame in calls else None
+
+        previous = sys.gettrace()
+        sys.settrace(on_call)
+        try:
+            return call()
+        finally:
+            sys.settrace(previous)
+
+    def account(self, raised: bool = False) -> str:
+        """Such as: at file.py:12, `a == b` with a = 1, b = 2."""
+        return _account(self._call, raised) if self._call and self._call.lines else ""
+
+
+def _account(call: _Call, raised: bool) -> str:
+    line, expression, span = _deciding(call, raised)
+    place = f"at {relative_path(call.code.co_filename).rpartition('/')[2]}:{line}"
+    if expression is None:
+        return f"{place}, `{linecache.getline(call.code.co_filename, line).strip() or '?'}`"
+    expression = _deciding_operand(expression, call.names)
+    text = f"{place}, `{ast.unparse(expression)[:160]}`"
+    called = {ast.unparse(node.func).rpartition(".")[2] for node in ast.walk(expression) if isinstance(node, ast.Call)}
+    helpers = [inner for count, inner in call.calls if call.lines[count - 1] in span and inner.code.co_name in called]
+    values = dict(_values(expression, call.names))
+    if values:
+        text += " with " + ", ".join(f"{name} = {value}" for name, value in list(values.items())[:_MOST_VALUES])
+    if helpers and helpers[-1].lines and not isinstance(expression, ast.Compare):
+        text += f"; {helpers[-1].code.co_name} decided {_account(helpers[-1], raised)}"
+    return text
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(source: str) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse(source)))
+    except SyntaxError:
+        return []
+
+
+def _lines_of(node: Any) -> range:
+    return range(node.lineno, node.end_lineno + 1)
+
+
+def _deciding(call: _Call, raised: bool) -> tuple[int, ast.expr | None, range]:
+    nodes, last = _parsed("".join(linecache.getlines(call.code.co_filename))), call.lines[-1]
+    candidates: list[ast.expr] = []
+    if call.code.co_name == "<lambda>":
+        candidates = [node.body for node in nodes if isinstance(node, ast.Lambda) and last in _lines_of(node)]
+    elif not raised:
+        returned = [n.value for n in nodes if isinstance(n, ast.Return) and n.value and last in _lines_of(n)]
+        # A constant, or the graph handed back as it is, says less than the condition that led there.
+        candidates = [value for value in returned if not isinstance(value, ast.Constant)]
+        tests = [node.test for node in nodes if isinstance(node, ast.If | ast.While)]
+        candidates += [test for line in reversed(call.lines) for test in tests if line in _lines_of(test)]
+    if not candidates:
+        return last, None, range(last, last + 1)
+    chosen = candidates[0]
+    if isinstance(chosen, ast.Name):  # `ok = ...` and then `return ok`
+        assigned = [n for n in nodes if isinstance(n, ast.Assign) and ast.unparse(n.targets[0]) == chosen.id]
+        chosen = next((n.value for line in reversed(call.lines) for n in assigned if line in _lines_of(n)), chosen)
+    return chosen.lineno, chosen, _lines_of(chosen)
+
+
+def _evaluate(expression: ast.expr, names: dict[str, Any]) -> Any:
+    for node in ast.walk(expression):
+        impure = isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] not in _PURE
+        if impure or isinstance(node, ast.NamedExpr):
+            raise ValueError("it may have effects")
+    return eval(compile(ast.Expression(expression), "<guard>", "eval"), dict(names))
+
+
+def _deciding_operand(expression: ast.expr, names: dict[str, Any]) -> ast.expr:
+    """Of `a and b` or `a or b`, the operand at which Python stopped."""
+    if isinstance(expression, ast.BoolOp):
+        with contextlib.suppress(Exception):
+            for operand in expression.values:
+                if bool(_evaluate(operand, names)) == isinstance(expression.op, ast.Or):
+                    return _deciding_operand(operand, names)
+    return expression
+
+
+def _values(expression: ast.AST, names: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    compound = ast.Compare | ast.BoolOp | ast.UnaryOp | ast.BinOp | ast.Tuple | ast.List
+    if isinstance(expression, ast.expr) and not isinstance(expression, compound | ast.Constant):
+        text = ast.unparse(expression)
+        with contextlib.suppress(Exception):
+            value = _evaluate(expression, names)
+            opaque = callable(value) or isinstance(value, Match | types.ModuleType) or hasattr(builtins, text)
+            if not (isinstance(value, bool) and isinstance(expression, ast.Call)):
+                if not opaque and _shown(value) != text:
+                    yield text, _shown(value)
+                return
+    for child in ast.iter_child_nodes(expression):
+        yield from _values(child, names)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, fx.Node):
+        return f"{value.name}: {_shown(value_of(value))}"
+    if isinstance(value, torch.Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    return str(tuple(value)) if isinstance(value, torch.Size) else repr(value)[:80]

@@ -1,0 +1,223 @@
+"""From a site to a proven account: remove its differences on a copy, ask the matcher, and follow what it says."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlab._torch import graphs, matcher
+from fxlab.explain import ops
+from fxlab.explain.align import Aligner
+from fxlab.explain.mend import Mender, new_input
+from fxlab.explain.scene import Scene
+from fxlab.explain.site import Site, site_at
+from fxlab.explain.tree import Literal, outputs_of
+from fxlab.explain.trial import Outcome, try_at
+from fxlab.explain.wording import Wording, op_name
+from fxlab.observe.evidence import Event, Refusal
+from fxlab.trace.explanation import Difference
+
+_MOST_TRIALS = 6
+_RETRACE_BUDGET = 8.0
+
+StandIn = Callable[[torch.Tensor, fx.Node], torch.Tensor]
+
+
+@dataclass
+class Diagnosis:
+    differences: list[Difference] = field(default_factory=list)
+    verified: bool = False
+    proof: str = ""
+    is_site: bool = True
+
+
+def diagnose(entry: matcher.PatternEntry, site: Site, scene: Scene, event: Event | None) -> Diagnosis:
+    """`event` is what was recorded at this site, if the matcher got as far as the guard."""
+    if event and event.refusal:
+        return _refused(Diagnosis(), event.refusal, scene, site.root.name)
+    structural = Wording(site, scene).differences()
+    first = None
+    for stand_in in _stand_ins(site) if matcher.replacement_parts(entry) else [None]:
+        diagnosis = _Attempt(entry, site, scene, event, stand_in).run(list(structural))
+        if not any(difference.cause == "retrace" for difference in diagnosis.differences):
+            return diagnosis
+        first = first or diagnosis
+    assert first is not None
+    if structural:
+        # The edits changed the shapes under the second trace, so its complaint may be their doing.
+        first.proof = f"on the edited copy, {first.differences.pop().text}."
+    return first
+
+
+def _stand_ins(site: Site) -> Iterator[StandIn | None]:
+    """A traced pattern is traced again on the site's inputs, so without a cast, view or copy those must change too."""
+    yield None
+    edited = [fit for fit in site.findings if fit.kind in ("extra", "missing", "different")]
+    stems = {ops.stem(fit.value.target if fit.kind == "extra" else fit.tree.target) for fit in edited}  # type: ignore[union-attr]
+    if stems & ops.CASTS:
+        for dtype in (torch.bfloat16, torch.float32):
+            yield lambda value, _, dtype=dtype: value.to(dtype) if value.is_floating_point() else value  # type: ignore[misc]
+    if stems & (ops.COPIES | ops.RESHAPES):
+        yield lambda value, _: value.contiguous()
+    for fit in edited:
+        result = graphs.value_of(fit.value)
+        if fit.kind == "extra" and ops.is_glue(fit.value.target) and isinstance(result, torch.Tensor):
+            source = graphs.value_of(fit.children[0].value)
+            if isinstance(source, torch.Tensor):
+                yield lambda value, _, a=source, b=result: value.new_empty(b.shape) if value.shape == a.shape else value  # type: ignore[misc]
+
+
+def _refused(diagnosis: Diagnosis, refusal: Refusal, scene: Scene, root: str) -> Diagnosis:
+    record = scene.record(scene.nodes.get(refusal.node) or scene.nodes[root])
+    diagnosis.differences.append(Difference(refusal.cause, refusal.text, refusal.advice, record.name, "", record.where))
+    diagnosis.is_site = bool(refusal.text)
+    diagnosis.proof = "no trial is possible, as this is the reason that the pattern itself gives."
+    return diagnosis
+
+
+class _Attempt:
+    def __init__(
+        self, entry: matcher.PatternEntry, site: Site, scene: Scene, event: Event | None, stand_in: StandIn | None
+    ) -> None:
+        self._entry, self._site, self._scene, self._event = entry, site, scene, event
+        self._scalars = matcher.replacement_parts(entry).get("scalar_workaround") or {}
+        self._copy = scene.copy()
+        mender = Mender(site, lambda node: self._copy[node.name], self._scalars)
+        self._root, self._rebuilt = mender.mend(), mender.rebuilt
+        self._stood_in = stand_in is not None
+        for node in dict.fromkeys(mender.inputs) if stand_in else ():
+            value = graphs.value_of(node)
+            if stand_in and isinstance(value, graphs.FakeTensor):
+                with value.fake_mode:
+                    node.meta["val"] = stand_in(value, node)
+        self._obey_guard = True
+        self._diagnosis = Diagnosis()
+
+    def run(self, structural: list[Difference]) -> Diagnosis:
+        self._diagnosis.differences = structural
+        ran_handler = self._event is not None and self._event.outcome in ("declined", "raised")
+        follow = {
+            "skipped": self._skipped,
+            "structure": self._structure,
+            "barrier": self._barrier,
+            "retrace": self._retrace,
+            "guard": self._guard,
+            "handler": self._handler,
+            "matched": self._matched,
+        }
+        for _ in range(_MOST_TRIALS):
+            state = self._scene.state if ran_handler else None
+            outcome = try_at(self._entry, self._root, obey_guard=self._obey_guard, handler_on=state)
+            if not follow[outcome.stage](outcome):
+                break
+        self._diagnosis.differences = list(dict.fromkeys(self._diagnosis.differences))
+        return self._diagnosis
+
+    # Each of these notes what the matcher stopped at, and returns whether it removed that for another trial.
+
+    def _note(self, cause: str, text: str, advice: str, node: fx.Node | None = None) -> None:
+        record = self._scene.record(node or self._site.root)
+        self._diagnosis.differences.append(Difference(cause, text, advice, record.name, "", record.where))
+
+    def _stop(self, proof: str) -> bool:
+        self._diagnosis.proof = proof
+        return False
+
+    def _matched(self, _: Outcome) -> bool:
+        if self._event and self._event.outcome != "rewrote" and not self._diagnosis.differences:
+            guard = self._event.outcome != "declined"
+            text = f"its {'guard' if guard else 'handler'} said no during the compile, and says yes on a copy now"
+            self._note("extra_check" if guard else "declined", text, "It reads state outside the graph: check that.")
+            return self._stop("no trial is possible, as the refusal does not repeat.")
+        self._diagnosis.verified = True
+        removed = "this removed" if len(self._diagnosis.differences) == 1 else "these removed"
+        how = removed if self._obey_guard else f"{removed} (the guard bypassed)"
+        return self._stop(f"on a copy with {how}, torch's matcher matches.")
+
+    def _skipped(self, _: Outcome) -> bool:
+        nodes = [n for n in (self._root, *self._root.all_input_nodes) if isinstance(graphs.value_of(n), torch.Tensor)]
+        kinds = {
+            "meta" if v.is_meta else "sparse" if v.is_sparse else str(v.dtype) for v in map(graphs.value_of, nodes)
+        }
+        text = f"the matcher skips {self._root.name}, whose tensors are {', '.join(sorted(kinds))}"
+        advice = "It skips complex, sparse, meta and some fp8 tensors: match on real, dense ones."
+        self._note("unsupported_dtype", text, advice)
+        for node in self._root.graph.nodes:
+            if isinstance(value := graphs.value_of(node), graphs.FakeTensor):
+                with value.fake_mode:
+                    node.meta["val"] = torch.empty(value.shape)
+        return not matcher.skips(self._root) or self._stop("no trial is possible with another type.")
+
+    def _structure(self, outcome: Outcome) -> bool:
+        if not self._diagnosis.differences:
+            text = f"the ops agree, but torch's matcher rejects their form ({outcome.detail})"
+            self._note("arguments", text, "Compare the pattern's lists and keywords with the graph's.")
+        return self._stop(f"with these removed, torch's matcher still says: {outcome.detail}.")
+
+    def _barrier(self, outcome: Outcome) -> bool:
+        node, last, barriers = min(outcome.nodes), max(outcome.nodes), []
+        while node is not last:
+            node = node.next
+            barriers += [node] * matcher.is_mutation_op(node)
+        if not barriers:
+            text = "the matched nodes are on different streams or memory pools"
+            self._note("mutation", text, "Keep them on one stream.")
+            for node in outcome.nodes:
+                node.meta.pop("custom", None)
+            return True
+        names = ", ".join(barrier.name for barrier in barriers[:3])
+        text = f"{op_name(barriers[0].target)} ({names}) counts as a mutation and lies inside the match, which the matcher never crosses"
+        self._note("mutation", text, "Move it before or after these ops.", barriers[0])
+        if any(barrier in outcome.nodes for barrier in barriers):
+            return self._stop("no trial is possible, as the mutation is part of the pattern.")
+        for barrier in reversed(barriers):
+            barrier.replace_all_uses_with(new_input(barrier.graph, graphs.value_of(barrier)))
+            barrier.graph.erase_node(barrier)
+        return True
+
+    def _retrace(self, outcome: Outcome) -> bool:
+        advice = "Write the search function so that it traces the same for these shapes, strides and dtypes."
+        if outcome.retraced is None:
+            problem = f"raises {outcome.detail}" if outcome.raised else "is refused: it needs gradients for an integer"
+            self._note("retrace", f"traced again with this site's inputs, the search function {problem}", advice)
+            return self._stop("no trial is possible, as the second trace gives no pattern.")
+        site = site_at(outputs_of(outcome.retraced), self._root, Aligner(), _RETRACE_BUDGET)
+        differences = Wording(site, self._scene).differences() if site else []
+        literals = site and all(f.kind in ("constant", "length") for f in site.findings)
+        if site is None or not literals or site.is_exact:
+            other = f": {differences[0].text}" if differences else ""
+            text = f"traced again with this site's inputs, the search function gives other ops{other}"
+            self._note("retrace", text, advice)
+            return self._stop("no trial is possible, as the pattern itself changes with the inputs.")
+        # Literals of a traced pattern are first compared here.
+        for fit, difference in zip(site.findings, differences, strict=False):
+            owner = next((node for node in site.nodes if node.name == difference.node), None)
+            follows = self._stood_in and isinstance(fit.tree, Literal) and _is_shape_or_dtype(fit.tree.value)
+            if owner not in self._rebuilt and not follows:
+                self._diagnosis.differences.append(Difference(**{**vars(difference), "pattern_node": ""}))
+        self._root = Mender(site, lambda node: node, self._scalars).mend()
+        return True
+
+    def _guard(self, outcome: Outcome) -> bool:
+        if outcome.refusal and outcome.refusal.text and self._rebuilt:  # it may be about a node that was made up
+            return self._stop("with these removed, the pattern's own check still refuses.")
+        if outcome.refusal:
+            _refused(self._diagnosis, outcome.refusal, self._scene, self._site.root.name)
+            return False
+        verb = "raised" if outcome.raised else "said no"
+        text = f"the guard {outcome.function} {verb} {outcome.detail}".strip()
+        self._note("extra_check", text, "Mend the guard." if outcome.raised else "Meet that condition, or relax it.")
+        self._obey_guard = False
+        return True
+
+    def _handler(self, outcome: Outcome) -> bool:
+        verb = "raised" if outcome.raised else "returned without changing the graph,"
+        text = f"the handler {outcome.function} {verb} {outcome.detail}".strip(" ,")
+        self._note("declined", text, "Meet that condition, or teach the handler this case.")
+        return self._stop("no trial is possible, as a handler cannot be made to go on. It does the same on a copy.")
+
+
+def _is_shape_or_dtype(value: Any) -> bool:
+    return isinstance(value, list | tuple | torch.dtype)

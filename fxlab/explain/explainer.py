@@ -1,0 +1,261 @@
+"""Explaining a live trace: choose the patterns, find their sites, rank and group them, and diagnose the nearest."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from fxlab._torch import graphs, inductor, matcher, shapes
+from fxlab.errors import WrongTypeError, unknown_name
+from fxlab.explain import circumstances, ops
+from fxlab.explain.diagnose import diagnose
+from fxlab.explain.scene import Scene
+from fxlab.explain.search import Candidate, Spelling, Trail, find_candidates
+from fxlab.explain.wording import Wording, op_name
+from fxlab.observe.evidence import History, Sweep
+from fxlab.observe.hooks import unobserved
+from fxlab.observe.names import selects
+from fxlab.observe.state import GraphState
+from fxlab.trace.explanation import Difference, Explanation, Miss
+from fxlab.trace.paths import without_paths
+
+_MOST_MISSES = 8
+_MOST_DIAGNOSES = 16
+_MOST_SAVED = 24
+
+
+class Explainer:
+    """`idle` names patterns that are known, although their pass did not run."""
+
+    def __init__(self, histories: list[History], idle: Iterable[str] = ()) -> None:
+        self._histories, self._idle = histories, set(idle)
+        self._explained: dict[str | None, Explanation] = {}
+
+    def explain(self, name: str | None) -> Explanation:
+        if name is not None and not isinstance(name, str):
+            raise WrongTypeError(f"explain takes a pattern's name, not a {type(name).__name__}. Pass a string.")
+        if name not in self._explained:
+            with (
+                unobserved(),
+                graphs.unset_fake_temporarily(),
+                graphs.quiet_fake_errors(),
+                contextlib.ExitStack() as stack,
+            ):
+                inquiry = _Inquiry(self._histories, name or None, stack)
+                self._explained[name] = inquiry.run() if inquiry.tried or not name else self._never_tried(name)
+        return self._explained[name]
+
+    def worth_saving(self) -> list[Explanation]:
+        """The nearest misses of all, each pattern that is not torch's own, and whatever was asked for so far."""
+        identities = {i.name: i for history in self._histories for sweep in history.sweeps for i, _ in sweep.entries}
+        own = [name for name, identity in identities.items() if not identity.source.startswith("torch/")]
+        nearest = [miss.pattern for miss in self.explain(None).misses if miss.node]
+        for name in list(dict.fromkeys(nearest + own))[:_MOST_SAVED]:
+            self.explain(name)
+        return list(self._explained.values())
+
+    def _never_tried(self, name: str) -> Explanation:
+        if any(selects(name, {idle}, "") for idle in self._idle):
+            reason: Difference | None = Difference("not_run", "the pass that holds it did not run", "Switch that on.")
+        else:
+            reason = circumstances.never_tried(name)
+        if reason is None:
+            known = {i.name for history in self._histories for sweep in history.sweeps for i, _ in sweep.entries}
+            raise unknown_name("pattern", name, known | self._idle)
+        return Explanation(name, (Miss(name, "not_run", (reason,), proof="no trial is possible."),))
+
+
+class _Inquiry:
+    """One question. Its graph copies are dropped when it has been answered."""
+
+    def __init__(self, histories: list[History], name: str | None, stack: contextlib.ExitStack) -> None:
+        self._histories, self._name, self._stack = histories, name, stack
+        self._scenes: dict[tuple[str, int], Scene] = {}
+        self._modes: set[int] = set()
+        self._notes: list[Miss] = []
+        spellings: dict[int, Spelling] = {}
+        self.tried: list[tuple[Spelling, History, Sweep]] = []
+        for history in histories:
+            for sweep in history.sweeps:
+                for identity, entry in sweep.entries:
+                    wanted = selects(name, identity.aliases, sweep.stage) if name else id(entry) not in sweep.off
+                    if wanted:
+                        self.tried.append((spellings.setdefault(id(entry), Spelling(identity, entry)), history, sweep))
+        self._names = {spelling.identity.name for spelling in spellings.values()}
+
+    def _scene(self, history: History, state: GraphState) -> Scene:
+        return self._scenes.setdefault((history.label, id(state)), Scene(history.label, state))
+
+    def run(self) -> Explanation:
+        trails = list(self._trails())
+        for trail in trails:
+            self._hold_sizes(trail.scene)
+        many = len(self._names) > 1
+        candidates = find_candidates(trails, margin=0.7 if many else 2.2, most_cost=5.6 if self._name else 1.1)
+        last_trails = {(t.spelling, t.history.label): t for t in trails if not t.cause and not t.scene.earlier}
+        for trail in last_trails.values():
+            rewritten = trail.history.rewritten.get(trail.spelling.identity.name, set())
+            others = circumstances.exact_sites_at_other_times(trail, self._scene)
+            candidates += [other for other in others if not rewritten & {node.name for node in other.site.nodes}]
+        misses = self._diagnose(self._grouped(candidates)) or self._notes[:1]
+        events = [e for h in self._histories for s in h.sweeps for e in s.events if e.pattern in self._names]
+        rewrote = sum(event.outcome == "rewrote" for event in events)
+        warnings = tuple(dict.fromkeys(event.warning for event in events if event.warning))
+        if not misses and not rewrote and self._name:
+            misses = [self._absent()]
+        return Explanation(self._name or "", tuple(misses), rewrote, warnings)
+
+    def _hold_sizes(self, scene: Scene) -> None:
+        """Questions about symbolic sizes must leave no guard behind."""
+        mode = next((v.fake_mode for v in map(graphs.value_of, scene.nodes.values()) if hasattr(v, "fake_mode")), None)
+        if id(mode) not in self._modes:
+            self._modes.add(id(mode))
+            self._stack.enter_context(shapes.noting_assumptions(mode))
+
+    def _trails(self) -> Iterator[Trail]:
+        seen = set()
+        previous: dict[Spelling, list[Scene]] = {}
+        for spelling, history, sweep in self.tried:
+            scene = self._scene(history, sweep.state)
+            has_gradients = "tangents_1" in sweep.state.snapshot.by_name
+            if (spelling, scene) in seen or not spelling.ops or (spelling.needs_gradients and not has_gradients):
+                continue
+            seen.add((spelling, scene))
+            if spelling.level and scene.level and spelling.level != scene.level:
+                if self._name or not spelling.identity.source.startswith("torch/"):
+                    yield from self._at_other_level(Trail(spelling, scene, history, sweep))
+                continue
+            if not self._name and len(spelling.ops) < 2 and spelling.identity.source.startswith("torch/"):
+                continue  # Inductor's one-op handlers look at every view and decline: no one counts that a miss
+            yield Trail(spelling, scene, history, sweep)
+            graphs_before = previous.setdefault(spelling, [])
+            if not any(earlier.label == scene.label for earlier in graphs_before):
+                for earlier in graphs_before[-2:]:
+                    if earlier.state.describer.origin.graph_break and "backward" not in earlier.label + scene.label:
+                        key = (f"{earlier.label}+{scene.label}", id(scene.state))
+                        joined = self._scenes.setdefault(key, Scene(scene.label, scene.state, earlier))
+                        yield Trail(spelling, joined, history, sweep)
+                graphs_before.append(scene)
+
+    def _at_other_level(self, trail: Trail) -> Iterator[Trail]:
+        """The same computation at the pattern's level, where there is a way to get it."""
+        spelling = trail.spelling
+        if spelling.level == "aten":
+            scenes = []
+            for index, table in enumerate((matcher.select_decomp_table(), {})):
+                key = (f"{trail.scene.label} lowered {index}", id(trail.scene.state))
+                if lowered := self._scenes.get(key) or trail.scene.lowered(table):
+                    scenes.append(self._scenes.setdefault(key, lowered))
+        else:
+            earlier = (self._scene(trail.history, moment.state) for moment in trail.history.moments)
+            scenes = [scene for scene in earlier if scene.level == "torch"][-1:]
+        for scene in scenes:
+            yield Trail(spelling, scene, trail.history, trail.sweep, "wrong_level")
+        if not scenes and spelling.share_in(trail.scene) > 0.5:
+            proof = "no trial is possible, as the trace has no graph at the pattern's level."
+            reason = circumstances.wrong_level(spelling)
+            self._notes.append(Miss(spelling.identity.name, "wrong_level", (reason,), proof=proof))
+
+    def _grouped(self, candidates: list[Candidate]) -> list[list[Candidate]]:
+        """The nearest account of each site, with sites that miss alike together."""
+        sweeps = {id(sweep): index for history in self._histories for index, sweep in enumerate(history.sweeps)}
+
+        def rank(candidate: Candidate) -> tuple[object, ...]:
+            # Of equal accounts the latest wins: in a later round, or after freezing, less stands in the way.
+            trail = candidate.trail
+            late = trail.cause == "later_pass"
+            return (candidate.site.cost + late, candidate.distance, candidate.event is None, -sweeps[id(trail.sweep)])
+
+        claimed: dict[str, set[tuple[str, str]]] = {}
+        chosen = []
+        for candidate in sorted(candidates, key=rank):
+            taken = claimed.setdefault(candidate.trail.spelling.identity.name, set())
+            if not taken & candidate.places:
+                taken |= candidate.places
+                chosen.append(candidate)
+        groups: dict[object, list[Candidate]] = {}
+        for candidate in chosen:
+            groups.setdefault(_likeness(candidate), []).append(candidate)
+        for group in groups.values():
+            group.sort(key=lambda c: (c.trail.scene.label, id(c.trail.scene), c.site.root))
+        return sorted(groups.values(), key=lambda group: (group[0].distance, -len(group)))
+
+    def _diagnose(self, groups: list[list[Candidate]]) -> list[Miss]:
+        misses: dict[object, tuple[float, Miss]] = {}
+        for group in itertools.islice(groups, _MOST_DIAGNOSES):
+            if len(misses) == _MOST_MISSES:
+                break
+            if miss := _miss(group[0], len(group)):
+                key = (miss.pattern, *(_without_numbering(difference) for difference in miss.differences))
+                # What the trial added counts too: a site whose guard also refuses is further away.
+                site = group[0].site
+                unseen = max(len(miss.differences) - max(len(site.findings) + len(site.strangers), 1), 0)
+                distance = group[0].distance + (unseen + 0.1 * (not miss.verified)) / (site.credit + 1)
+                distance, first = misses.get(key, (distance, replace(miss, sites=0)))
+                misses[key] = (distance, replace(first, sites=first.sites + miss.sites))
+        return [miss for _, miss in sorted(misses.values(), key=lambda pair: pair[0])]
+
+    def _absent(self) -> Miss:
+        assert self._name is not None
+        if all(id(spelling.entry) in sweep.off for spelling, _, sweep in self.tried):
+            reason = Difference("not_run", f"the pattern was switched off in {self.tried[0][2].step}", "Switch it on.")
+            return Miss(self._name, "not_run", (reason,), proof="no trial is possible, as no site comes near it.")
+        spelling = self.tried[0][0]
+        stems = set().union(*(self._scene(history, sweep.state).stems for _, history, sweep in self.tried))
+        wanted = list(dict.fromkeys(op_name(op.target) for op in reversed(spelling.ops)))
+        lacking = list(dict.fromkeys(op_name(op.target) for op in spelling.ops if ops.stem(op.target) not in stems))
+        detail = f"has no {', '.join(lacking[:5])}" if lacking else "has them, but not put together in that way"
+        text = f"nothing in the graph is like it: it looks for {', '.join(wanted[:8])}, and the graph {detail}"
+        return Miss(self._name, "absent", (Difference("absent", text),))
+
+
+def _without_numbering(difference: Difference) -> tuple[str, str]:
+    """A difference with the numbers taken off node names, so that it reads the same in every layer."""
+    text = re.sub(r"\b(?:arg\d+_1|primals_\d+)\b|(?<=[a-z])_\d+\b| \([\w.]+\)", "", difference.text)
+    return difference.cause, text
+
+
+def _likeness(candidate: Candidate) -> object:
+    site, scene, event = candidate.site, candidate.trail.scene, candidate.event
+    reason = circumstances.circumstance(candidate)
+    differences = [*([reason] if reason else []), *Wording(site, scene).differences()]
+    # A guard or a second trace may judge sites of one structure differently, by their types and literals.
+    records = [scene.record(node) for node in site.nodes]
+    inputs = [scene.record(used).type for node in site.nodes for used in node.all_input_nodes]
+    literals = [re.sub(r"\b[a-z_][\w′]*\b(?![.=])", "", record.args) for record in records]
+    verdict = event and (event.outcome, event.refusal and event.refusal.cause)
+    return (candidate.trail.spelling, verdict, *map(_without_numbering, differences), *inputs, *literals)
+
+
+def _miss(candidate: Candidate, sites: int) -> Miss | None:
+    trail, site, scene = candidate.trail, candidate.site, candidate.trail.scene
+    with inductor.pass_environment(graphs.fake_mode_of(site.root.graph)):
+        diagnosis = diagnose(trail.spelling.entry, site, scene, candidate.event)
+    differences, proof = diagnosis.differences, diagnosis.proof
+    if reason := circumstances.circumstance(candidate):
+        if trail.cause.endswith("_pass") and differences:
+            return None  # it would not have matched then either
+        if diagnosis.verified and not differences:
+            when = {"consumed": "alone on the graph", "wrong_level": "on the graph at its own level"}
+            proof = f"tried {when.get(reason.cause, 'on the graph as it was then')}, the pattern matches."
+        differences = [reason, *differences]
+    if not diagnosis.is_site or not differences:
+        return None
+    differences = [replace(difference, text=without_paths(difference.text)) for difference in differences]
+    wording, record = Wording(site, scene), scene.record(site.root)
+    return Miss(
+        trail.spelling.identity.name,
+        differences[0].cause,
+        tuple(differences),
+        record.name,
+        sites,
+        diagnosis.verified,
+        without_paths(proof),
+        record.where,
+        trail.history.label,
+        trail.sweep.step,
+        wording.pattern_nodes(),
+        wording.site_nodes([difference.node for difference in differences]),
+        wording.links(),
+    )

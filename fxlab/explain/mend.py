@@ -1,0 +1,122 @@
+"""Removing a site's differences from a copy of the graph: one edit for each difference, and no other."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlab._torch import graphs
+from fxlab.explain.align import NOTHING, Fit
+from fxlab.explain.site import Site
+from fxlab.explain.tree import Hole, Items, Literal, Op
+
+
+class Mender:
+    """`copy_of` leads from a node of the site to the same node in the copy."""
+
+    def __init__(self, site: Site, copy_of: Callable[[fx.Node], fx.Node], scalars: dict[str, Any]) -> None:
+        self._site, self._copy_of, self._scalars = site, copy_of, scalars
+        self._bound: dict[object, Any] = {}
+        self._root = copy_of(site.root)
+        self._graph = self._root.graph
+        self._bypassed: list[fx.Node] = []
+        self.rebuilt: set[fx.Node] = set()  # nodes whose literals the graph had no say in
+        self.inputs: list[fx.Node] = []
+
+    def mend(self) -> fx.Node:
+        """Make the edits, and return the node at which the pattern should now match."""
+        for fit, others in self._site.strangers:
+            for user in map(self._copy_of, others):
+                for used in user.all_input_nodes:
+                    if used is self._copy_of(fit.value) or used in self._extras():
+                        user.replace_input_with(used, new_input(self._graph, graphs.value_of(used)))
+        for fit, count in self._site.underused:
+            node = self._copy_of(fit.value)
+            with self._graph.inserting_after(node):
+                for _ in range(count):
+                    self._graph.call_function(torch.clone, (node,))
+        roots = [self._visit(output, self._root) for output in self._site.outputs]
+        for node in reversed(self._bypassed):
+            if not node.users and not graphs.is_erased(node):
+                self._graph.erase_node(node)
+        return roots[0]
+
+    def _extras(self) -> set[fx.Node]:
+        return {self._copy_of(fit.value) for fit in self._site.fits if fit.kind == "extra"}
+
+    def _visit(self, fit: Fit, reader: fx.Node) -> Any:
+        """The value that the reader should have in this place."""
+        tree, value = fit.tree, fx.map_arg(fit.value, self._copy_of)
+        if fit.kind in ("extra", "bridge"):
+            inner = self._visit(fit.children[0], reader)
+            self._bypassed += [value] * (fit.kind == "extra")
+            return inner
+        if fit.kind == "passed":
+            value.replace_input_with(self._copy_of(fit.children[0].value), self._visit(fit.children[0], value))
+            return value
+        if isinstance(tree, Hole):
+            return self._fill(fit, tree, value, reader)
+        if isinstance(tree, Literal):
+            return value if fit.kind == "literal" and value is not NOTHING else tree.value
+        if not isinstance(tree, Op):
+            items = [self._visit(child, reader) for child in fit.children]
+            known = value if isinstance(tree, Items) and isinstance(value, list | tuple) else ()
+            return [known[i] if item is NOTHING and i < len(known) else item for i, item in enumerate(items)]
+        node = self._inserted(tree, value, reader) if fit.kind == "missing" else value
+        self._bound[id(tree.expr)] = node
+        if fit.kind == "different":
+            graphs.retarget(node, tree.expr.op, tree.target)
+            node.kwargs = {}
+        if fit.kind in ("missing", "different"):
+            self.rebuilt.add(node)
+        if not tree.takes_anything:
+            values = [self._visit(child, node) for child in fit.children]
+            values = [_filler(node, index) if given is NOTHING else given for index, given in enumerate(values)]
+            node.args = tuple(values[: len(tree.args)])
+            wanted = dict(zip(tree.kwargs, values[len(tree.args) :], strict=True))
+            node.kwargs = wanted if fit.kind == "form" else {**node.kwargs, **wanted}
+        return node
+
+    def _inserted(self, op: Op, value: Any, reader: fx.Node) -> fx.Node:
+        place = self._graph.inserting_after(reader) if value is reader else self._graph.inserting_before(reader)
+        with place:
+            node = self._graph.create_node(op.expr.op, op.target)
+        like = value if isinstance(value, fx.Node) else reader
+        node.meta.update({key: like.meta[key] for key in ("val", "example_value") if key in like.meta})
+        return node
+
+    def _fill(self, fit: Fit, hole: Hole, value: Any, reader: fx.Node) -> Any:
+        if fit.kind in ("again", "conflict") and hole.key in self._bound:
+            return self._bound[hole.key]
+        if fit.kind == "shared":
+            value = new_input(self._graph, graphs.value_of(value))
+        elif value is NOTHING and hole.key in self._bound:
+            value = self._bound[hole.key]
+        elif value is NOTHING and hole.name:
+            scalar = self._scalars.get(hole.name)
+            value = new_input(self._graph, graphs.value_of(reader)) if scalar is None else scalar
+        self._bound[hole.key] = value
+        if isinstance(value, fx.Node):
+            self.inputs.append(value)
+        return value
+
+
+def new_input(graph: fx.Graph, value: Any) -> fx.Node:
+    with graph.inserting_before(next(iter(graph.nodes))):
+        node = graph.placeholder("stand_in")
+    node.meta["val"] = value
+    return node
+
+
+def _filler(node: fx.Node, index: int) -> Any:
+    """A harmless value for an argument that the pattern leaves open and the graph does not have."""
+    schema, value = graphs.schema_of(node.target), graphs.value_of(node)
+    if schema is None or index >= len(schema.arguments) or not isinstance(value, torch.Tensor):
+        return None
+    kind = str(schema.arguments[index].real_type)
+    if "ScalarType" in kind:
+        return value.dtype
+    if kind.startswith("List"):
+        return [size if isinstance(size, int) else -1 for size in value.shape]
+    return {"int": -1, "bool": False}.get(kind, 1.0)

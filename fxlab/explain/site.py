@@ -1,0 +1,192 @@
+"""A site: an alignment, checked for what a tree cannot see (repeated inputs, other users, further outputs)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxlab._torch import matcher
+from fxlab.explain import ops
+from fxlab.explain.align import EXTRA_GLUE, NOTHING, OTHER_OP, SLIP, Aligner, Fit, is_call, plain
+from fxlab.explain.tree import Each, Hole, Op, Tree, ops_in
+
+AGREEING = ("same", "swapped", "form")
+_QUIET = ("same", "passed", "hole", "literal", "items", "again")
+
+
+class Site:
+    """Adds three kinds of fit: `again` (a hole, as bound before), `conflict` (bound otherwise) and `shared`."""
+
+    def __init__(self, fits: Sequence[Fit]) -> None:
+        self.cost = sum(fit.cost for fit in fits)
+        self.bound: dict[object, Fit] = {}
+        self._claimed: list[Any] = []
+        self._readers: dict[fx.Node, set[fx.Node | None]] = {}
+        self._skipped: set[fx.Node] = set()
+        self.outputs = [self._resolve(fit, None) for fit in fits]
+        self.fits = [part for output in self.outputs for part in _walk(output)]
+        self.nodes = list(dict.fromkeys(f.value for f in self.fits if _owns_node(f)))
+        self.strangers: list[tuple[Fit, list[fx.Node]]] = []  # a node of the site, and its users outside it
+        self.underused: list[tuple[Fit, int]] = []  # a node, and how many more users the pattern wants
+        self._count_users()
+
+    @property
+    def root(self) -> fx.Node:
+        return self.outputs[0].value
+
+    @property
+    def findings(self) -> list[Fit]:
+        """The fits at which the graph differs, in the order in which the graph runs."""
+        once = {(f.kind, id(f.value if f.kind == "extra" else f.tree)): f for f in self.fits if f.kind not in _QUIET}
+        return list(once.values())
+
+    @property
+    def is_exact(self) -> bool:
+        return not (self.findings or self.strangers or self.underused)
+
+    @property
+    def credit(self) -> float:
+        """The weight of the ops on which pattern and site agree."""
+        credit = 0.0
+        for fit in self.fits:
+            if isinstance(fit.tree, Op) and fit.kind in AGREEING:
+                credit += fit.tree.weight
+            elif isinstance(fit.tree, Op) and fit.kind == "different":
+                credit += fit.tree.weight * ops.kinship(fit.tree.target, matcher.extract_target(fit.value))
+        return credit
+
+    @property
+    def is_near(self) -> bool:
+        """Whether more of the pattern is there than is not. Anything less is a coincidence."""
+        wanted = [(f.tree, f.kind) for f in self.fits if isinstance(f.tree, Op) and f.kind not in ("extra", "bridge")]
+        if 2 * sum(kind == "missing" for _, kind in wanted) > len(wanted):
+            return False
+        padding = sum(ops.weight(f.value.target) for f in self.findings if f.kind == "extra")
+        conflicts = sum(f.kind == "conflict" for f in self.findings)
+        return self.credit > sum(op.weight for op, _ in wanted) / 2 + 1e-6 and padding + conflicts <= self.credit + 1e-6
+
+    def _resolve(self, fit: Fit, reader: fx.Node | None) -> Fit:
+        if isinstance(fit.tree, Hole):
+            return self._resolve_hole(fit, reader)
+        if isinstance(fit.value, fx.Node) and fit.kind not in ("missing", "constant"):
+            self._readers.setdefault(fit.value, set()).add(reader)
+            reader = fit.value
+        if fit.kind == "extra":
+            self._skipped.add(fit.value)
+        children = []
+        for child in fit.children:
+            outer = dict(self.bound)
+            children.append(self._resolve(child, reader))
+            if isinstance(fit.tree, Each):  # each item binds afresh
+                self.bound = outer
+        resolved = fit._replace(children=tuple(children))
+        if isinstance(fit.tree, Op) and fit.kind not in ("extra", "bridge"):
+            self.bound[id(fit.tree.expr)] = resolved
+        return resolved
+
+    def _resolve_hole(self, fit: Fit, reader: fx.Node | None) -> Fit:
+        assert isinstance(fit.tree, Hole)
+        first, value = self.bound.get(fit.tree.key), fit.value
+        if first is None or (first.value is NOTHING and isinstance(first.tree, Hole)):
+            self.bound[fit.tree.key] = fit
+            if fit.tree.exclusive and value in self._claimed:
+                self.cost += OTHER_OP
+                return fit._replace(kind="shared")
+            self._claimed += [value] * fit.tree.exclusive
+            return fit
+        chain = [value]
+        while (
+            chain[-1] is not first.value and is_call(chain[-1]) and len(chain) < 5 and self._is_detour(chain[-1], first)
+        ):
+            chain.append(chain[-1].all_input_nodes[0])
+        if value is NOTHING or plain(chain[-1]) == plain(first.value):
+            for node, user in zip(chain, [reader, *chain], strict=False):
+                if isinstance(node, fx.Node):
+                    self._readers.setdefault(node, set()).add(user)
+            resolved = fit._replace(kind="again", value=chain[-1])
+            for node in reversed(chain[:-1]):
+                self.cost += EXTRA_GLUE * (node not in self._skipped)
+                resolved = Fit("extra", fit.tree, node, children=(resolved,))
+            return resolved
+        self.cost += OTHER_OP
+        return fit._replace(kind="conflict")
+
+    def _is_detour(self, node: fx.Node, first: Fit) -> bool:
+        plausible = node in self._skipped or ops.is_glue(node.target) or isinstance(first.tree, Op)
+        return plausible and bool(node.all_input_nodes)
+
+    def _count_users(self) -> None:
+        def visit(fit: Fit, above: list[fx.Node]) -> None:
+            if fit.kind == "extra":
+                return visit(fit.children[0], [*above, fit.value])
+            limited = fit.kind == "passed" or (isinstance(fit.tree, Op) and fit.tree.users is not None)
+            if limited and _owns_node(fit):
+                # Once the extra nodes above it are gone, their users are this node's.
+                others = [u for node in (fit.value, *above) for u in node.users if u not in self._readers.get(node, ())]
+                allowed = max(fit.tree.users - fit.tree.readers, 0) if isinstance(fit.tree, Op) else 0  # type: ignore[operator]
+                if len(others) > allowed:
+                    self.strangers.append((fit, others[allowed:]))
+                    self.cost += SLIP * (fit.kind != "passed")
+                elif len(others) < allowed:
+                    self.underused.append((fit, allowed - len(others)))
+                    self.cost += SLIP
+            for child in fit.children:
+                visit(child, [])
+
+        for output in self.outputs:
+            visit(output, [])
+
+
+def _owns_node(fit: Fit) -> bool:
+    return is_call(fit.value) and fit.kind in (*AGREEING, "different", "extra", "passed")
+
+
+def _walk(fit: Fit) -> Iterator[Fit]:
+    for child in fit.children:
+        yield from _walk(child)
+    yield fit
+
+
+def site_at(trees: Sequence[Tree], node: fx.Node, aligner: Aligner, budget: float) -> Site | None:
+    """The nearest way in which the pattern lies with its first output at `node`."""
+    first = aligner.at_root(trees[0], node, budget) if isinstance(trees[0], Op) else None
+    if first is None:
+        return None
+    fits = [first]
+    for tree in trees[1:]:
+        left = budget - sum(fit.cost for fit in fits)
+        if isinstance(tree, Op):
+            found = [aligner.at_root(tree, near, left) for near in _downstream(fits, len(ops_in([tree])) + 2)]
+            options = [fit for fit in (*found, aligner.fit(tree, NOTHING, left)) if fit]
+            if not options:
+                return None
+            fits.append(min(options, key=lambda option: Site([*fits, option]).cost))
+    site = Site(fits)
+    if any(fit.kind == "conflict" for fit in site.fits):
+        # Two inputs look alike to the aligner, so only their other uses can show that they are swapped.
+        for index, fit in enumerate(fits):
+            for variant in _with_inputs_swapped(fit):
+                site = min(site, Site([*fits[:index], variant, *fits[index + 1 :]]), key=lambda s: s.cost)
+    return site if site.cost <= budget + 1e-6 else None
+
+
+def _downstream(fits: Sequence[Fit], depth: int) -> list[fx.Node]:
+    frontier = [part.value for fit in fits for part in _walk(fit) if isinstance(part.value, fx.Node)]
+    seen = dict.fromkeys(frontier)
+    for _ in range(depth):
+        frontier = [user for node in frontier for user in list(node.users)[:8] if user not in seen and is_call(user)]
+        seen.update(dict.fromkeys(frontier))
+    owned = {part.value for fit in fits for part in _walk(fit) if _owns_node(part)}
+    return [node for node in seen if is_call(node) and node not in owned][:200]
+
+
+def _with_inputs_swapped(fit: Fit) -> Iterator[Fit]:
+    parts = fit.children
+    if fit.kind == "same" and len(parts) == 2 and all(isinstance(part.tree, Hole) for part in parts):
+        swapped = (parts[0]._replace(value=parts[1].value), parts[1]._replace(value=parts[0].value))
+        yield fit._replace(kind="swapped", cost=fit.cost + SLIP, children=swapped)
+    for index, child in enumerate(parts):
+        for variant in _with_inputs_swapped(child):
+            yield fit._replace(cost=fit.cost + SLIP, children=(*parts[:index], variant, *parts[index + 1 :]))

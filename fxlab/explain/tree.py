@@ -1,0 +1,140 @@
+"""A pattern as a tree that the aligner can walk. An op that the pattern uses again becomes a `Hole` bound to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from fxlab._torch import matcher
+from fxlab._torch.expressions import AnyOf, Through
+from fxlab._torch.graphs import OpOverloadPacket
+from fxlab.explain import ops
+
+
+@dataclass(eq=False)
+class Hole:
+    """Matches anything, but all holes with one key must match the same thing."""
+
+    key: object
+    name: str = ""
+    exclusive: bool = False
+
+
+@dataclass(eq=False)
+class Literal:
+    value: Any
+
+
+@dataclass(eq=False)
+class Items:
+    items: list[Tree]
+
+
+@dataclass(eq=False)
+class Each:
+    """A list whose every item matches `inner`."""
+
+    inner: Tree
+
+
+@dataclass(eq=False)
+class Choice:
+    options: list[Tree]
+
+
+@dataclass(eq=False)
+class Behind:
+    via: Callable[[Any], Iterable[Any]]
+    inner: Tree
+
+
+@dataclass(eq=False)
+class Op:
+    expr: Any
+    args: list[Tree] = field(default_factory=list)
+    kwargs: dict[str, Tree] = field(default_factory=dict)
+    users: int | None = None  # None allows any number
+    readers: int = 0  # how many ops of the pattern read this one
+
+    @cached_property
+    def target(self) -> Any:
+        """The one of the pattern's ops that stands for them all."""
+        fns = [fn for fn in self.expr.fns if not isinstance(fn, OpOverloadPacket)] or self.expr.fns
+        return next((fn for fn in fns if str(fn).endswith((".Tensor", ".default"))), fns[0])
+
+    @cached_property
+    def weight(self) -> float:
+        return ops.weight(self.target)
+
+    @property
+    def takes_anything(self) -> bool:
+        return not isinstance(self.expr, matcher.TargetArgsExpr)
+
+    @cached_property
+    def children(self) -> list[Tree]:
+        return [*self.args, *self.kwargs.values()]
+
+
+Tree = Hole | Literal | Items | Each | Choice | Behind | Op
+
+
+def outputs_of(pattern: matcher.PatternExpr) -> list[Tree]:
+    """One tree per output of the pattern."""
+    outputs = pattern.outputs if isinstance(pattern, matcher.MultiOutputPattern) else [pattern]
+    outputs = [output for output in outputs if output is not None]
+    seen: dict[int, Op] = {}
+
+    def convert(expr: Any, reader: set[int]) -> Tree:
+        if isinstance(expr, list | tuple):
+            items = [convert(item, reader) for item in expr]
+            return Literal(expr) if all(isinstance(item, Literal) for item in items) else Items(items)
+        if not isinstance(expr, matcher.PatternExpr):
+            return Literal(expr)
+        if isinstance(expr, matcher.KeywordArg | matcher.ExclusiveKeywordArg):
+            return Hole(expr.name, expr.name, isinstance(expr, matcher.ExclusiveKeywordArg))
+        if isinstance(expr, matcher.RepeatedExpr):
+            return convert(expr.inner_pattern, reader)
+        if isinstance(expr, matcher.ListOf):
+            return Hole(id(expr)) if expr.partial else Each(convert(expr.pattern, reader))
+        if isinstance(expr, Through):
+            return Behind(expr.via, convert(expr.inner, reader))
+        if isinstance(expr, AnyOf):
+            options, before = [], dict(seen)
+            for option in expr.options:
+                options.append(convert(option, set(reader)))
+                for key in seen.keys() - before.keys():  # only one option is taken, so they share nothing
+                    del seen[key]
+            return Choice(options)
+        if not isinstance(expr, matcher.TargetExpr):
+            return Hole(id(expr))
+        known = seen.get(id(expr))
+        op = known or seen.setdefault(id(expr), Op(expr))
+        op.readers += id(expr) not in reader
+        reader.add(id(expr))
+        if known:
+            return Hole(id(expr))
+        if expr.users is not matcher.MULTIPLE and not any(expr is output for output in outputs):
+            op.users = expr.users
+        if not op.takes_anything:
+            read: set[int] = set()
+            op.args = [convert(arg, read) for arg in expr.args]
+            op.kwargs = {name: convert(arg, read) for name, arg in expr.kwargs.items()}
+        return op
+
+    return [convert(output, set()) for output in outputs]
+
+
+def walk(tree: Tree) -> Iterator[Tree]:
+    """The tree's parts, through the first option of each choice."""
+    yield tree
+    if isinstance(tree, Op | Items):
+        for child in tree.children if isinstance(tree, Op) else tree.items:
+            yield from walk(child)
+    elif isinstance(tree, Each | Behind | Choice):
+        yield from walk(tree.options[0] if isinstance(tree, Choice) else tree.inner)
+
+
+def ops_in(trees: Iterable[Tree]) -> list[Op]:
+    return [part for tree in trees for part in walk(tree) if isinstance(part, Op)]

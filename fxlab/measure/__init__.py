@@ -1,0 +1,1 @@
+"""Measuring a lab: timing, ablation, verification and profiles."""

@@ -1,0 +1,176 @@
+"""Eager against the compiled model, and each pattern on against off."""
+
+import contextlib
+import functools
+import math
+import statistics
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from fxlab._torch import dynamo, inductor
+from fxlab.errors import FxlabError, RunError, UsageError, brief, unknown_name
+from fxlab.measure import timing
+from fxlab.measure.accuracy import largest_error
+from fxlab.measure.bench import Bench, observe
+from fxlab.measure.results import Result
+from fxlab.session.compilers import Runner
+from fxlab.session.objects import tensors_in
+from fxlab.session.settings import Settings
+from fxlab.session.workload import Workload
+from fxlab.targets.choice import NAMES, resolve_target
+from fxlab.trace.records import Snapshot
+
+STOCK = "torch.compile"
+_COLUMNS = (
+    *("variant", "median_ms", "speedup", "speedup_low", "speedup_high", "max_abs_error", "correct"),
+    *("compile_s", "peak_mb", "ops", "in_engine", "device", "note"),
+)
+_ABLATION_COLUMNS = (
+    *("pattern", "rewrites", "speedup", "speedup_low", "speedup_high", "effect"),
+    *("median_ms", "off_ms", "max_abs_error", "correct", "note"),
+)
+Row = dict[str, Any]
+
+
+def benchmark(bench: Bench, against: Any, seconds: float, sweep: Any) -> Result:
+    runners = {"fxlab": bench.compiler.runner(bench.settings, bench.progress)}
+    ops = {"eager": _ops(step.before for step in _first_steps(bench)), "fxlab": _final_ops(bench, bench.settings)}
+    for other in against if isinstance(against, list | tuple) else [against]:
+        if other == STOCK:
+            runners[STOCK] = _stock(bench.workload)
+        elif other != "eager":
+            if isinstance(other, str) and other not in NAMES:
+                raise unknown_name("variant to time against", other, [STOCK, *NAMES])
+            if bench.compiler is not bench.captured():
+                raise UsageError(f"Targets belong to fxlab's pipeline. With backend=, time against [{STOCK!r}].")
+            settings = replace(bench.settings, target=resolve_target(other))
+            name = settings.target.name + "'" * sum(known.rstrip("'") == settings.target.name for known in runners)
+            runners[name], ops[name] = bench.compiler.runner(settings, bench.progress), _final_ops(bench, settings)
+    rows, workloads = [], _swept(bench.workload, sweep)
+    for size, workload in workloads:
+        measured, times = _measure(bench, workload, runners, seconds / len(workloads), with_eager=True)
+        for name, row in measured.items():
+            ratio = timing.speedup(times["eager"], times[name])
+            rows.append(row | _ratio_columns(ratio) | {"variant": name, "size": size, "ops": ops.get(name)})
+    columns = [c for c in _COLUMNS if c != "in_engine" or any(row.get(c) is not None for row in rows)]
+    notes = [f"{row['variant']}: {row['note']}" for row in rows if row["note"]]
+    if sweep is None:
+        return Result(bench.measurement("benchmark", columns, rows, notes))
+    return Result(bench.measurement("sweep", [columns[0], "size", *columns[1:]], rows, notes))
+
+
+def ablate(bench: Bench, seconds: float) -> Result:
+    counts = bench.compiler.trace(bench.settings).rewrite_counts()
+    all_on = "(all on)"
+    runners = {all_on: bench.compiler.runner(bench.settings, bench.progress)}
+    for name in counts:
+        runners[name] = bench.compiler.runner(bench.settings.switched("pattern", name, False), bench.progress)
+    if not counts:
+        return Result(bench.measurement("ablate", _ABLATION_COLUMNS, [], ["No pattern rewrote anything."]))
+    measured, times = _measure(bench, bench.workload, runners, seconds * len(counts), with_eager=False)
+    rows, on = [], measured[all_on]
+    for name, count in counts.items():
+        ratio, off = timing.speedup(times[name], times[all_on]), measured[name]
+        effect = "faster" if ratio.low > 1 else "slower" if ratio.high < 1 else "no measurable effect"
+        row = on | _ratio_columns(ratio) | {"pattern": name, "rewrites": count, "effect": effect}
+        rows.append(row | {"off_ms": off["median_ms"], "correct": on["correct"] and off["correct"]})
+    rows.sort(key=lambda row: -row["speedup"])
+    return Result(
+        bench.measurement("ablate", _ABLATION_COLUMNS, rows, filter(None, (r["note"] for r in measured.values())))
+    )
+
+
+def _ratio_columns(ratio: timing.Ratio) -> Row:
+    return {"speedup": ratio.value, "speedup_low": ratio.low, "speedup_high": ratio.high}
+
+
+def _measure(
+    bench: Bench, workload: Workload, runners: Mapping[str, Runner], seconds: float, with_eager: bool
+) -> tuple[dict[str, Row], dict[str, list[float]]]:
+    if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
+        raise UsageError(f"seconds is the time budget, and must be a positive number, not {seconds!r}.")
+    device = workload.device()
+    rows: dict[str, Row] = {"eager": {"max_abs_error": 0.0, "correct": True, "note": ""}} if with_eager else {}
+    with workload.sandbox() as sandbox, contextlib.ExitStack() as contexts:
+        judge = bench.judge(sandbox)
+        for name, runner in runners.items():
+            bench.progress(f"Compiling {name}")
+            runner.programs.clear()
+            found: dict[str, Any] = {}
+            try:
+                first_call = timing.wall_clock(lambda: found.update(observe(sandbox, runner)))  # noqa: B023
+            except FxlabError:
+                raise
+            except Exception as error:
+                cause = brief(getattr(error, "inner_exception", error))
+                raise RunError(
+                    f"The variant {name} fails to run: {cause}. lab.verify() looks for the cause."
+                ) from error
+            findings = judge.compare(found)
+            correct = all(finding.ok for finding in findings)
+            notes = [] if correct else ["WRONG OUTPUTS: they differ from eager's. lab.verify() names the cause."]
+            notes += dict.fromkeys(note for program in runner.programs for note in program.notes)
+            rows[name] = {"max_abs_error": largest_error(findings), "correct": correct, "compile_s": first_call}
+            rows[name] |= {"note": " ".join(notes), "in_engine": _engine_share(runner)}
+            contexts.enter_context(runner.context())
+        calls = {name: runners[name].call if name in runners else workload.model for name in rows}
+        variants = {name: functools.partial(sandbox.run, call) for name, call in calls.items()}
+        timer = timing.timer_for(device)
+        times = timing.time_interleaved(
+            variants, timer, seconds, undo=sandbox.undo, progress=bench.progress, slowest=bench.slowest
+        )
+        for name, row in rows.items():
+            median = statistics.median(times[name])
+            row |= {"median_ms": 1000 * median, "device": timing.device_name(device)}
+            row["compile_s"] = max(row.get("compile_s", 0.0) - median, 0.0)
+            if with_eager:
+                row["peak_mb"] = timing.peak_bytes(variants[name], device) / 1e6
+                sandbox.undo()
+    return rows, times
+
+
+def _engine_share(runner: Runner) -> float | None:
+    counts = [program.engine_ops for program in runner.programs if program.engine_ops]
+    return sum(inside for inside, _ in counts) / max(sum(total for _, total in counts), 1) if counts else None
+
+
+def _stock(workload: Workload) -> Runner:
+    if missing := inductor.missing_compiler(workload.device()):
+        raise RunError(f"{STOCK} cannot run here, as {missing}. Install one, or leave it out of against=.")
+
+    def stock(gm: Any, inputs: Any) -> Any:
+        with inductor.eager_random_numbers():  # or its error against eager would mean nothing
+            return dynamo.lookup_backend("inductor")(gm, inputs)
+
+    compiled = dynamo.PrivateCompile(workload.model, stock, dynamic=False)
+    return Runner(compiled.function, compiled.settings)
+
+
+def _first_steps(bench: Bench) -> list[Any]:
+    return [history.steps[0] for history in bench.compiler.histories(bench.settings) if history.steps]
+
+
+def _final_ops(bench: Bench, settings: Settings) -> int:
+    return _ops(history.state.snapshot for history in bench.compiler.histories(settings))
+
+
+def _ops(snapshots: Iterable[Snapshot]) -> int:
+    return sum(node.kind in ("compute", "collective") for snapshot in snapshots for node in snapshot.nodes)
+
+
+def _swept(workload: Workload, sweep: Any) -> list[tuple[Any, Workload]]:
+    """Each item is positional inputs, or a dict of keyword inputs. A mapping of such items names their sizes."""
+    if sweep is None:
+        return [(None, workload)]
+    if not isinstance(sweep, Mapping | list | tuple) or not sweep:
+        raise UsageError("sweep is a list of inputs, or a dict from sizes to inputs. Give at least one.")
+    swept = []
+    for size, item in sweep.items() if isinstance(sweep, Mapping) else ((None, item) for item in sweep):
+        args, kwargs = (
+            (workload.args, {**workload.kwargs, **item}) if isinstance(item, Mapping) else (item, workload.kwargs)
+        )
+        elements = max((tensor.numel() for tensor in tensors_in(item).values()), default=0)
+        label = elements if size is None else size if isinstance(size, int | float) else str(size)
+        swept.append((label, Workload.of(workload.model, args, kwargs, workload.grad)))
+    return swept

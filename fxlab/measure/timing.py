@@ -1,0 +1,138 @@
+"""Timing variants against each other, and saying how sure the ratios are."""
+
+import gc
+import itertools
+import math
+import platform
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fxlab._torch import graphs
+
+Run = Callable[[], Any]
+Timer = Callable[[Run], float]
+
+_WARM_UP_RUNS = 2
+_FEWEST_ROUNDS, _MOST_ROUNDS = 12, 300
+_BLOCK_SECONDS = 0.003
+_RESAMPLES = 2000
+
+
+def wall_clock(run: Run) -> float:
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
+
+
+class CudaEvents:
+    """Time on the device, from a cold L2 cache, with launch overhead counted where the GPU waits for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._flush = torch.empty(
+            2 * torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.int8, device=device
+        )
+
+    def __call__(self, run: Run) -> float:
+        with torch.cuda.device(self._device):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            self._flush.zero_()
+            torch.cuda.synchronize()
+            start.record()
+            run()
+            end.record()
+            end.synchronize()
+            return float(start.elapsed_time(end)) / 1000
+
+
+def timer_for(device: torch.device) -> Timer:
+    if device.type == "cuda":
+        return CudaEvents(device)
+    if device.type == "cpu":
+        return wall_clock
+    return lambda run: wall_clock(lambda: (run(), torch.accelerator.synchronize(device)))
+
+
+def device_name(device: torch.device) -> str:
+    if device.type != "cpu":
+        return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+    info = Path("/proc/cpuinfo")
+    models = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    model = models[0].partition(":")[2].strip() if models else platform.processor() or platform.machine()
+    threads = torch.get_num_threads()
+    return f"cpu ({model}, {threads} thread{'s' * (threads > 1)})"
+
+
+def time_interleaved(
+    variants: Mapping[str, Run],
+    timer: Timer,
+    seconds: float,
+    *,
+    undo: Run = lambda: None,
+    progress: Callable[[str], None] = lambda _: None,
+    slowest: Callable[[list[float]], list[float]] = lambda times: times,
+) -> dict[str, list[float]]:
+    """One time per variant and round. A round runs every variant, in a shuffled order, so drift hits all alike.
+
+    `undo` runs after each call, outside the timer. `slowest` turns this process's times into those of all ranks.
+    """
+
+    def once(name: str) -> float:
+        try:
+            return timer(variants[name])
+        finally:
+            undo()
+
+    names = list(variants)
+    progress("Warming up")
+    estimates = slowest([min(once(name) for _ in range(_WARM_UP_RUNS)) for name in names])
+    calls = max(1, min(50, round(_BLOCK_SECONDS / max(max(estimates), 1e-9))))
+    rounds = min(max(int(seconds / max(calls * sum(estimates), 1e-9)), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    order, collecting = random.Random(0), gc.isenabled()
+    gc.disable()
+    try:
+        for index in range(rounds):
+            progress(f"Timing, round {index + 1} of {rounds}")
+            for name in order.sample(names, len(names)):
+                times[name].append(statistics.median(once(name) for _ in range(calls)))
+    finally:
+        if collecting:
+            gc.enable()
+    return {name: slowest(values) for name, values in times.items()}
+
+
+class Ratio(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def speedup(baseline: Sequence[float], variant: Sequence[float]) -> Ratio:
+    """The ratio of the medians, and its 95% interval from resampling whole rounds."""
+    first, second = np.maximum(baseline, 1e-12), np.maximum(variant, 1e-12)
+    picks = np.random.default_rng(0).integers(len(first), size=(_RESAMPLES, len(first)))
+    low, high = np.quantile(np.median(first[picks], axis=1) / np.median(second[picks], axis=1), [0.025, 0.975])
+    value = float(np.median(first) / np.median(second))
+    return Ratio(value, min(float(low), value), max(float(high), value))
+
+
+def peak_bytes(run: Run, device: torch.device) -> float:
+    """The most memory that one call holds at a time, beyond what was allocated before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        run()
+        return float(torch.cuda.max_memory_allocated(device) - before)
+    if device.type != "cpu":
+        return math.nan
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        run()
+    return float(max(itertools.accumulate(graphs.allocations(profile)), default=0))

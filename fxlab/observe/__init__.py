@@ -1,0 +1,1 @@
+"""Recording: the hooks, snapshots, and the names of other people's patterns."""

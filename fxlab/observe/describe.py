@@ -1,0 +1,163 @@
+"""An FX node as a plain record."""
+
+import functools
+import math
+import operator
+import re
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlab._torch.dynamo import Origin, input_position
+from fxlab._torch.graphs import HigherOrderOperator, OpOverload, OpOverloadPacket, group_size, is_view, value_of
+from fxlab._torch.shapes import size_hint
+from fxlab.trace.cost import format_bytes
+from fxlab.trace.paths import relative_path, without_paths
+from fxlab.trace.records import Node
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)[^\n]*\n?((?!\s*File ")[^\n]*)')
+_TORCH_FILE = re.compile(r"-packages[/\\]torch[/\\]")
+_PLAIN = (bool, int, float, complex, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_KINDS = {"placeholder": "input", "get_attr": "constant", "output": "output"}
+COLLECTIVE_NAMESPACES = ("_c10d_functional", "fxlab_dist")
+
+
+def target_text(target: Any) -> str:
+    if isinstance(target, str | OpOverload | OpOverloadPacket):
+        return str(target)
+    name = getattr(target, "__name__", type(target).__name__)
+    if isinstance(target, HigherOrderOperator):
+        return f"higher_order.{name}"
+    module = (getattr(target, "__module__", None) or "").lstrip("_")
+    if module.startswith("torch._inductor"):
+        return f"inductor.{name}"
+    return f"{module.replace('torch._C._nn', 'torch.nn.functional')}.{name}" if module else name
+
+
+def argument_text(value: Any) -> str:
+    if isinstance(value, fx.Node):
+        return str(value.name)
+    if isinstance(value, _PLAIN):
+        return repr(value)
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(argument_text, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {argument_text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, str | torch.device):
+        return repr(without_paths(str(value)))
+    if isinstance(value, slice):
+        return f"slice({argument_text([value.start, value.stop, value.step])[1:-1]})"
+    if isinstance(value, _SYMBOLS):
+        return str(value)
+    # Any other repr may hold tensor data or an address.
+    return target_text(value) if callable(value) else f"<{type(value).__name__}>"
+
+
+def arguments_text(args: Any, kwargs: Any) -> str:
+    return ", ".join([*map(argument_text, args), *(f"{key}={argument_text(value)}" for key, value in kwargs.items())])
+
+
+@functools.lru_cache(maxsize=4096)
+def _innermost_frame(stack_trace: str) -> tuple[str, str, str] | None:
+    frames = _FRAME.findall(stack_trace)
+    own = [frame for frame in frames if not _TORCH_FILE.search(frame[0])]
+    return (own or frames or [None])[-1]
+
+
+def _nbytes(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_nbytes, value))
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+        return 0
+    # A broadcast dimension is read once.
+    sizes = (size_hint(size) for size, stride in zip(value.shape, value.stride(), strict=True) if size_hint(stride))
+    return int(math.prod(sizes) * value.element_size())
+
+
+def _kind(node: fx.Node, value: Any) -> str:
+    if node.op in _KINDS:
+        return _KINDS[node.op]
+    if isinstance(value, (*_SYMBOLS, int, float)):
+        return "scalar"
+    if node.target is operator.getitem or is_view(node.target):
+        return "view"
+    if isinstance(node.target, OpOverload):
+        name = node.target.__name__
+        if name.startswith(("_assert", "sym_constrain")):
+            return "assert"
+        if node.target.namespace in COLLECTIVE_NAMESPACES:
+            return "view" if name.startswith(("wait_tensor", "_wrap")) else "collective"
+    return "compute"
+
+
+def _collective_note(node: fx.Node, value: Any) -> str:
+    group = next((arg for arg in reversed(node.args) if isinstance(arg, str)), "?")
+    try:
+        ranks = f" of {group_size(group)} ranks"
+    except (RuntimeError, ValueError):  # the group has been destroyed
+        ranks = ""
+    moved = node.meta.get("fxlab_moved_bytes") or max(_nbytes(value), _nbytes(value_of(node.args[0])))
+    return f"group {group}{ranks}, {format_bytes(moved)}"
+
+
+class Describer:
+    """Makes the records of one graph's nodes."""
+
+    def __init__(self, origin: Origin | None = None) -> None:
+        self.origin = origin or Origin()
+        self._path = functools.cache(self.origin.path)
+        self._target = functools.cache(target_text)
+
+    def __call__(self, node: fx.Node) -> Node:
+        meta, value = node.meta, value_of(node)
+        kind = _kind(node, value)
+        shape, dtype = None, ""
+        if isinstance(value, torch.Tensor) and not value.is_nested:
+            shape = tuple(size if type(size) is int else _symbolic(size) for size in value.shape)
+            dtype = str(value.dtype).removeprefix("torch.")
+        module = source = source_text = ""
+        if node.op.startswith("call"):
+            module = self._module(meta)
+            if frame := _innermost_frame(meta.get("stack_trace") or ""):
+                source, source_text = f"{relative_path(frame[0])}:{frame[1]}", without_paths(frame[2].strip())
+        note = meta.get("fxlab_note", "")
+        if kind == "input":
+            note = self._input_name(node)
+        elif kind == "collective":
+            note = "; ".join(filter(None, (_collective_note(node, value), note)))
+        hashable = isinstance(node.target, str | OpOverload)
+        target = self._target(node.target) if hashable else target_text(node.target)
+        return Node(
+            node.name,
+            node.op,
+            f"Tensor.{target}" if node.op == "call_method" else target,
+            arguments_text(node.args, node.kwargs),
+            tuple(used.name for used in node.all_input_nodes),
+            shape,
+            dtype,
+            module,
+            source,
+            source_text,
+            kind,
+            _nbytes(value),
+            meta.get("fxlab_partition", ""),
+            note,
+        )
+
+    def _module(self, meta: dict[str, Any]) -> str:
+        modules = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack")
+        if not modules:
+            return self._path("L['self']")
+        innermost = next(reversed(modules.values()))
+        return self._path(str(innermost[0] if isinstance(innermost, tuple) else innermost))
+
+    def _input_name(self, node: fx.Node) -> str:
+        position = input_position(node)
+        return self.origin.inputs[position] if position is not None and position < len(self.origin.inputs) else ""
+
+
+def _symbolic(size: Any) -> int | str:
+    text = str(size)
+    return int(text) if text.isdigit() else text

@@ -1,0 +1,89 @@
+"""The names of anyone's patterns, and the selectors that pick patterns and passes out."""
+
+import fnmatch
+import functools
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from fxlab._torch.matcher import PatternEntry, function_behind, replacement_parts
+from fxlab.trace.paths import relative_path
+
+_SAYS_NOTHING = frozenset({"fn", "_", "pattern", "handler", "<lambda>"})
+
+
+@dataclass(frozen=True)
+class Identity:
+    """`name` holds no line number, so it compares across versions. Each of `aliases` selects the pattern too."""
+
+    name: str
+    source: str = ""
+    doc: str = ""
+    aliases: frozenset[str] = frozenset()
+
+
+def source_of(function: Any) -> str:
+    code = getattr(function_behind(function), "__code__", None)
+    return f"{relative_path(code.co_filename)}:{code.co_firstlineno}" if code else ""
+
+
+def name_of(function: Any) -> str:
+    function = function_behind(function)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def identity_of_function(function: Any, name: str | None = None) -> Identity:
+    function = function_behind(function)
+    bare = name_of(function)
+    module = getattr(function, "__module__", None) or ""
+    qualified = getattr(function, "__qualname__", bare).replace(".<locals>", "")
+    if name is None:
+        # About a hundred of Inductor's handlers are called `fn`; the function around them tells them apart.
+        name = qualified if bare in _SAYS_NOTHING and module.startswith("torch.") else bare
+    places = ("", f"{module}.", f"{module.rpartition('.')[2]}.")
+    aliases = frozenset(place + form for place in places for form in (bare, qualified, name))
+    return Identity(name, source_of(function), inspect.cleandoc(function.__doc__ or ""), aliases)
+
+
+def original(entry: PatternEntry) -> PatternEntry:
+    """The entry that a recorder's stand-in stands for."""
+    return getattr(entry, "fxlab_original", entry)
+
+
+def identify(entry: PatternEntry) -> Identity:
+    entry = original(entry)
+    if identity := getattr(entry, "fxlab_identity", None):
+        return identity  # type: ignore[no-any-return]
+    parts = replacement_parts(entry)
+    if not parts:
+        return identity_of_function(getattr(entry, "handler", type(entry)))
+    given = getattr(entry, "pattern_name", None)
+    # Inductor names each dtype and mode of a precompiled pattern apart, and only in some versions.
+    identity = identity_of_function(parts["search_fn"], None if parts.get("search_fn_pattern") else given)
+    return Identity(identity.name, identity.source, identity.doc, identity.aliases | {given or identity.name})
+
+
+@functools.lru_cache(maxsize=256)
+def _readings(selector: str) -> list[tuple[str, str]]:
+    """The ways to read a selector as a stage and a name."""
+    readings = [("", selector)]
+    for separator in ":/.":
+        stage, found, name = selector.partition(separator)
+        if found:
+            readings.append((stage.replace("_", "-").removesuffix("-passes").removesuffix("-graph"), name))
+    return readings
+
+
+def selects(selector: str, names: Iterable[str], stage: str) -> bool:
+    """Whether `selector` (a name or a glob, perhaps after `stage:`) picks out something with one of these names."""
+    for wanted_stage, wanted in _readings(selector):
+        if wanted_stage in ("", stage.replace("_", "-")) and (
+            wanted in names or (is_glob(wanted) and any(fnmatch.fnmatchcase(name, wanted) for name in names))
+        ):
+            return True
+    return False
+
+
+def is_glob(selector: str) -> bool:
+    return any(character in selector for character in "*?[")

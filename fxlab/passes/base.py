@@ -1,0 +1,33 @@
+"""What a pass is, and what it is told about the graph."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlab.patterns.fusion import Rule
+
+
+@dataclass(frozen=True)
+class Context:
+    rules: Sequence[Rule] = ()
+    weights: Mapping[int, torch.Tensor] = field(default_factory=dict)  # by position among the graph's inputs
+    training: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    name: str
+    run: Callable[[fx.GraphModule, Context], Any]
+    doc: str = ""
+    source: str = ""
+    applies_patterns: bool = False
+    needs: str = ""  # another pass, without which this one does not run
+
+
+def describe_pass(run: Callable[[fx.GraphModule, Context], Any], name: str = "", **options: Any) -> Pass:
+    """A pass with its function's name and docstring."""
+    return Pass(name or run.__name__, run, inspect.cleandoc(run.__doc__ or ""), **options)

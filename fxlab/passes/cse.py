@@ -1,0 +1,27 @@
+"""Common subexpression elimination."""
+
+from torch import fx
+
+from fxlab.passes.base import Context
+from fxlab.patterns import nodes
+
+
+def cse(gm: fx.GraphModule, context: Context) -> None:
+    """Computes once what the graph computes several times from the same inputs.
+
+    Literals must agree in type and sign: `1` is not `1.0`, and `0.0` is not `-0.0`. Random ops, and tensors that
+    are returned or written to, are never merged.
+    """
+    graph, written = gm.graph, nodes.written_bases(gm.graph)
+    seen: dict[tuple[object, str], fx.Node] = {}
+    for node in graph.nodes:
+        if node.op != "call_function" or not nodes.is_pure(node):
+            continue
+        if written and any(nodes.base_of(near) in written for near in (node, *node.all_input_nodes)):
+            continue
+        # Node names are unique, and repr keeps apart the literals that == confuses.
+        first = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
+        results = [node] if nodes.is_tensor(node) else [node, *node.users]
+        if first is not node and not any(map(nodes.escapes, results)):
+            node.replace_all_uses_with(first)
+            graph.erase_node(node)

@@ -1,0 +1,33 @@
+"""Turning weights into constants."""
+
+from torch import fx
+
+from fxlab._torch import graphs
+from fxlab.errors import UsageError
+from fxlab.passes.base import Context
+from fxlab.patterns.constants import add_constant
+
+NOT_IN_TRAINING = (
+    "Freezing makes the weights constants, so under autograd they would get no gradients. "
+    "Run under torch.no_grad(), or do not freeze."
+)
+
+
+def freeze(gm: fx.GraphModule, context: Context) -> None:
+    """Turns parameters and buffers from inputs of the graph into constants, for inference only.
+
+    Work on weights can then be done once, ahead of time. A buffer that the model writes to stays an input.
+    """
+    if context.training:
+        raise UsageError(NOT_IN_TRAINING)
+    inputs = gm.graph.find_nodes(op="placeholder")
+    for position, weight in context.weights.items():
+        node = inputs[position]
+        if isinstance(weight, graphs.FakeTensor):
+            raise UsageError(
+                "Freezing needs the weights' values, and this model has none. Load them, or do not freeze."
+            )
+        if node.users:
+            with gm.graph.inserting_before(min(node.users)), graphs.real_tensors():
+                constant = add_constant(gm.graph, weight.detach(), f"frozen_{position}", graphs.value_of(node))
+            node.replace_all_uses_with(constant)

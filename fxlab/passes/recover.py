@@ -1,0 +1,46 @@
+"""Splitting fused ops that the model calls itself."""
+
+import operator
+
+import torch
+from torch import fx
+
+from fxlab._torch import matcher
+from fxlab._torch.graphs import value_of as val
+from fxlab.passes.base import Context
+from fxlab.patterns.add_rms_norm import ADD_RMS_NORM, ADD_RMS_NORM_IN_PLACE
+from fxlab.patterns.builder import Builder
+from fxlab.patterns.nodes import aten, calls
+from fxlab.patterns.rms_norm import RMS_NORM
+
+
+def recover(gm: fx.GraphModule, context: Context) -> None:
+    """Splits a fused add + RMSNorm that the model calls itself, so that a larger pattern can match its parts.
+
+    If none does, `add_rms_norm` puts it together again. torch's own fused RMSNorm becomes fxlab's for the same reason.
+    """
+    for node in list(gm.graph.nodes):
+        if node.op != "call_function" or not all(calls(user, operator.getitem) for user in node.users):
+            continue
+        if node.target is ADD_RMS_NORM:
+            _split(node, (0, 1), *node.args)
+        elif (call := matcher.functionalized_call(node)) and call[0] is ADD_RMS_NORM_IN_PLACE:
+            _, given, written = call
+            if len(written) == 2:
+                places = (1 + written.index(given["x"]), 1 + written.index(given["residual"]))
+                _split(node, places, given["x"], given["residual"], given["weight"], given["eps"])
+        elif str(node.target) == "aten._fused_rms_norm.default" and len(node.args[1]) == 1:
+            x, _, weight, eps = node.args
+            if [user.args[1] for user in node.users] == [0]:
+                eps = torch.finfo(torch.promote_types(val(x).dtype, torch.float32)).eps if eps is None else eps
+                Builder.swap(next(iter(node.users)), RMS_NORM, x, weight, eps)
+
+
+def _split(node: fx.Node, places: tuple[int, int], x: fx.Node, residual: fx.Node, weight: fx.Node, eps: float) -> None:
+    build = Builder(node)
+    total = build(aten.add.Tensor, x, residual)
+    results = dict(zip(places, (build(RMS_NORM, total, weight, eps), total), strict=True))
+    for user in list(node.users):
+        if user.args[1] in results:
+            build.replace(user, results[user.args[1]])
+    build.finish(node)

@@ -1,0 +1,76 @@
+"""The residual add before an RMSNorm."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlab._torch.matcher import Match
+from fxlab.patterns import nodes
+from fxlab.patterns.builder import Builder
+from fxlab.patterns.fusion import (
+    Decline,
+    Plan,
+    fusion,
+    require_floats,
+    require_no_alpha,
+    require_one_dtype,
+    require_shape_kept,
+)
+from fxlab.patterns.kernels import fused_op
+from fxlab.patterns.nodes import aten
+from fxlab.patterns.rms_norm import ANY_FORM, RMS_NORM, normalized, read_norm
+
+
+@fused_op(name="add_rms_norm")
+def ADD_RMS_NORM(
+    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor | None, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    total = x + residual
+    return normalized(total, weight, eps), total
+
+
+@fused_op(name="add_rms_norm_", mutates=("x", "residual"))
+def ADD_RMS_NORM_IN_PLACE(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor | None, eps: float) -> None:
+    residual.add_(x)
+    x.copy_(normalized(residual, weight, eps))
+
+
+def read_residual_add(total: Any, *parameters: Any) -> tuple[fx.Node, fx.Node]:
+    """The operands of the add that feeds a norm with these parameters."""
+    if not nodes.calls(total, aten.add.Tensor):
+        raise Decline
+    x, residual = total.args
+    require_floats(x, residual)
+    require_no_alpha(total)
+    require_one_dtype(x, residual)
+    require_shape_kept(x, total)
+    require_shape_kept(residual, total)
+    for parameter in parameters:
+        if nodes.depends_on(parameter, total):
+            raise Decline(f"{parameter.name} is computed from the sum, so one op cannot both read it and make the sum")
+    return x, residual
+
+
+def replace_with_pair(normed: fx.Node, total: fx.Node, target: Any, *args: Any) -> None:
+    """Put one op that returns the norm and the sum in place of both."""
+    build = Builder(normed)
+    pair = build(target, *args)
+    build.replace(normed, build.item(pair, 0))
+    build.finish()
+    if total.users:
+        build = Builder(pair.next)
+        build.replace(total, build.item(pair, 1))
+        build.finish()
+
+
+@fusion(*ANY_FORM, essential=[RMS_NORM, aten.mean.dim])
+def add_rms_norm(match: Match) -> Plan:
+    """Finds `h = x + residual` followed by an RMSNorm of `h`, usually the one that `rms_norm` made a round earlier.
+
+    It becomes one generated kernel that returns both, so the sum is normalised before it leaves the cache.
+    The `reinplace` pass later lets it overwrite its inputs, if nothing else needs them.
+    """
+    norm = read_norm(match)
+    x, residual = read_residual_add(norm.x, norm.weight)
+    return lambda: replace_with_pair(norm.result, norm.x, ADD_RMS_NORM, x, residual, norm.weight, norm.eps)

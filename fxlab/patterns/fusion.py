@@ -1,0 +1,137 @@
+"""How a built-in fusion is written: spellings for torch's matcher, and a function that checks a match and plans."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlab._torch import matcher
+from fxlab._torch.expressions import AnyOf
+from fxlab._torch.graphs import value_of as val
+from fxlab._torch.shapes import same_shape
+from fxlab.observe.describe import argument_text
+from fxlab.observe.evidence import Refusal
+from fxlab.observe.names import Identity, identity_of_function
+from fxlab.patterns.nodes import is_cast, is_tensor, keeps_order
+
+Plan = Callable[[], None]
+
+
+class Decline(Exception):
+    """Raised by a fusion's check. The reason is what `explain` shows. Without one, the place is no site at all."""
+
+    def __init__(self, text: str = "", node: Any = None, *, cause: str = "extra_check", advice: str = "") -> None:
+        self.refusal = Refusal(cause, text, advice, node.name if isinstance(node, fx.Node) else "")
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """What one pattern switch stands for."""
+
+    identity: Identity
+    entries: tuple[matcher.PatternEntry, ...]
+
+    @property
+    def name(self) -> str:
+        return self.identity.name
+
+
+def fusion(
+    *spellings: matcher.PatternExpr, essential: Sequence[Any] = (), anchor: bool = False
+) -> Callable[[Callable[[Any], Plan]], Rule]:
+    """Turn `check(match)`, which raises `Decline` or returns the edit to make, into a rule of the same name.
+
+    The options tell `explain` what is no near miss: a place with none of the `essential` ops, or, for spellings
+    that are only an `anchor` for the check, any place where they do not match exactly.
+    """
+
+    def define(check: Callable[[matcher.Match], Plan]) -> Rule:
+        def guard(match: matcher.Match) -> bool:
+            try:
+                match.fxlab_plan = check(match)
+                refuse_unread_keywords(match)
+            except Decline as decline:
+                match.fxlab_refusal = decline.refusal
+                return False
+            return True
+
+        identity = identity_of_function(check)
+        entries = [matcher.GraphPatternEntry(s, guard, lambda match, *_, **__: match.fxlab_plan()) for s in spellings]
+        for entry in entries:
+            vars(entry).update(fxlab_identity=identity, fxlab_checks_keywords=True)
+            vars(entry).update(fxlab_is_anchor=anchor, fxlab_essential=essential)
+        return Rule(identity, tuple(entries))
+
+    return define
+
+
+def refuse_unread_keywords(match: matcher.Match) -> None:
+    for node, keyword in matcher.ignored_keywords(match):
+        raise _keyword(node, keyword)
+
+
+def require_no_alpha(node: fx.Node) -> None:
+    if node.kwargs.get("alpha", 1) != 1 or len(node.args) > 2:
+        raise _keyword(node, "alpha")
+
+
+def _keyword(node: fx.Node, keyword: str) -> Decline:
+    value = argument_text(node.kwargs.get(keyword, node.args[-1]))
+    text = f"{node.name} has {keyword}={value}, which the fused form would drop"
+    return Decline(text, node, cause="arguments", advice=f"Write it without {keyword}.")
+
+
+def require_floats(*nodes: Any) -> None:
+    if not all(is_tensor(node) and val(node).is_floating_point() for node in nodes):
+        raise Decline
+
+
+def require_one_dtype(*nodes: fx.Node) -> None:
+    for node in nodes[1:]:
+        if val(node).dtype != val(nodes[0]).dtype:
+            text = f"mixed dtypes: {nodes[0].name} is {val(nodes[0]).dtype} and {node.name} is {val(node).dtype}"
+            raise Decline(text, node, advice="Give them one dtype.")
+        if val(node).device != val(nodes[0]).device:
+            raise Decline(f"{nodes[0].name} and {node.name} are on different devices", node)
+
+
+def require_shape_kept(x: fx.Node, result: fx.Node) -> None:
+    if not same_shape(val(x).shape, val(result).shape):
+        shapes = f"{list(val(x).shape)} to {list(val(result).shape)}"
+        raise Decline(f"{result.name} would broadcast {x.name} from shape {shapes}", result, advice="Match the shapes.")
+
+
+def op(targets: Any, *args: Any, shared: bool = False, **kwargs: Any) -> matcher.PatternExpr:
+    """A call. Unless `shared`, nothing outside the pattern may use its result."""
+    return matcher.CallFunction(targets, *args, _users=matcher.MULTIPLE if shared else 1, **kwargs)
+
+
+def both_orders(targets: Any, a: Any, b: Any, shared: bool = False) -> list[matcher.PatternExpr]:
+    return [op(targets, a, b, shared=shared), op(targets, b, a, shared=shared)]
+
+
+def either_order(targets: Any, a: Any, b: Any, shared: bool = False) -> matcher.PatternExpr:
+    return AnyOf(*both_orders(targets, a, b, shared))
+
+
+def inputs(names: str) -> list[matcher.PatternExpr]:
+    return [matcher.KeywordArg(name) for name in names.split()]
+
+
+def anything(count: int) -> list[matcher.PatternExpr]:
+    return [matcher.Ignored() for _ in range(count)]
+
+
+def past_casts(node: fx.Node) -> Sequence[Any]:
+    return node.args[:1] if is_cast(node) else ()
+
+
+def past_reshapes(node: fx.Node) -> Sequence[Any]:
+    return node.args[:1] if keeps_order(node) else ()
+
+
+def wide(x: torch.Tensor) -> torch.Tensor:
+    """In float32 at least, as fused kernels compute."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

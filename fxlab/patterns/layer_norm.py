@@ -1,0 +1,89 @@
+"""LayerNorm with the residual add before it, or with an adaptive scale and shift after it."""
+
+import operator
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from fxlab._torch.matcher import Match
+from fxlab.patterns.add_rms_norm import read_residual_add, replace_with_pair
+from fxlab.patterns.builder import Builder
+from fxlab.patterns.fusion import (
+    Decline,
+    Plan,
+    both_orders,
+    either_order,
+    fusion,
+    inputs,
+    op,
+    require_floats,
+    require_one_dtype,
+    require_shape_kept,
+    wide,
+)
+from fxlab.patterns.kernels import fused_op
+from fxlab.patterns.nodes import ADD, aten
+
+Tensor = torch.Tensor
+
+
+def _normalized(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    weight, bias = (None if parameter is None else wide(parameter) for parameter in (weight, bias))
+    return F.layer_norm(wide(x), x.shape[-1:], weight, bias, eps)
+
+
+@fused_op(name="add_layer_norm")
+def ADD_LAYER_NORM(
+    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return _normalized(total, weight, bias, eps).to(x.dtype), total
+
+
+@fused_op(name="ada_layer_norm")
+def ADA_LAYER_NORM(
+    x: Tensor, scale: Tensor, shift: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    return (_normalized(x, weight, bias, eps) * (1 + wide(scale)) + wide(shift)).to(x.dtype)
+
+
+_x, _shape, _weight, _bias, _eps, _scale, _shift = inputs("x shape weight bias eps scale shift")
+_norm = op(operator.getitem, op(aten.native_layer_norm.default, _x, _shape, _weight, _bias, _eps), 0)
+_scaled = either_order(aten.mul.Tensor, _norm, op(ADD, _scale, 1, shared=True))
+
+
+def _read_parameters(match: Match) -> tuple[fx.Node | None, fx.Node | None, float]:
+    found = match.kwargs
+    if len(found["shape"]) != 1:
+        norm = next(node for node in match.nodes if node.target is aten.native_layer_norm.default)
+        text = f"the norm is over the last {len(found['shape'])} dims, and the fused kernel normalises one axis only"
+        raise Decline(text, norm, cause="constant", advice="Flatten those dims.")
+    require_one_dtype(found["x"], *filter(None, (found["weight"], found["bias"])))
+    return found["weight"], found["bias"], found["eps"]
+
+
+@fusion(_norm)
+def add_layer_norm(match: Match) -> Plan:
+    """Finds `h = x + residual` followed by `layer_norm(h)`.
+
+    It becomes one generated kernel that returns both, which saves writing the sum out and reading it back.
+    """
+    total = match.kwargs["x"]
+    x, residual = read_residual_add(total, match.kwargs["weight"], match.kwargs["bias"])
+    parameters = _read_parameters(match)
+    return lambda: replace_with_pair(match.output_node(), total, ADD_LAYER_NORM, x, residual, *parameters)
+
+
+@fusion(*both_orders(aten.add.Tensor, _scaled, _shift), essential=[aten.native_layer_norm.default])
+def ada_layer_norm(match: Match) -> Plan:
+    """Finds `layer_norm(x) * (1 + scale) + shift`, with which a diffusion transformer applies its conditioning.
+
+    It becomes one generated kernel: one pass over `x` in place of three.
+    """
+    x, scale, shift, result = match.kwargs["x"], match.kwargs["scale"], match.kwargs["shift"], match.output_node()
+    require_floats(x, scale, shift)
+    require_one_dtype(x, scale, shift)
+    require_shape_kept(x, result)
+    parameters = _read_parameters(match)
+    return lambda: Builder.swap(result, ADA_LAYER_NORM, x, scale, shift, *parameters)

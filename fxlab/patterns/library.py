@@ -1,0 +1,67 @@
+"""The built-in patterns, and turning whatever a user lists into patterns with one name each."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from fxlab._torch import matcher
+from fxlab.errors import UsageError, WrongTypeError, unknown_name
+from fxlab.observe.names import identify
+from fxlab.patterns.add_rms_norm import add_rms_norm
+from fxlab.patterns.attention import attention
+from fxlab.patterns.conv_bn import conv_bn
+from fxlab.patterns.fusion import Rule
+from fxlab.patterns.gelu import gelu
+from fxlab.patterns.layer_norm import ada_layer_norm, add_layer_norm
+from fxlab.patterns.merge_linears import merge_linears
+from fxlab.patterns.mul_add import mul_add
+from fxlab.patterns.permute_matmul import permute_matmul
+from fxlab.patterns.rms_norm import rms_norm
+from fxlab.patterns.rope import rope
+from fxlab.patterns.silu_mul import silu_mul
+from fxlab.patterns.user import Pattern
+
+# Where two patterns end in the same node, the earlier one here is tried first.
+LIBRARY: tuple[Rule, ...] = (
+    attention,
+    rms_norm,
+    add_rms_norm,
+    add_layer_norm,
+    ada_layer_norm,
+    rope,
+    silu_mul,
+    gelu,
+    mul_add,
+    merge_linears,
+    conv_bn,
+    permute_matmul,
+)
+
+
+def resolve(patterns: Any) -> list[Rule | Pattern]:
+    """From None (the library), or from built-in names, `Pattern`s and `PatternMatcherPass`es."""
+    if patterns is None:
+        return list(LIBRARY)
+    alone = isinstance(patterns, str | matcher.PatternMatcherPass) or not isinstance(patterns, Iterable)
+    resolved = [rule for item in ([patterns] if alone else patterns) for rule in _resolve_one(item)]
+    return list({rule.name: rule for rule in resolved}.values())
+
+
+def _resolve_one(item: Any) -> list[Rule | Pattern]:
+    if isinstance(item, Pattern | Rule):
+        return [item]
+    if isinstance(item, str):
+        built_in = {rule.name: rule for rule in LIBRARY}
+        if item not in built_in:
+            raise unknown_name("built-in pattern", item, built_in)
+        return [built_in[item]]
+    if not isinstance(item, matcher.PatternMatcherPass):
+        raise WrongTypeError(
+            f"A pattern is a built-in name, a Pattern or a PatternMatcherPass, not a {type(item).__name__}. "
+            "A pass function goes in with Pipeline.default().insert_before()."
+        )
+    by_name: dict[str, list[matcher.PatternEntry]] = {}
+    for entry in matcher.entries_of(item.patterns):
+        if type(entry).__name__ == "LoweringPatternEntry":
+            raise UsageError(f"{identify(entry).name} lowers to Inductor's IR. Explore it with backend='inductor'.")
+        by_name.setdefault(identify(entry).name, []).append(entry)
+    return [Rule(identify(entries[0]), tuple(entries)) for entries in by_name.values()]

@@ -1,0 +1,43 @@
+"""A scaled sum."""
+
+import torch
+
+from fxlab._torch.matcher import Match
+from fxlab.patterns.builder import Builder
+from fxlab.patterns.fusion import (
+    Decline,
+    Plan,
+    both_orders,
+    fusion,
+    inputs,
+    op,
+    require_floats,
+    require_one_dtype,
+    require_shape_kept,
+)
+from fxlab.patterns.kernels import fused_op
+from fxlab.patterns.nodes import MUL, aten, is_number
+
+
+# An op of its own and not a bare `add(alpha=)`, which other people's patterns for `add` would wrongly match.
+@fused_op(name="mul_add", native=lambda x, factor, y: torch.add(y, x, alpha=factor))
+def MUL_ADD(x: torch.Tensor, factor: float, y: torch.Tensor) -> torch.Tensor:
+    return y + x * factor
+
+
+_x, _factor, _y = inputs("x factor y")
+
+
+@fusion(*both_orders(aten.add.Tensor, op(MUL, _x, _factor), _y), anchor=True)
+def mul_add(match: Match) -> Plan:
+    """Finds `x * number + y`.
+
+    It becomes torch's own scaled add, one kernel, so the product is never written to memory.
+    """
+    x, factor, y, result = match.kwargs["x"], match.kwargs["factor"], match.kwargs["y"], match.output_node()
+    if not is_number(factor):
+        raise Decline
+    require_floats(x, y)
+    require_one_dtype(x, y)
+    require_shape_kept(x, result)
+    return lambda: Builder.swap(result, MUL_ADD, x, float(factor), y)

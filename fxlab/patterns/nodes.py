@@ -1,0 +1,173 @@
+"""Questions about the nodes of an ATen graph, which patterns and passes share."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlab._torch import graphs
+from fxlab._torch.graphs import value_of as val
+from fxlab._torch.shapes import same_shape, same_size
+
+aten = torch.ops.aten
+
+CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+PERMUTES = (aten.transpose.int, aten.permute.default, aten.t.default)
+ADD = (aten.add.Tensor, aten.add.Scalar)
+MUL = (aten.mul.Tensor, aten.mul.Scalar)
+DIV = (aten.div.Tensor, aten.div.Scalar)
+_KEEP_ORDER = (
+    *RESHAPES,
+    *(aten.clone.default, aten.alias.default, aten.detach.default, aten.expand.default, aten.slice.Tensor),
+    *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
+)
+
+
+def calls(node: Any, *targets: Any) -> bool:
+    return isinstance(node, fx.Node) and node.op == "call_function" and node.target in targets
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, fx.Node) and isinstance(val(node), torch.Tensor)
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    return graphs.named_arguments(node.target, node.args, node.kwargs)
+
+
+def only_user(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def other_operand(node: fx.Node, operand: fx.Node) -> Any:
+    return node.args[1] if node.args[0] is operand else node.args[0]
+
+
+def is_last_dim(dim: int, node: fx.Node) -> bool:
+    return dim in (-1, val(node).dim() - 1)
+
+
+def is_cast(node: Any) -> bool:
+    """Whether a node turns one floating-point type into another, and does nothing else."""
+    if not calls(node, *CASTS):
+        return False
+    source, result = val(node.args[0]), val(node)
+    return bool(source.device == result.device and source.is_floating_point() and result.is_floating_point())
+
+
+def before_upcasts(node: fx.Node) -> fx.Node:
+    while is_cast(node) and torch.promote_types(val(node.args[0]).dtype, val(node).dtype) == val(node).dtype:
+        node = node.args[0]
+    return node
+
+
+def permutation(node: fx.Node) -> list[int]:
+    rank = val(node).dim()
+    if node.target is aten.permute.default:
+        return [dim % rank for dim in node.args[1]]
+    order = list(range(rank))
+    if rank >= 2:
+        a, b = (0, 1) if node.target is aten.t.default else node.args[1:]
+        order[a], order[b] = order[b], order[a]
+    return order
+
+
+def swaps_last_two(node: Any) -> bool:
+    if not calls(node, *PERMUTES) or (rank := val(node).dim()) < 2:
+        return False
+    return permutation(node) == [*range(rank - 2), rank - 1, rank - 2]
+
+
+def keeps_order(node: Any) -> bool:
+    """Whether a node has its input's elements in the same row-major order: a reshape or a copy, in any spelling."""
+    if calls(node, *PERMUTES):
+        sizes = val(node.args[0]).shape
+        moved = [dim for dim in permutation(node) if not same_size(sizes[dim], 1)]
+        return moved == sorted(moved)
+    if calls(node, aten.expand.default, aten.slice.Tensor):
+        return same_size(val(node).numel(), val(node.args[0]).numel())
+    return calls(node, *_KEEP_ORDER)
+
+
+def reshapes_behind(node: fx.Node) -> list[fx.Node]:
+    """`node`, then each node behind it that has the same elements in the same order."""
+    chain = [node]
+    while keeps_order(chain[-1]):
+        chain.append(chain[-1].args[0])
+    return chain
+
+
+def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Equal shapes, and equal strides wherever a stride matters."""
+    if not same_shape(a.shape, b.shape) or a.layout != torch.strided or b.layout != torch.strided:
+        return False
+    return all(same_size(n, 1) or same_size(s, t) for n, s, t in zip(a.shape, a.stride(), b.stride(), strict=True))
+
+
+def is_alias(node: fx.Node) -> bool:
+    """Whether a node's result may share memory with its first argument."""
+    if node.target is operator.getitem:
+        return graphs.is_view(node.args[0].target)
+    may_return_input = getattr(node.target, "namespace", "") == "_c10d_functional" and "wait" in str(node.target)
+    return graphs.is_view(node.target) or may_return_input or (is_writer(node) and is_tensor(node))
+
+
+def is_writer(node: fx.Node) -> bool:
+    return bool(written_by(node))
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    schema = graphs.schema_of(node.target)
+    return graphs.written_arguments(node.target, node.args, node.kwargs) if schema and schema.is_mutable else []
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """The node that allocated the memory which `node` looks at."""
+    while is_alias(node) and isinstance(node.args[0], fx.Node):
+        node = node.args[0]
+    return node
+
+
+def aliases_from(node: fx.Node) -> Iterator[fx.Node]:
+    """`node` and every view made from it."""
+    pending = [node]
+    while pending:
+        yield (current := pending.pop())
+        pending += [user for user in current.users if is_alias(user) and user.args[0] is current]
+
+
+def escapes(node: fx.Node) -> bool:
+    """Whether a node's memory is returned or written to, so that it must stay its own."""
+    return any(u.op == "output" or alias in written_by(u) for alias in aliases_from(node) for u in alias.users)
+
+
+def written_bases(graph: fx.Graph) -> set[fx.Node]:
+    return {base_of(written) for node in graph.nodes for written in written_by(node)}
+
+
+def depends_on(node: Any, ancestor: fx.Node) -> bool:
+    pending, seen = [node] if isinstance(node, fx.Node) else [], set()
+    while pending:
+        current = pending.pop()
+        if current is ancestor:
+            return True
+        if current not in seen and current > ancestor:  # nothing that comes earlier can depend on it
+            seen.add(current)
+            pending += current.all_input_nodes
+    return False
+
+
+def is_pure(node: fx.Node) -> bool:
+    """Whether running a node again, or not at all, makes no difference."""
+    if node.target is operator.getitem:
+        return True
+    if not isinstance(node.target, graphs.OpOverload) or node.target.namespace not in ("aten", "prims", "fxlab"):
+        return False
+    return not (graphs.is_random(node.target) or "empty" in node.target.__name__ or node.is_impure())

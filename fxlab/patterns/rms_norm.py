@@ -1,0 +1,113 @@
+"""RMSNorm, and how the patterns that build on it read one."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from fxlab._torch.expressions import AnyOf, Through
+from fxlab._torch.graphs import value_of as val
+from fxlab._torch.matcher import Match
+from fxlab._torch.shapes import same_size
+from fxlab.patterns import nodes
+from fxlab.patterns.builder import Builder
+from fxlab.patterns.fusion import (
+    Decline,
+    Plan,
+    both_orders,
+    either_order,
+    fusion,
+    inputs,
+    op,
+    past_casts,
+    require_floats,
+    require_one_dtype,
+    require_shape_kept,
+    wide,
+)
+from fxlab.patterns.kernels import fused_op
+from fxlab.patterns.nodes import ADD, aten
+
+
+def normalized(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:
+    result = wide(x) * torch.rsqrt(wide(x).square().mean(-1, keepdim=True) + eps)
+    return (result if weight is None else result * wide(weight)).to(x.dtype)
+
+
+@fused_op(name="rms_norm")
+def RMS_NORM(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:
+    return normalized(x, weight, eps)
+
+
+_x, _scaled, _dims, _eps, _weight = inputs("x scaled dims eps weight")
+_mean_square = op(aten.mean.dim, AnyOf(op(aten.pow.Tensor_Scalar, _x, 2), op(aten.mul.Tensor, _x, _x)), _dims, True)
+_shifted = AnyOf(either_order(ADD, _mean_square, _eps), _mean_square)
+_root = AnyOf(op(aten.sqrt.default, _shifted), op(aten.pow.Tensor_Scalar, _shifted, 0.5))
+_inverse_root = AnyOf(
+    op(aten.rsqrt.default, _shifted), op(aten.pow.Tensor_Scalar, _shifted, -0.5), op(aten.reciprocal.default, _root)
+)
+WRITTEN_OUT = [
+    *both_orders(aten.mul.Tensor, _scaled, Through(past_casts, _inverse_root)),
+    op(aten.div.Tensor, _scaled, Through(past_casts, _root)),
+]
+ANY_FORM = [op(RMS_NORM, _x, _weight, _eps), *WRITTEN_OUT]
+
+
+@dataclass(frozen=True)
+class Norm:
+    x: fx.Node
+    weight: fx.Node | None
+    eps: float
+    result: fx.Node
+
+
+def read_norm(match: Match) -> Norm:
+    """The norm at a match of `ANY_FORM`, with the casts and the weight that follow it."""
+    found, result = match.kwargs, match.output_node()
+    if result.target is RMS_NORM:
+        return Norm(found["x"], found["weight"], found["eps"], result)
+    require_floats(found["x"], found["scaled"])
+    x, eps = nodes.before_upcasts(found["x"]), found.get("eps", 0.0)
+    if nodes.before_upcasts(found["scaled"]) is not x:
+        text = f"it scales {found['scaled'].name} by the root mean square of another tensor, {x.name}"
+        raise Decline(text, found["scaled"], cause="repeated_input")
+    if not found["dims"] or len(found["dims"]) != 1 or not nodes.is_last_dim(found["dims"][0], x):
+        mean = next(node for node in match.nodes if node.target is aten.mean.dim)
+        text = f"the mean is over axis {found['dims']}, and the fused kernel normalises the last dim only"
+        raise Decline(text, mean, cause="constant", advice="Move that axis last.")
+    if not nodes.is_number(eps):
+        raise Decline(f"eps is the tensor {eps.name}, not a number", eps, advice="Make it a Python float.")
+
+    weight = None
+    while user := nodes.only_user(result):
+        if (nodes.is_cast(user) and val(user).dtype == val(x).dtype) or (weight is None and (weight := _weight_in(user, result))):
+            result = user
+        else:
+            break
+    if val(result).dtype != val(x).dtype and val(found["scaled"]).dtype == val(result).dtype:
+        if weight is None or nodes.other_operand(result, weight) is match.output_node():
+            x = found["scaled"]  # it was never cast back, so this is a norm of the wide tensor
+        require_one_dtype(x, weight or result)
+    require_one_dtype(x, result)
+    return Norm(x, weight, float(eps), result)
+
+
+def _weight_in(user: fx.Node, normed: fx.Node) -> fx.Node | None:
+    factor = nodes.other_operand(user, normed) if nodes.calls(user, aten.mul.Tensor) else None
+    if not nodes.is_tensor(factor) or factor is normed:
+        return None
+    require_shape_kept(normed, user)
+    width, value = val(normed).shape[-1], val(factor)
+    is_vector = value.dim() and same_size(value.shape[-1], width) and same_size(value.numel(), width)
+    return factor if is_vector and value.is_floating_point() else None
+
+
+@fusion(*WRITTEN_OUT, essential=[aten.mean.dim, aten.sum.dim_IntList])
+def rms_norm(match: Match) -> Plan:
+    """Finds `x * rsqrt(mean(x², -1) + eps) * weight`, with or without casts to float32 and back.
+
+    It becomes one generated kernel, which reads each row once while it is in cache.
+    The six ops that it replaces write three tensors as large as `x`.
+    """
+    norm = read_norm(match)
+    return lambda: Builder.swap(norm.result, RMS_NORM, norm.x, norm.weight, norm.eps)

@@ -1,0 +1,150 @@
+"""Rotary position embeddings, which rotate pairs of channels: the two halves of a head, or neighbours."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fxlab._torch.expressions import AnyOf, Through
+from fxlab._torch.graphs import value_of as val
+from fxlab._torch.matcher import Ignored, Match
+from fxlab._torch.shapes import same_shape, same_size
+from fxlab.patterns import nodes
+from fxlab.patterns.builder import Builder
+from fxlab.patterns.fusion import (
+    Decline,
+    Plan,
+    both_orders,
+    either_order,
+    fusion,
+    inputs,
+    op,
+    past_casts,
+    past_reshapes,
+    require_floats,
+    require_one_dtype,
+    require_shape_kept,
+    wide,
+)
+from fxlab.patterns.kernels import fused_op
+from fxlab.patterns.nodes import aten, calls
+
+
+@fused_op(name="rope")
+def ROPE(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool) -> torch.Tensor:
+    """`cos` and `sin` have one value per channel, or one per pair."""
+
+    def pairs(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if tensor.shape[-1] != x.shape[-1]:
+            return wide(tensor), wide(tensor)
+        return (wide(tensor)[..., 0::2], wide(tensor)[..., 1::2]) if interleaved else wide(tensor).chunk(2, -1)
+
+    (x1, x2), (cos1, cos2), (sin1, sin2) = pairs(x), pairs(cos), pairs(sin)
+    rotated = [(x1 * cos1 - x2 * sin1).to(x.dtype), (x2 * cos2 + x1 * sin2).to(x.dtype)]
+    return torch.stack(rotated, -1).flatten(-2) if interleaved else torch.cat(rotated, -1)
+
+
+class _Half(NamedTuple):
+    source: fx.Node
+    interleaved: bool
+    index: int
+
+
+def _half(node: Any) -> _Half | None:
+    """If `node` is the first or second member of each pair of a tensor's channels: which, and of what."""
+    if calls(node, aten.slice.Tensor):
+        given = nodes.arguments(node)
+        source, start, width = given["self"], given["start"] or 0, val(given["self"]).shape[-1]
+        if nodes.is_last_dim(given["dim"], source) and same_size(2 * val(node).shape[-1], width):
+            starts = {1: (0, val(node).shape[-1]), 2: (0, 1)}.get(given["step"], ())
+            index = next((i for i, wanted in enumerate(starts) if same_size(val(start), wanted)), None)
+            return None if index is None else _Half(source, given["step"] == 2, index)
+    if calls(node, operator.getitem) and calls(node.args[0], aten.split.Tensor, aten.split_with_sizes.default):
+        given = nodes.arguments(node.args[0])
+        halves = len(val(node.args[0])) == 2 and same_size(2 * val(node).shape[-1], val(given["self"]).shape[-1])
+        return _Half(given["self"], False, node.args[1]) if halves and nodes.is_last_dim(given["dim"], node) else None
+    if calls(node, operator.getitem) and calls(node.args[0], aten.unbind.int):
+        given, index = nodes.arguments(node.args[0]), node.args[1]
+    elif calls(node, aten.select.int):
+        given, index = nodes.arguments(node), node.args[2] % 2 if isinstance(node.args[2], int) else None
+    else:
+        return None
+    paired = given["self"]
+    if index is None or not nodes.is_last_dim(given["dim"], paired) or not same_size(val(paired).shape[-1], 2):
+        return None
+    shape = [*val(node).shape[:-1], 2 * val(node).shape[-1]]
+    sources = [behind for behind in nodes.reshapes_behind(paired) if same_shape(val(behind).shape, shape)]
+    return _Half(sources[0], True, index) if sources else None
+
+
+def _same_tensor(a: fx.Node, b: fx.Node) -> bool:
+    def origin(node: fx.Node) -> fx.Node:
+        return nodes.before_upcasts(nodes.reshapes_behind(nodes.before_upcasts(node))[-1])
+
+    return origin(a) is origin(b) and same_shape(val(a).shape, val(b).shape)
+
+
+def _join(first: Any, second: Any) -> list[Any]:
+    return [op(target, [first, second], Ignored()) for target in (aten.cat.default, aten.stack.default)]
+
+
+_a, _b, _sin, _x1, _x2, _cos = inputs("a b sin x1 x2 cos")
+_mul = aten.mul.Tensor
+_rotated = Through(
+    lambda n: (*past_reshapes(n), *past_casts(n)), AnyOf(*_join(op(aten.neg.default, _x2), _x1)), "rotated"
+)
+_BY_CHANNEL = both_orders(aten.add.Tensor, op(_mul, _a, _b), either_order(_mul, _rotated, _sin))
+_BY_PAIR = _join(
+    op(aten.sub.Tensor, op(_mul, _x1, _cos), op(_mul, _x2, _sin)),
+    either_order(aten.add.Tensor, either_order(_mul, _x2, _cos), either_order(_mul, _x1, _sin)),
+)
+
+
+@fusion(*_BY_CHANNEL, *_BY_PAIR, essential=[aten.cat.default, aten.stack.default])
+def rope(match: Match) -> Plan:
+    """Finds `x * cos + rotate(x) * sin`, where `rotate` turns each pair `(a, b)` of channels into `(-b, a)`.
+
+    Pairs are the two halves of a head (Llama) or neighbours (GPT-J, diffusion models). It becomes one generated
+    kernel, which never builds the rotated copy.
+    """
+    found, result = match.kwargs, match.output_node()
+    first, second = _half(found["x1"]), _half(found["x2"])
+    if not (first and second and _same_tensor(first.source, second.source) and first.interleaved == second.interleaved):
+        raise Decline(
+            f"{found['x1'].name} and {found['x2'].name} are not the paired channels of one tensor", found["x1"]
+        )
+    if (first.index, second.index) != (0, 1):
+        raise Decline("it rotates the other way", found["x1"], cause="operand_order", advice="Negate sin in its place.")
+    join = found["rotated"][-1] if "rotated" in found else result
+    if not nodes.is_last_dim(join.args[1], join) or calls(join, aten.stack.default) != first.interleaved:
+        raise Decline("the pairs are not put back as they were taken apart", join, cause="constant")
+
+    x, cos, sin = first.source, found.get("cos"), found["sin"]
+    if cos is None:
+        x, cos = (found["a"], found["b"]) if _is_source(found["a"], x) else (found["b"], found["a"])
+        if not _is_source(x, first.source):
+            raise Decline(f"it rotates {first.source.name}, but scales another tensor", x, cause="repeated_input")
+        require_shape_kept(x, found["rotated"][0])
+        require_shape_kept(x, result)
+    else:
+        require_shape_kept(found["x1"], result.args[0][0])
+    require_floats(x, cos, sin)
+    require_one_dtype(x, cos, sin, result)
+    for table in (cos, sin):
+        if not val(table).dim():
+            raise Decline(f"{table.name} is a single number, not a table of angles", table)
+
+    def rewrite() -> None:
+        build = Builder(result)
+        rotated = build(ROPE, x, cos, sin, first.interleaved)
+        if result is join and first.interleaved:  # the model flattens the pairs after the match
+            rotated = build(aten.view.default, rotated, [*build.sizes(found["x1"]), 2])
+        build.replace(result, rotated)
+        build.finish()
+
+    return rewrite
+
+
+def _is_source(node: Any, source: fx.Node) -> bool:
+    return nodes.is_tensor(node) and _same_tensor(node, source)

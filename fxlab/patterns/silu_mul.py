@@ -1,0 +1,44 @@
+"""The gated activation of Llama-style feed-forward blocks."""
+
+import torch
+import torch.nn.functional as F
+
+from fxlab._torch.expressions import AnyOf
+from fxlab._torch.matcher import Match
+from fxlab.patterns.builder import Builder
+from fxlab.patterns.fusion import (
+    Plan,
+    both_orders,
+    either_order,
+    fusion,
+    inputs,
+    op,
+    require_floats,
+    require_one_dtype,
+    require_shape_kept,
+    wide,
+)
+from fxlab.patterns.kernels import fused_op
+from fxlab.patterns.nodes import aten
+
+
+@fused_op(name="silu_mul")
+def SILU_MUL(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return (F.silu(wide(gate)) * wide(up)).to(gate.dtype)
+
+
+_gate, _up = inputs("gate up")
+_silu = AnyOf(op(aten.silu.default, _gate), either_order(aten.mul.Tensor, _gate, op(aten.sigmoid.default, _gate)))
+
+
+@fusion(*both_orders(aten.mul.Tensor, _silu, _up))
+def silu_mul(match: Match) -> Plan:
+    """Finds `silu(gate) * up`, also with SiLU written as `gate * sigmoid(gate)`.
+
+    It becomes one generated kernel. The activation, the widest tensor of the block, is never written to memory.
+    """
+    gate, up, result = match.kwargs["gate"], match.kwargs["up"], match.output_node()
+    require_floats(gate, up)
+    require_one_dtype(gate, up)
+    require_shape_kept(gate, result)
+    return lambda: Builder.swap(result, SILU_MUL, gate, up)

@@ -1,0 +1,119 @@
+"""One captured ATen graph: its replays under different settings, and running them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fxlab._torch import dynamo, graphs, shapes
+from fxlab.errors import FxlabError, RunError, brief
+from fxlab.observe.describe import Describer
+from fxlab.observe.evidence import History, Moment
+from fxlab.observe.state import GraphState
+from fxlab.observe.tracks import CAPTURE
+from fxlab.passes.base import Context
+from fxlab.patterns.nodes import written_bases
+from fxlab.session.replay import Recent, Replay, Replayer
+from fxlab.session.settings import Settings
+from fxlab.targets.base import Build, Program
+from fxlab.targets.cuda_graphs import CudaGraphs
+
+_SIZES_KEPT = 32
+
+
+class CapturedGraph:
+    def __init__(
+        self, label: str, gm: fx.GraphModule, describer: Describer, training: bool, earlier: Sequence[Moment] = ()
+    ) -> None:
+        self.label, self.training = label, training
+        self.state = GraphState.of(gm.graph, describer)
+        self.replayer = Replayer(History(label, moments=[*earlier, Moment(CAPTURE, self.state)]))
+        self._symbols = shapes.size_symbols(gm.graph)
+        inputs, written = gm.graph.find_nodes(op="placeholder"), written_bases(gm.graph)
+        self._written = [position for position, node in enumerate(inputs) if node in written]
+        # For each weight, its position here and among the inputs of Dynamo's graph.
+        self.weight_positions = {
+            position: outer
+            for position, node in enumerate(inputs)
+            if (outer := dynamo.input_position(node)) in describer.origin.weights and node not in written
+        }
+        self.weights: dict[int, torch.Tensor] = {}
+        self._weights_key: Hashable = None
+        self._current = Recent[Replay](32)
+        self._specialized = Recent[CapturedGraph](_SIZES_KEPT)
+
+    @cached_property
+    def as_captured(self) -> Callable[..., Any]:
+        return self.state.module()
+
+    def note_weights(self, args: Sequence[Any]) -> None:
+        self.weights = {position: args[position] for position in self.weight_positions}
+
+    def replay(self, settings: Settings) -> Replay:
+        key = None
+        if settings.freezes:
+            # Dynamo runs one graph for all layers that look alike, and training changes weights in place.
+            key = tuple((id(w), graphs.version_of(w), graphs.storage_key(w)) for w in self.weights.values())
+            if self._weights_key is not None and [k[0] for k in key] == [k[0] for k in self._weights_key]:  # type: ignore[attr-defined]
+                if key != self._weights_key:
+                    self._current.clear()
+                    self.replayer.forget()
+            self._weights_key = key
+        return self._current.recall((settings.key, key)) or self._current.keep(
+            (settings.key, key), self.replayer.replay(settings, self.context(settings), key)
+        )
+
+    def context(self, settings: Settings) -> Context:
+        return Context(settings.rules, self.weights, self.training)
+
+    def for_call(self, settings: Settings, args: Sequence[Any]) -> tuple[CapturedGraph, Replay]:
+        """This graph, or a copy for these sizes if a pass took something for granted that they contradict."""
+        if settings.freezes:
+            self.note_weights(args)
+        replay = self.replay(settings)
+        if not replay.assumptions:
+            return self, replay
+        sizes = {
+            symbol: args[at] if dim is None else args[at].shape[dim] for symbol, (at, dim) in self._symbols.items()
+        }
+        key = (replay.assumptions, *sizes.values())
+        graph = self._specialized.recall(key)
+        if graph is None:
+            holds = shapes.assumptions_hold(replay.assumptions, sizes)
+            graph = self._specialized.keep(key, self if holds else self._at_sizes_of(args))
+        return (self, replay) if graph is self else graph.for_call(settings, args)
+
+    def _at_sizes_of(self, args: Sequence[Any]) -> CapturedGraph:
+        gm, mode = self.state.module(), graphs.new_fake_mode()
+        fakes = [graphs.fake_like(arg, mode) if isinstance(arg, torch.Tensor) else arg for arg in args]
+        with graphs.faking(mode), fx.traceback.preserve_node_meta():
+            static = make_fx(lambda *inputs: fx.Interpreter(gm).run(*inputs))(*fakes)
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(static.graph, {}))
+        flat = fx.GraphModule(static, graph)
+        specialized = CapturedGraph(self.label, flat, self.state.describer, self.training)
+        specialized.weight_positions = self.weight_positions
+        return specialized
+
+    def program(self, settings: Settings, args: Sequence[Any], progress: Callable[[str], None]) -> Program:
+        graph, replay = self.for_call(settings, args)
+        key = (settings.target, settings.cuda_graphs)
+        if key not in replay.programs:
+            progress(f"Building {self.label} for {settings.target.name}")
+            build = Build(self.label, args, bool(graph._symbols), settings.observers, progress)
+            try:
+                program = settings.target.build(replay.history.state.module(), build)
+            except FxlabError:
+                raise
+            except Exception as error:
+                name = settings.target.name
+                raise RunError(f"The target {name} cannot build {self.label}: {brief(error)}. Try 'aten'.") from error
+            if settings.cuda_graphs:
+                program.run = CudaGraphs(program.run, self.weight_positions, self._written)
+            replay.programs[key] = program
+        return replay.programs[key]

@@ -1,0 +1,52 @@
+"""Running the graph as it stands, op by op."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlab._torch import graphs, inductor
+from fxlab.patterns.kernels import kernel_of
+from fxlab.patterns.nodes import RESHAPES, aten, calls
+from fxlab.pipeline import Pipeline
+from fxlab.targets.base import Build, Program
+
+
+def runnable(gm: fx.GraphModule) -> fx.GraphModule:
+    """A user's replacement may lay its result out otherwise, and a view of that would raise where a reshape copies."""
+    for node in gm.graph.nodes:
+        if calls(node, *RESHAPES):
+            graphs.retarget(node, node.op, aten.reshape.default)
+    return fx.GraphModule(gm, gm.graph)
+
+
+@dataclass(frozen=True)
+class Aten:
+    name = "aten"
+
+    def adapt(self, pipeline: Pipeline) -> Pipeline:
+        return pipeline
+
+    def build(self, gm: fx.GraphModule, build: Build) -> Program:
+        module = runnable(gm)
+        devices = {graphs.value_of(node.args[0]).device for node in module.graph.nodes if kernel_of(node.target)}
+        lacking = filter(None, map(inductor.missing_compiler, devices))
+        notes = [f"Fused ops ran as their unfused references, as {reason}." for reason in lacking]
+        return Program(module.forward, notes, lambda args: _kernel_code(module, args))
+
+
+def _kernel_code(module: fx.GraphModule, args: Sequence[Any]) -> dict[str, str]:
+    code: dict[str, str] = {}
+
+    class Collector(fx.Interpreter):
+        def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            result = super().call_function(target, args, kwargs)
+            if (kernel := kernel_of(target)) and (sources := kernel.compiled_for(args).sources):
+                code[f"{target.__name__.removesuffix('.default')} {list(args[0].shape)}"] = sources[-1]
+            return result
+
+    with torch.no_grad():
+        Collector(module).run(*args)
+    return code

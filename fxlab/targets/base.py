@@ -1,0 +1,54 @@
+"""The interface between the pipeline and whatever runs its result."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import fx
+
+from fxlab.pipeline import Pipeline
+from fxlab.trace.records import Step
+
+
+@dataclass
+class Program:
+    """A graph, ready to run."""
+
+    run: Callable[..., Sequence[Any]]
+    notes: list[str] = field(default_factory=list)  # what a reader of timings must know
+    code: Callable[[Sequence[Any]], dict[str, str]] = lambda args: {}  # generated code by title, given the inputs
+    steps: list[Step] = field(default_factory=list)  # work done while building, to show after the passes
+    engine_ops: tuple[int, int] | None = None  # how many ops run in an engine, and how many there are
+
+
+@dataclass(frozen=True)
+class Build:
+    """What a target is told when it is asked for a program."""
+
+    label: str
+    args: Sequence[Any]  # real inputs
+    dynamic: bool  # whether later calls may have other sizes
+    observers: Sequence[Any]
+    progress: Callable[[str], None]
+
+
+class Target(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def adapt(self, pipeline: Pipeline) -> Pipeline:
+        """The pipeline for this target. Its passes only edit the graph: looking and toggling generate no code."""
+
+    def build(self, gm: fx.GraphModule, build: Build) -> Program:
+        """`gm` is a private copy."""
+
+
+def notify(observers: Sequence[Any], event: str, *args: Any) -> None:
+    for observer in observers:
+        if method := getattr(observer, event, None):
+            method(*args)
+
+
+def without_reinplacing(pipeline: Pipeline) -> Pipeline:
+    """For targets that plan memory themselves."""
+    return pipeline.without("reinplace") if "reinplace" in pipeline.names else pipeline

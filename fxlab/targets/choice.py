@@ -1,0 +1,24 @@
+"""From what a user passes as `target` to a target."""
+
+from typing import Any
+
+from fxlab.errors import WrongTypeError, unknown_name
+from fxlab.targets.aten import Aten
+from fxlab.targets.base import Target
+from fxlab.targets.inductor import Inductor
+
+NAMES = ("aten", "inductor", "onnxruntime", "tensorrt")
+
+
+def resolve_target(target: Any) -> Target:
+    if hasattr(target, "adapt") and hasattr(target, "build"):
+        return target  # type: ignore[no-any-return]
+    if not isinstance(target, str):
+        raise WrongTypeError(f"target is one of {', '.join(NAMES)} or a Lowering, not a {type(target).__name__}.")
+    if target not in NAMES:
+        raise unknown_name("target", target, NAMES)
+    if target in ("aten", "inductor"):
+        return Aten() if target == "aten" else Inductor()
+    from fxlab.targets.engines.settings import Lowering
+
+    return Lowering(target)

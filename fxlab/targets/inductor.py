@@ -1,0 +1,51 @@
+"""Handing the rewritten graph to Inductor."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlab._torch import dynamo, inductor
+from fxlab.patterns.kernels import inline_references
+from fxlab.pipeline import Pipeline
+from fxlab.targets.aten import runnable
+from fxlab.targets.base import Build, Program, without_reinplacing
+
+
+@dataclass(frozen=True)
+class Inductor:
+    name = "inductor"
+
+    def adapt(self, pipeline: Pipeline) -> Pipeline:
+        return without_reinplacing(pipeline)
+
+    def build(self, gm: fx.GraphModule, build: Build) -> Program:
+        # As opaque ops they would wall off the fusions that Inductor makes with their neighbours.
+        inline_references(gm.graph)
+        module, sources = runnable(gm), list[str]()
+        for device in {arg.device for arg in build.args if isinstance(arg, torch.Tensor)}:
+            if missing := inductor.missing_compiler(device):
+                return Program(
+                    module.forward, [f"Inductor did not run, as {missing}: these are unfused reference ops."]
+                )
+
+        def code(_: Any) -> dict[str, str]:
+            return {f"Inductor, {build.label}": "\n".join(sources)}
+
+        if not build.dynamic:
+            with inductor.collecting_code(sources), inductor.eager_random_numbers():
+                return Program(inductor.compile_graph(module, build.args), code=code)
+
+        # Inductor adds guards on sizes as it compiles, and only a Dynamo frame of its own will check them.
+        def backend(captured: fx.GraphModule, inputs: Any) -> Any:
+            with inductor.collecting_code(sources), inductor.eager_random_numbers():
+                return dynamo.lookup_backend("inductor")(captured, inputs)
+
+        compiled = dynamo.PrivateCompile(module.forward, backend, dynamic=True)
+
+        def run(*args: Any) -> Any:
+            with compiled.settings(), torch.no_grad():
+                return compiled.function(*args)
+
+        return Program(run, code=code)

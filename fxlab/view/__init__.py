@@ -1,0 +1,1 @@
+"""Turning records into pictures. Imports the trace package only."""
