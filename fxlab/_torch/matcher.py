@@ -151,21 +151,18 @@ def accepts_form(pattern: Any, node: fx.Node) -> bool:
         return False
 
 
-def functionalized_call(node: fx.Node) -> tuple[Any, dict[str, Any], list[Any]] | None:
-    """For an `auto_functionalized` node whose op writes whole tensors: the op, its arguments and the written ones."""
-    wrappers = torch.ops.higher_order
-    if node.target is wrappers.auto_functionalized:
-        op = node.args[0]
-        names = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-        return op, dict(node.kwargs), [node.kwargs[name] for name in names]
-    if node.target is not wrappers.auto_functionalized_v2:
+def functionalized_call(node: fx.Node) -> tuple[Any, dict[str, Any]] | None:
+    """For an `auto_functionalized` node whose op writes whole tensors: the op and its arguments."""
+    if node.target is torch.ops.higher_order.auto_functionalized:
+        return node.args[0], dict(node.kwargs)
+    if node.target is not torch.ops.higher_order.auto_functionalized_v2:
         return None
-    bases, kwargs = list(node.kwargs["_all_bases"]), {}
+    kwargs = {}
     for key, value in node.kwargs.items():
-        if key.endswith("_base_index"):
-            kwargs[key[1:].removesuffix("_base_index")] = bases[value]
+        if key.endswith("_base_index") and value is not None:
+            kwargs[key[1:].removesuffix("_base_index")] = node.kwargs["_all_bases"][value]
         elif not key.startswith("_"):
             kwargs[key] = value
         elif key != "_all_bases":
             return None
-    return node.args[0], kwargs, bases
+    return node.args[0], kwargs

@@ -1,5 +1,6 @@
 """From a site to a proven account: remove its differences on a copy, ask the matcher, and follow what it says."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,7 +23,7 @@ from fxlab.trace.explanation import Difference
 _MOST_TRIALS = 6
 _RETRACE_BUDGET = 8.0
 
-StandIn = Callable[[torch.Tensor, fx.Node], torch.Tensor]
+StandIn = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass
@@ -57,16 +58,22 @@ def _stand_ins(site: Site) -> Iterator[StandIn | None]:
     edited = [fit for fit in site.findings if fit.kind in ("extra", "missing", "different")]
     stems = {ops.stem(fit.value.target if fit.kind == "extra" else fit.tree.target) for fit in edited}  # type: ignore[union-attr]
     if stems & ops.CASTS:
-        for dtype in (torch.bfloat16, torch.float32):
-            yield lambda value, _, dtype=dtype: value.to(dtype) if value.is_floating_point() else value  # type: ignore[misc]
+        yield from (functools.partial(_in_dtype, dtype) for dtype in (torch.bfloat16, torch.float32))
     if stems & (ops.COPIES | ops.RESHAPES):
-        yield lambda value, _: value.contiguous()
+        yield torch.Tensor.contiguous
     for fit in edited:
-        result = graphs.value_of(fit.value)
-        if fit.kind == "extra" and ops.is_glue(fit.value.target) and isinstance(result, torch.Tensor):
-            source = graphs.value_of(fit.children[0].value)
-            if isinstance(source, torch.Tensor):
-                yield lambda value, _, a=source, b=result: value.new_empty(b.shape) if value.shape == a.shape else value  # type: ignore[misc]
+        if fit.kind == "extra" and ops.is_glue(fit.value.target):
+            source, result = graphs.value_of(fit.children[0].value), graphs.value_of(fit.value)
+            if isinstance(source, torch.Tensor) and isinstance(result, torch.Tensor):
+                yield functools.partial(_in_shape, source.shape, result.shape)
+
+
+def _in_dtype(dtype: torch.dtype, value: torch.Tensor) -> torch.Tensor:
+    return value.to(dtype) if value.is_floating_point() else value
+
+
+def _in_shape(old: torch.Size, new: torch.Size, value: torch.Tensor) -> torch.Tensor:
+    return value.new_empty(new) if value.shape == old else value
 
 
 def _refused(diagnosis: Diagnosis, refusal: Refusal, scene: Scene, root: str) -> Diagnosis:
@@ -91,7 +98,7 @@ class _Attempt:
             value = graphs.value_of(node)
             if stand_in and isinstance(value, graphs.FakeTensor):
                 with value.fake_mode:
-                    node.meta["val"] = stand_in(value, node)
+                    node.meta["val"] = stand_in(value)
         self._obey_guard = True
         self._diagnosis = Diagnosis()
 

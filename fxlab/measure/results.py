@@ -57,7 +57,7 @@ class Result:
 
 @dataclass(frozen=True, repr=False)
 class Verification(Result):
-    """`culprit` is the first pattern or pass after which the results are wrong, and `site` the rewrite, if it was one."""
+    """`culprit` is the first pattern or pass after which the results are wrong, and `site` its rewrite."""
 
     ok: bool = True
     culprit: str | None = None

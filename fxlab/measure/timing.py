@@ -133,6 +133,6 @@ def peak_bytes(run: Run, device: torch.device) -> float:
         return float(torch.cuda.max_memory_allocated(device) - before)
     if device.type != "cpu":
         return math.nan
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+    with graphs.profiling(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         run()
     return float(max(itertools.accumulate(graphs.allocations(profile)), default=0))

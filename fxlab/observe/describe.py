@@ -150,8 +150,10 @@ class Describer:
         modules = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack")
         if not modules:
             return self._path("L['self']")
-        innermost = next(reversed(modules.values()))
-        return self._path(str(innermost[0] if isinstance(innermost, tuple) else innermost))
+        paths = [str(entry[0] if isinstance(entry, tuple) else entry) for entry in modules.values()]
+        # A module that the model reaches through a global is not among its named_modules().
+        own = [path for path in paths if path.startswith("G[") == paths[0].startswith("G[")]
+        return self._path(own[-1])
 
     def _input_name(self, node: fx.Node) -> str:
         position = input_position(node)

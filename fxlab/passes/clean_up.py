@@ -28,10 +28,9 @@ def clean_up(gm: fx.GraphModule, context: Context | None = None) -> None:
     for node in graph.nodes:
         if node.op != "call_function" or not nodes.is_tensor(node):
             continue
-        source = _viewed_whole(node)
-        if source is None and (source := _copied_whole(node)):
-            if nodes.escapes(node) or nodes.base_of(source) in written:
-                continue
+        source, copied = _viewed_whole(node), _copied_whole(node)
+        if copied and not nodes.escapes(node) and nodes.base_of(copied) not in written:
+            source = copied
         if source is not None:
             node.replace_all_uses_with(source)
             _erase_with_dead_inputs(node)
@@ -49,7 +48,8 @@ def _viewed_whole(node: fx.Node) -> fx.Node | None:
 
 
 def _copied_whole(node: fx.Node) -> fx.Node | None:
-    if calls(node, aten.clone.default, *nodes.CASTS) or (calls(node, *nodes.MUL, *nodes.DIV) and nodes.is_number(node.args[1]) and node.args[1] == 1):
+    times_one = calls(node, *nodes.MUL, *nodes.DIV) and nodes.is_number(node.args[1]) and node.args[1] == 1
+    if times_one or calls(node, aten.clone.default, *nodes.CASTS):
         source = node.args[0]
     elif calls(node, aten.cat.default):
         filled = [part for part in node.args[0] if not any(type(n) is int and n == 0 for n in val(part).shape)]

@@ -23,12 +23,10 @@ def recover(gm: fx.GraphModule, context: Context) -> None:
         if node.op != "call_function" or not all(calls(user, operator.getitem) for user in node.users):
             continue
         if node.target is ADD_RMS_NORM:
-            _split(node, (0, 1), *node.args)
+            _split(node, *node.args)
         elif (call := matcher.functionalized_call(node)) and call[0] is ADD_RMS_NORM_IN_PLACE:
-            _, given, written = call
-            if len(written) == 2:
-                places = (1 + written.index(given["x"]), 1 + written.index(given["residual"]))
-                _split(node, places, given["x"], given["residual"], given["weight"], given["eps"])
+            given = call[1]
+            _split(node, given["x"], given["residual"], given["weight"], given["eps"])
         elif str(node.target) == "aten._fused_rms_norm.default" and len(node.args[1]) == 1:
             x, _, weight, eps = node.args
             if [user.args[1] for user in node.users] == [0]:
@@ -36,11 +34,10 @@ def recover(gm: fx.GraphModule, context: Context) -> None:
                 Builder.swap(next(iter(node.users)), RMS_NORM, x, weight, eps)
 
 
-def _split(node: fx.Node, places: tuple[int, int], x: fx.Node, residual: fx.Node, weight: fx.Node, eps: float) -> None:
+def _split(node: fx.Node, x: fx.Node, residual: fx.Node, weight: fx.Node, eps: float) -> None:
     build = Builder(node)
     total = build(aten.add.Tensor, x, residual)
-    results = dict(zip(places, (build(RMS_NORM, total, weight, eps), total), strict=True))
+    results = (build(RMS_NORM, total, weight, eps), total)
     for user in list(node.users):
-        if user.args[1] in results:
-            build.replace(user, results[user.args[1]])
+        build.replace(user, results[user.args[1]])
     build.finish(node)

@@ -1,4 +1,4 @@
-"""Letting a fused op overwrite its inputs."""
+"""Letting a fused op overwrite an input."""
 
 import operator
 
@@ -12,20 +12,24 @@ from fxlab.patterns.builder import Builder
 
 
 def reinplace(gm: fx.GraphModule, context: Context) -> None:
-    """Lets `add_rms_norm` write its two results over its two inputs, which saves two allocations.
+    """Lets `add_rms_norm` write the sum over one of its inputs, which saves an allocation and its cache misses.
 
-    That is safe only if the graph itself made both inputs, and nothing reads them afterwards, even through a view.
+    That is safe only if the graph itself made that input, and nothing reads it afterwards, even through a view.
     """
     for node in gm.graph.find_nodes(op="call_function", target=ADD_RMS_NORM):
-        operands, users = node.args[:2], list(node.users)
-        if len({nodes.base_of(used) for used in node.args[:3] if used}) < 2 + bool(node.args[2]):
+        x, y, weight, eps = node.args
+        users = list(node.users)
+        if not all(nodes.calls(user, operator.getitem) for user in users):
             continue
-        if all(nodes.calls(user, operator.getitem) for user in users) and all(_is_spent(x, node) for x in operands):
-            Builder(node)(ADD_RMS_NORM_IN_PLACE, *node.args)
-            for user in users:
-                user.replace_all_uses_with(operands[user.args[1]])
-                gm.graph.erase_node(user)
-            gm.graph.erase_node(node)
+        for kept, spent in ((y, x), (x, y)):
+            apart = all(nodes.base_of(other) is not nodes.base_of(spent) for other in (kept, weight) if other)
+            if apart and _is_spent(spent, node) and val(kept).is_contiguous():
+                results = (Builder(node)(ADD_RMS_NORM_IN_PLACE, kept, spent, weight, eps), spent)
+                for user in users:
+                    user.replace_all_uses_with(results[user.args[1]])
+                    gm.graph.erase_node(user)
+                gm.graph.erase_node(node)
+                break
 
 
 def _is_spent(operand: fx.Node, reader: fx.Node) -> bool:

@@ -30,10 +30,14 @@ def ADD_RMS_NORM(
     return normalized(total, weight, eps), total
 
 
-@fused_op(name="add_rms_norm_", mutates=("x", "residual"))
-def ADD_RMS_NORM_IN_PLACE(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor | None, eps: float) -> None:
-    residual.add_(x)
-    x.copy_(normalized(residual, weight, eps))
+# Writing the norm over `x` as well makes Inductor's C++ backend fail or add a pass over memory.
+@fused_op(name="add_rms_norm_", mutates=("residual",))
+def ADD_RMS_NORM_IN_PLACE(
+    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor | None, eps: float
+) -> torch.Tensor:
+    total = x + residual
+    residual.copy_(total)
+    return normalized(total, weight, eps)
 
 
 def read_residual_add(total: Any, *parameters: Any) -> tuple[fx.Node, fx.Node]:
@@ -69,7 +73,7 @@ def add_rms_norm(match: Match) -> Plan:
     """Finds `h = x + residual` followed by an RMSNorm of `h`, usually the one that `rms_norm` made a round earlier.
 
     It becomes one generated kernel that returns both, so the sum is normalised before it leaves the cache.
-    The `reinplace` pass later lets it overwrite its inputs, if nothing else needs them.
+    The `reinplace` pass later lets it write the sum over an input that nothing else needs.
     """
     norm = read_norm(match)
     x, residual = read_residual_add(norm.x, norm.weight)

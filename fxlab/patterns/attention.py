@@ -94,9 +94,9 @@ def _batched(build: Builder, operand: fx.Node, batch: list[Any]) -> fx.Node:
 
 def _unscaled(node: fx.Node) -> tuple[fx.Node, float]:
     """A scale on the queries or keys moves into the kernel."""
-    if calls(node, *MUL, *DIV) and nodes.is_number(node.args[1]) and node.args[1] > 0:
-        if val(node.args[0]).dtype == val(node).dtype:
-            return node.args[0], node.args[1] if calls(node, *MUL) else 1 / node.args[1]
+    scaled = calls(node, *MUL, *DIV) and nodes.is_number(node.args[1]) and node.args[1] > 0
+    if scaled and val(node.args[0]).dtype == val(node).dtype:
+        return node.args[0], node.args[1] if calls(node, *MUL) else 1 / node.args[1]
     return node, 1.0
 
 

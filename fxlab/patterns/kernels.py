@@ -10,7 +10,7 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxlab._torch import dynamo, graphs, inductor
-from fxlab.errors import FxlabWarning
+from fxlab.errors import FxlabWarning, RunError, brief
 from fxlab.observe.hooks import unobserved
 
 _MOST_STATIC_SHAPES = 3
@@ -66,7 +66,11 @@ class Kernel:
             fakes = [graphs.fake_like(args[index], mode) for index in places]
             with mode:
                 gm = make_fx(on_tensors)(*fakes)
-            compiled = inductor.compile_graph(gm, fakes)
+            try:
+                compiled = inductor.compile_graph(gm, fakes)
+            except Exception as error:
+                problem = f"Inductor cannot generate the kernel of {self.reference.__name__.lower()}"
+                raise RunError(f"{problem}: {brief(error)}. Switch that pattern off.") from error
 
         def run(*args: Any) -> Any:
             results = compiled(*[args[index] for index in places])

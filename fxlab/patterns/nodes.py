@@ -116,11 +116,8 @@ def is_alias(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return graphs.is_view(node.args[0].target)
     may_return_input = getattr(node.target, "namespace", "") == "_c10d_functional" and "wait" in str(node.target)
-    return graphs.is_view(node.target) or may_return_input or (is_writer(node) and is_tensor(node))
-
-
-def is_writer(node: fx.Node) -> bool:
-    return bool(written_by(node))
+    in_place = any(written is node.args[0] for written in written_by(node) if node.args)
+    return graphs.is_view(node.target) or may_return_input or in_place
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:

@@ -78,17 +78,18 @@ def read_norm(match: Match) -> Norm:
     if not nodes.is_number(eps):
         raise Decline(f"eps is the tensor {eps.name}, not a number", eps, advice="Make it a Python float.")
 
-    weight = None
+    weight, was_cast_back = None, False
     while user := nodes.only_user(result):
-        if (nodes.is_cast(user) and val(user).dtype == val(x).dtype) or (weight is None and (weight := _weight_in(user, result))):
+        if nodes.is_cast(user) and val(user).dtype == val(x).dtype:
+            result, was_cast_back = user, True
+        elif weight is None and (weight := _weight_in(user, result)):
             result = user
         else:
             break
-    if val(result).dtype != val(x).dtype and val(found["scaled"]).dtype == val(result).dtype:
-        if weight is None or nodes.other_operand(result, weight) is match.output_node():
-            x = found["scaled"]  # it was never cast back, so this is a norm of the wide tensor
-        require_one_dtype(x, weight or result)
-    require_one_dtype(x, result)
+    if val(result).dtype != val(x).dtype and not was_cast_back:
+        x = found["scaled"]  # then this is a norm of the wide tensor
+    if val(result).dtype != val(x).dtype:
+        require_one_dtype(x, weight or result, result)
     return Norm(x, weight, float(eps), result)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fxlab._torch import graphs
-from fxlab.session.objects import tensors_in, walk
+from fxlab.session.objects import children, tensors_in, walk
 
 
 class _SavedTensor:
@@ -84,9 +84,8 @@ class Checkpoint(graphs.TorchDispatchMode):
         for _, value in walk(root):
             if isinstance(value, dict | list | deque):
                 self._containers.append(_SavedContainer(value, only_with_tensors))
-            elif not callable(value) and hasattr(value, "__dict__") and type(value).__module__ != "logging":
-                if isinstance(vars(value), dict) and not isinstance(value, torch.Tensor):
-                    self._containers.append(_SavedContainer(vars(value)))
+            elif children(value) and isinstance(getattr(value, "__dict__", None), dict):
+                self._containers.append(_SavedContainer(vars(value)))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not torch.Tensor for kind in types):

@@ -24,6 +24,7 @@ from fxlab.targets.base import Build, Program
 from fxlab.targets.cuda_graphs import CudaGraphs
 
 _SIZES_KEPT = 32
+_REPLAYS_KEPT = 128  # with frozen weights, each layer that shares this graph has one
 
 
 class CapturedGraph:
@@ -43,8 +44,8 @@ class CapturedGraph:
             if (outer := dynamo.input_position(node)) in describer.origin.weights and node not in written
         }
         self.weights: dict[int, torch.Tensor] = {}
-        self._weights_key: Hashable = None
-        self._current = Recent[Replay](32)
+        self._frozen = Recent[Hashable](_REPLAYS_KEPT)
+        self._current = Recent[Replay](_REPLAYS_KEPT)
         self._specialized = Recent[CapturedGraph](_SIZES_KEPT)
 
     @cached_property
@@ -58,12 +59,14 @@ class CapturedGraph:
         key = None
         if settings.freezes:
             # Dynamo runs one graph for all layers that look alike, and training changes weights in place.
-            key = tuple((id(w), graphs.version_of(w), graphs.storage_key(w)) for w in self.weights.values())
-            if self._weights_key is not None and [k[0] for k in key] == [k[0] for k in self._weights_key]:  # type: ignore[attr-defined]
-                if key != self._weights_key:
-                    self._current.clear()
-                    self.replayer.forget()
-            self._weights_key = key
+            key = tuple(
+                (graphs.storage_key(w), w.storage_offset(), graphs.version_of(w)) for w in self.weights.values()
+            )
+            places = tuple(part[:2] for part in key)
+            if self._frozen.recall(places) not in (None, key):  # what was made from the old values is of no more use
+                self._current.clear()
+                self.replayer.forget()
+            self._frozen.keep(places, key)
         return self._current.recall((settings.key, key)) or self._current.keep(
             (settings.key, key), self.replayer.replay(settings, self.context(settings), key)
         )
