@@ -108,7 +108,8 @@ class CapturedGraph:
         key = (settings.target, settings.cuda_graphs)
         if key not in replay.programs:
             progress(f"Building {self.label} for {settings.target.name}")
-            build = Build(self.label, args, bool(graph._symbols), settings.observers, progress)
+            snapshot = replay.history.state.snapshot
+            build = Build(self.label, args, bool(graph._symbols), settings.observers, progress, snapshot)
             try:
                 program = settings.target.build(replay.history.state.module(), build)
             except FxlabError:

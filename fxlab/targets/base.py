@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import fx
 
 from fxlab.pipeline import Pipeline
-from fxlab.trace.records import Step
+from fxlab.trace.records import Snapshot, Step
 
 
 @dataclass
@@ -30,6 +30,7 @@ class Build:
     dynamic: bool  # whether later calls may have other sizes
     observers: Sequence[Any]
     progress: Callable[[str], None]
+    snapshot: Snapshot  # the graph after the last pass, where the program's steps begin
 
 
 class Target(Protocol):

@@ -1,0 +1,109 @@
+"""Plans on disk. An entry is one file: a checksum, a line of JSON, and the plan."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import json
+import os
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fxlab
+from fxlab._torch.onnx import OPSET
+from fxlab.errors import FxlabWarning, RunError, brief
+
+_SUFFIX = ".fxlab-engine"  # only such files are ever deleted
+_FORMAT = 1
+_DIGEST_BYTES = 32
+
+
+def default_folder() -> Path:
+    if chosen := os.environ.get("FXLAB_CACHE_DIR"):
+        return Path(chosen, "engines")
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fxlab", "engines")
+
+
+@functools.cache
+def versions() -> tuple[object, ...]:
+    """Of all that has a hand in the ONNX model. Asking does not import the packages, which takes seconds."""
+    try:
+        packages = [importlib.metadata.version(name) for name in ("onnx", "onnxscript", "onnx-ir")]
+    except importlib.metadata.PackageNotFoundError as error:
+        raise RunError(f"Lowering needs the package {error.name}. Install fxlab[onnx].") from error
+    return (_FORMAT, OPSET, fxlab.__version__, str(torch.__version__), *packages)
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(repr((versions(), parts)).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path | None  # None keeps nothing
+    most_bytes: int
+
+    def read(self, key: str) -> tuple[Any, bytes] | None:
+        if self.folder is None:
+            return None
+        path = self.folder / f"{key}{_SUFFIX}"
+        try:
+            data = path.read_bytes()
+        except OSError:
+            return None
+        body = data[_DIGEST_BYTES:]
+        if data[:_DIGEST_BYTES] != _checksum(key, body):
+            warnings.warn(f"The cache entry {path.name} is corrupt, so it is made again.", FxlabWarning, stacklevel=1)
+            with contextlib.suppress(OSError):
+                path.unlink()
+            return None
+        with contextlib.suppress(OSError):  # a read-only cache still serves
+            path.touch()
+        header, _, plan = body.partition(b"\n")
+        return json.loads(header), plan
+
+    def write(self, key: str, header: Any, plan: bytes = b"") -> None:
+        if self.folder is None:
+            return
+        body = json.dumps(header).encode() + b"\n" + plan
+        if _DIGEST_BYTES + len(body) > self.most_bytes:
+            warnings.warn(
+                f"An entry of {len(body):,} bytes was not cached. Raise cache_bytes.", FxlabWarning, stacklevel=1
+            )
+            return
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            # A reader sees the whole entry or none. What a killed writer leaves is evicted like any entry.
+            handle, partial = tempfile.mkstemp(_SUFFIX, "partial-", self.folder)
+            try:
+                with os.fdopen(handle, "wb") as file:
+                    file.writelines((_checksum(key, body), body))
+                os.replace(partial, self.folder / f"{key}{_SUFFIX}")
+            finally:
+                Path(partial).unlink(missing_ok=True)
+            self._evict(self.folder)
+        except OSError as error:
+            message = f"The engine cache cannot be written ({brief(error)}). Pass another folder as cache=, or False."
+            warnings.warn(message, FxlabWarning, stacklevel=1)
+
+    def _evict(self, folder: Path) -> None:
+        entries, total = [], 0
+        for path in folder.glob(f"*{_SUFFIX}"):
+            with contextlib.suppress(FileNotFoundError):  # another process is evicting too
+                status = path.stat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
+        for _, size, path in sorted(entries, reverse=True):
+            total += size
+            if total > self.most_bytes:
+                path.unlink(missing_ok=True)
+
+
+def _checksum(key: str, body: bytes) -> bytes:
+    digest = hashlib.sha256(key.encode())
+    digest.update(body)
+    return digest.digest()

@@ -1,0 +1,161 @@
+"""A part as an ONNX model. Each op is translated by itself, so what is true of one op alone is true in a partition."""
+
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fxlab._torch import graphs, onnx, shapes
+from fxlab._torch.graphs import value_of as val
+from fxlab.errors import RunError, brief
+from fxlab.observe.describe import target_text
+from fxlab.patterns.kernels import reference_of
+from fxlab.patterns.nodes import RESHAPES, aten
+from fxlab.targets.engines.part import Part, stored
+from fxlab.targets.engines.sizes import SYMBOLIC, Values, dim_with, evaluate, expr_of
+
+_TAG = re.compile(r"fx(\d+)_")
+
+
+def input_name(index: int) -> str:
+    return f"input_{index}"
+
+
+def output_name(index: int) -> str:
+    return f"output_{index}"
+
+
+def mentioned(text: str) -> set[int]:
+    """The places in `Part.nodes` of the nodes whose ONNX ops an engine's text names."""
+    return set(map(int, _TAG.findall(text)))
+
+
+def untagged(text: str, names: Sequence[str] = ()) -> str:
+    """An engine's text about ONNX ops, with the names of the graph's nodes if they are given."""
+    return _TAG.sub(lambda tag: f"{names[int(tag[1])]}/" if int(tag[1]) < len(names) else "", text)
+
+
+@dataclass(frozen=True)
+class Exported:
+    onnx: bytes
+    assumptions: shapes.Assumptions  # what decompositions took for granted about sizes
+
+
+def export(part: Part, at: Values | None = None) -> Exported:
+    """With `at`, the model is for those sizes only. Raises a RunError if an op has no ONNX form."""
+    mode = graphs.fake_mode_of(part.nodes[0].graph)
+    with graphs.real_tensors(), onnx.quiet_exporter(), graphs.quiet_fake_errors():
+        try:
+            with shapes.noting_assumptions(mode) as asked:
+                writer = _Writer(part, mode if at is None else graphs.new_fake_mode(), at)
+                assumptions = frozenset(asked)  # translating asks again only what tracing the graph asked
+                outputs = list(map(output_name, range(len(part.outputs))))
+                model = onnx.translate(writer.graph, writer.constants, outputs)
+        except RunError:
+            raise
+        except Exception as error:
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
+            raise RunError(f"no ONNX form: the exporter fails with {brief(cause)}") from error
+    return Exported(model, frozenset(item for item in assumptions if not onnx.is_guaranteed(mode, *item)))
+
+
+class _Writer:
+    """Writes a part as a graph of ops that the exporter can translate."""
+
+    def __init__(self, part: Part, mode: Any, at: Values | None) -> None:
+        self.graph, self.constants = fx.Graph(), dict[str, torch.Tensor]()
+        self._mode, self._at, self._tag = mode, at, ""
+        self._last_input: fx.Node | None = None
+        self._traces: dict[str, fx.GraphModule] = {}
+        copies: dict[fx.Node, Any] = {n: self._input(input_name(i), self._value(n)) for i, n in enumerate(part.tensors)}
+        holders = list(copies.values())
+        for node in part.carried:
+            with mode:
+                carrier = torch.empty([self._value(node)], dtype=torch.bool)
+            holders.append(self._input(input_name(len(holders)), carrier))
+        copies |= {node: self._constant(stored(node), self._value(node)) for node in part.constants}
+        for node in part.arithmetic:
+            size = self._value(node)
+            if not isinstance(size, SYMBOLIC) or not expr_of(size).free_symbols:
+                copies[node] = evaluate(size, {})
+            elif part.is_read(node):
+                copies[node] = self._add(aten.sym_size.int, dim_with(size, holders), {}, size)
+            else:
+                copies[node] = self._add(node.target, *fx.map_arg((node.args, node.kwargs), copies.get), size)
+        for index, node in enumerate(part.nodes):
+            self._tag = f"fx{index}_"
+            copies[node] = self._lower(
+                node.target, *fx.map_arg((node.args, node.kwargs), copies.get), self._value(node)
+            )
+        self.graph.output(tuple(copies[node] for node in part.outputs))
+
+    def _value(self, node: fx.Node) -> Any:
+        def fixed(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return evaluate(value, self._at or {})
+            with self._mode:
+                return torch.empty(list(map(fixed, value.shape)), dtype=value.dtype, device=value.device)
+
+        return val(node) if self._at is None else graphs.pytree.tree_map(fixed, val(node))
+
+    def _input(self, name: str, value: Any) -> fx.Node:
+        node = self.graph.placeholder(name)
+        if self._last_input:  # a decomposition may bring a constant after the first ops
+            self._last_input.append(node)
+        self._last_input = node
+        node.meta["val"] = value
+        return node
+
+    def _constant(self, tensor: torch.Tensor, value: Any) -> fx.Node:
+        node = self._input(f"constant_{len(self.constants)}", value)
+        self.constants[node.name] = tensor.detach()
+        return node
+
+    def _add(self, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
+        if target is not operator.getitem and not onnx.has_translation(target):
+            raise RunError(f"no ONNX form: the exporter has none for {target_text(target)}")
+        name = self._tag + target.__name__.partition(".")[0].strip("_")
+        node = self.graph.create_node("call_function", target, tuple(args), dict(kwargs), name)
+        node.meta["val"] = value
+        return node
+
+    def _lower(self, target: Any, args: Any, kwargs: Any, value: Any) -> Any:
+        if target is operator.getitem and not isinstance(args[0], fx.Node):
+            return args[0][args[1]]
+        if target in RESHAPES:  # ONNX has no strides, and whether a view is possible depends on them
+            return self._add(aten.reshape.default, args, kwargs, value)
+        if target is operator.getitem or onnx.has_translation(target):
+            return self._add(target, args, kwargs, value)
+        sources: dict[fx.Node, None] = {}
+        fx.map_arg((args, kwargs), sources.setdefault)
+        traced = self._decomposed(target, args, kwargs, list(sources))
+        copies = dict(zip(traced.graph.find_nodes(op="placeholder"), sources, strict=True))
+        for node in traced.graph.nodes:
+            if node.op == "get_attr":
+                copies[node] = self._constant(stored(node), graphs.fake_like(stored(node), self._mode))
+            elif node.op == "call_function":
+                inner = aten.reshape.default if node.target in RESHAPES else node.target
+                copies[node] = self._add(inner, *fx.map_arg((node.args, node.kwargs), copies.get), val(node))
+        return fx.map_arg(traced.graph.output_node().args[0], copies.get)
+
+    def _decomposed(self, target: Any, args: Any, kwargs: Any, sources: list[fx.Node]) -> fx.GraphModule:
+        def call(*values: Any) -> Any:
+            given_args, given_kwargs = fx.map_arg((args, kwargs), dict(zip(sources, values, strict=True)).get)
+            return (reference_of(target) or target)(*given_args, **given_kwargs)
+
+        # Every layer of a model asks for the same few.
+        key = repr((target, fx.map_arg((args, kwargs), lambda node: (sources.index(node), val(node)))))
+        if key not in self._traces:
+            with graphs.faking(self._mode):
+                # Two nodes can share one fake tensor, and the tracer would take them for one input.
+                values = [val(n).detach() if isinstance(val(n), torch.Tensor) else val(n) for n in sources]
+                self._traces[key] = make_fx(call, onnx.decompositions())(*values)
+            self._traces[key].graph.eliminate_dead_code()
+        return self._traces[key]

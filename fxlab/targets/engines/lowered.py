@@ -1,0 +1,177 @@
+"""One partition in an engine: exporting it, building or finding its plan, and calling it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fxlab._torch import graphs, onnx, shapes
+from fxlab._torch.graphs import value_of as val
+from fxlab.errors import FxlabError, FxlabWarning, RunError, brief
+from fxlab.patterns.nodes import is_tensor
+from fxlab.targets.engines.builder import build_apart
+from fxlab.targets.engines.cache import key_of
+from fxlab.targets.engines.export import export, input_name, output_name
+from fxlab.targets.engines.interface import Binding, Run, Spec
+from fxlab.targets.engines.part import Part
+from fxlab.targets.engines.ranges import Ranges
+from fxlab.targets.engines.sizes import Values, evaluate, symbols_in
+from fxlab.targets.engines.support import one_line
+
+if TYPE_CHECKING:
+    from fxlab.targets.engines.settings import Lowering
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the partitions of one graph share."""
+
+    lowering: Lowering
+    label: str
+    device: str
+    ranges: Ranges
+    progress: Callable[[str], None]
+    notes: list[str]
+
+    def warn(self, message: str) -> None:
+        self.notes.append(message)
+        warnings.warn(message, FxlabWarning, stacklevel=1)
+
+
+@dataclass
+class Built:
+    run: Run | None  # None if this machine can build the engine, but not run it
+    layers: list[str]
+    plan_bytes: int
+    cached: bool
+    assumptions: shapes.Assumptions = frozenset()
+
+
+@dataclass
+class _Call:
+    """How the part runs at one set of sizes."""
+
+    run: Run | None  # None: in torch
+    carriers: list[torch.Tensor] = field(default_factory=list)
+    expected: list[tuple[Any, ...]] | None = None  # until the first results have been checked
+
+
+class Lowered:
+    def __init__(self, name: str, part: Part, in_torch: Run, site: Site) -> None:
+        self.name, self._part, self._in_torch, self._site = name, part, in_torch, site
+        self._engine = site.lowering.adapter
+        self._symbols = sorted(symbols_in(*part.inputs, *part.nodes, *part.arithmetic), key=str)
+        self._tensors = [index for index, node in enumerate(part.inputs) if is_tensor(node)]
+        self._calls: dict[tuple[int, ...], _Call] = {}
+
+    def build(self, now: Values) -> Built:
+        """Raises a RunError that says why, if the build fails."""
+        bounds = [self._site.ranges[symbol] for symbol in self._symbols]
+        self._fixed = self._engine.needs_ranges and all(least == most for least, most in bounds)
+        self._first = self._built(now, self._fixed)
+        return self._first
+
+    def failed(self, error: RunError) -> str:
+        """Raise or warn, as the settings say. Returns the reason."""
+        reason, lowering = one_line(str(error)).rstrip("."), self._site.lowering
+        problem = f"{lowering.name} cannot build {self.name} of {self._site.label}: {reason}."
+        if lowering.on_failure == "raise" or lowering.require_full:
+            raise RunError(f"{problem} Leave the op at fault out with keep_in_torch.") from error
+        self._site.warn(f"{problem} That part runs in PyTorch.")
+        return reason
+
+    def _built(self, now: Values, fixed: bool) -> Built:
+        site, part, spec = self._site, self._part, self._spec(now, fixed)
+        fingerprint, at = self._engine.fingerprint(site.device), now if fixed and self._symbols else None
+        facts = onnx.known_facts(graphs.fake_mode_of(part.nodes[0].graph), self._symbols)
+        shaped = (
+            (spec, [now[s] for s in self._symbols]) if fixed or self._engine.needs_ranges else (spec.device, spec.tf32)
+        )
+        key = key_of(part.text(), self._engine.name, fingerprint, fixed, shaped, facts)
+
+        def report(doing: str) -> None:
+            site.progress(f"{self.name} of {site.label}: {doing}")
+
+        if fingerprint and (entry := site.lowering.store.read(key)):
+            try:
+                return Built(self._load(entry[1], spec), entry[0], len(entry[1]), cached=True)
+            except RunError as error:
+                warnings.warn(f"The cached {self.name} is built again, as {error}", FxlabWarning, stacklevel=1)
+        report("exporting to ONNX")
+        exported = export(part, at)
+        plan, layers = build_apart(self._engine.engine, exported.onnx, spec, site.lowering.timeout, report)
+        built = Built(self._load(plan, spec), layers, len(plan), False, exported.assumptions)
+        if fingerprint and not exported.assumptions:  # those could not be checked by whoever reads the entry
+            site.lowering.store.write(key, layers, plan)
+        return built
+
+    def _load(self, plan: bytes, spec: Spec) -> Run | None:
+        if self._engine.cannot_run(spec.device):
+            return None
+        try:
+            return self._engine.engine.load(plan, spec)
+        except Exception as error:
+            raise RunError(f"its plan does not load: {brief(error)}") from error
+
+    def _spec(self, now: Values, fixed: bool) -> Spec:
+        ends = [now if fixed else {s: bounds[end] for s, bounds in self._site.ranges.items()} for end in (0, 1)]
+
+        def binding(name: str, dtype: torch.dtype, shape: Sequence[Any]) -> Binding:
+            sizes = [[evaluate(size, values) for values in (now, *ends)] for size in shape]
+            usual = tuple(size[0] for size in sizes)
+            return Binding(
+                name, str(dtype).removeprefix("torch."), tuple(map(min, sizes)), usual, tuple(map(max, sizes))
+            )
+
+        inputs = [(val(node).dtype, val(node).shape) for node in self._part.tensors]
+        inputs += [(torch.bool, [val(node)]) for node in self._part.carried]
+        return Spec(
+            tuple(binding(input_name(index), *item) for index, item in enumerate(inputs)),
+            tuple(binding(output_name(i), val(n).dtype, val(n).shape) for i, n in enumerate(self._part.outputs)),
+            self._site.device,
+            torch.backends.cuda.matmul.fp32_precision == "tf32",
+        )
+
+    def _call_at(self, now: Values) -> _Call:
+        built = self._first
+        outside = [s for s in self._symbols if not self._site.ranges[s][0] <= now[s] <= self._site.ranges[s][1]]
+        if (self._engine.needs_ranges and outside) or not shapes.assumptions_hold(built.assumptions, dict(now)):
+            self._site.warn(
+                f"{self.name} of {self._site.label} was not built for the sizes {[now[s] for s in self._symbols]}, so "
+                "they get an engine of their own. shape_range or second_example sets the sizes that one engine covers."
+            )
+            try:
+                built = self._built(now, fixed=True)
+            except RunError as error:
+                self.failed(error)
+                return _Call(None)
+        lengths = [evaluate(val(node), now) for node in self._part.carried]
+        carriers = [torch.empty(length, dtype=torch.bool, device=self._site.device) for length in lengths]
+        expected = [(val(n).dtype, *(evaluate(size, now) for size in val(n).shape)) for n in self._part.outputs]
+        return _Call(built.run, carriers, expected)
+
+    def __call__(self, sizes: tuple[int, ...], *args: Any) -> Sequence[Any]:
+        if sizes not in self._calls:
+            self._calls[sizes] = self._call_at(self._part.sizes.values(sizes))
+        call = self._calls[sizes]
+        if call.run is None:
+            return self._in_torch(*args)
+        try:
+            results = call.run(*(args[index].detach().contiguous() for index in self._tensors), *call.carriers)
+        except FxlabError:
+            raise
+        except Exception as error:
+            problem = f"{self.name} of {self._site.label} fails to run: {one_line(brief(error))}"
+            raise RunError(f"{problem}. Check the inputs in eager mode.") from error
+        if call.expected is not None:
+            if (found := [(result.dtype, *result.shape) for result in results]) != call.expected:
+                raise RunError(
+                    f"{self.name} of {self._site.label} returns {found}, and torch would return {call.expected}. "
+                    "Leave the op at fault out with keep_in_torch."
+                )
+            call.expected = None
+        return results

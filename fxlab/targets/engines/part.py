@@ -1,0 +1,100 @@
+"""Some nodes of a graph, with what goes into them and what comes out."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlab._torch import graphs
+from fxlab._torch.graphs import value_of as val
+from fxlab.observe.describe import target_text
+from fxlab.patterns.kernels import reference_of
+from fxlab.patterns.nodes import is_tensor
+from fxlab.targets.engines.sizes import READS_SIZE, Sizes, dim_with
+
+
+class Part:
+    """`nodes` are in order, and none is a size. An engine's inputs are `tensors`, then one for each of `carried`."""
+
+    def __init__(self, nodes: Sequence[fx.Node], sizes: Sizes, embed_constants: bool = True) -> None:
+        self.nodes, self.sizes, inside = list(nodes), sizes, set(nodes)
+        used = dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside)
+        self.constants = [node for node in used if node.op == "get_attr" and embed_constants]
+        self.inputs = [node for node in used if node not in self.constants]
+        self.tensors = list(filter(is_tensor, self.inputs))
+        self.outputs = [n for n in nodes if any(user not in inside and not sizes.is_size(user) for user in n.users)]
+        self.arithmetic = self._arithmetic_behind([node for node in self.inputs if not is_tensor(node)])
+        # Engines take only tensors. A size that no input has arrives as the length of an uninitialised one.
+        symbolic = [n for n in self.arithmetic if self.is_read(n) and isinstance(val(n), torch.SymInt)]
+        self.carried = [node for node in symbolic if not dim_with(val(node), self.tensors)]
+
+    def is_read(self, size: fx.Node) -> bool:
+        """Whether a size comes from outside, and is not computed from others."""
+        return size.target in READS_SIZE or not self.sizes.is_size(size)
+
+    def _arithmetic_behind(self, sizes: list[fx.Node]) -> list[fx.Node]:
+        found = list(sizes)
+        for node in found:
+            found += [] if self.is_read(node) else [used for used in node.all_input_nodes if used not in found]
+        return sorted(found)
+
+    def module(self) -> fx.GraphModule:
+        """The part as it stands, from `inputs` to `outputs`."""
+        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        for node in self.inputs:
+            copies[node] = graph.placeholder(node.name)
+            copies[node].meta["val"] = val(node)
+        for node in (*self.constants, *self.nodes):
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(tuple(copies[node] for node in self.outputs))
+        return fx.GraphModule({node.target: stored(node) for node in self.constants}, graph)
+
+    def text(self) -> str:
+        """All that decides the ONNX model: ops, edges, literals with their types, shapes, dtypes and constants."""
+        order = (*self.tensors, *self.constants, *self.arithmetic, *self.nodes)
+        numbers = {node: _Reference(index) for index, node in enumerate(order)}
+        lines = [f"input {_type_text(node)}" for node in self.tensors]
+        lines += [f"constant {_type_text(node)} {_digest(stored(node))}" for node in self.constants]
+        for node in (*self.arithmetic, *self.nodes):
+            if node in self.arithmetic and self.is_read(node):
+                lines.append(f"size {val(node)}")
+            else:
+                arguments = fx.map_arg((node.args, node.kwargs), numbers.__getitem__)
+                lines.append(f"{_op_text(node.target)} {arguments!r} {_type_text(node)}")
+        return "\n".join([*lines, f"return {[numbers[node] for node in self.outputs]}"])
+
+
+class _Reference(int):
+    def __repr__(self) -> str:
+        return f"%{int(self)}"
+
+
+def stored(node: fx.Node) -> Any:
+    return functools.reduce(getattr, node.target.split("."), node.graph.owning_module)
+
+
+def _type_text(node: fx.Node) -> str:
+    leaves = graphs.pytree.tree_leaves(val(node))
+    return " ".join(f"{v.dtype}{list(v.shape)}" if isinstance(v, torch.Tensor) else str(v) for v in leaves)
+
+
+@functools.lru_cache(maxsize=1024)
+def _op_text(target: Any) -> str:
+    reference = reference_of(target)
+    if reference is None:
+        return target_text(target)
+    try:  # a fused op means what its reference says, and that can be edited
+        source = inspect.getsource(inspect.getmodule(reference) or reference).encode()
+    except (OSError, TypeError):
+        source = repr((reference.__code__.co_code, reference.__code__.co_consts, reference.__code__.co_names)).encode()
+    return f"{target} {hashlib.sha256(source).hexdigest()}"
+
+
+def _digest(tensor: torch.Tensor) -> str:
+    with graphs.real_tensors():
+        flat = tensor.detach().cpu().clone(memory_format=torch.contiguous_format).view(-1)
+        return hashlib.sha256(flat.view(torch.uint8).numpy()).hexdigest() if flat.numel() else ""

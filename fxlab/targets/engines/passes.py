@@ -1,0 +1,95 @@
+"""The passes that make a graph easier to lower. They depend on no setting."""
+
+import operator
+
+import torch
+from torch import fx
+
+from fxlab._torch.graphs import value_of as val
+from fxlab.passes.base import Context
+from fxlab.patterns import nodes
+from fxlab.patterns.builder import Builder
+from fxlab.patterns.nodes import aten, calls
+from fxlab.targets.engines.sizes import SYMBOLIC, dim_with
+
+_PLAIN_POOLING = {
+    aten.max_pool2d_with_indices.default: aten.max_pool2d.default,
+    aten.max_pool3d_with_indices.default: aten.max_pool3d.default,
+}
+_CLAMPS = {
+    aten.clamp.default: ("min", "max"),
+    aten.clamp_min.default: ("min",),
+    aten.clamp_max.default: ("max",),
+    aten.hardtanh.default: ("min_val", "max_val"),
+}
+_LARGEST_HALF = torch.finfo(torch.float16).max
+
+
+def remove_asserts(gm: fx.GraphModule, context: Context) -> None:
+    """Removes asserts, and whatever only they use. An engine cannot raise, so each one would cut a partition.
+
+    Switch it off to have the model's run-time checks made, in torch.
+    """
+    for node in list(gm.graph.nodes):
+        name = getattr(node.target, "__name__", "")
+        if getattr(node.target, "namespace", "") == "aten" and name.startswith(("_assert", "sym_constrain")):
+            Builder(node).finish(node)
+    gm.graph.eliminate_dead_code(lambda node: node.is_impure() or not (nodes.is_pure(node) or _is_symbolic(node)))
+
+
+def _is_symbolic(node: fx.Node) -> bool:
+    return isinstance(val(node), SYMBOLIC)
+
+
+def plain_pooling(gm: fx.GraphModule, context: Context) -> None:
+    """Uses plain max pooling where nothing reads the indices, which engines compute slowly or not at all."""
+    for node in list(gm.graph.nodes):
+        if calls(node, *_PLAIN_POOLING):
+            used = [user for user in node.users if user.users or not calls(user, operator.getitem)]
+            if len(used) == 1 and calls(used[0], operator.getitem) and used[0].args[1] == 0:
+                for unused in node.users.keys() - set(used):
+                    gm.graph.erase_node(unused)
+                Builder.swap(used[0], _PLAIN_POOLING[node.target], *node.args, **node.kwargs)
+
+
+def remove_size_inputs(gm: fx.GraphModule, context: Context) -> None:
+    """Reads each dynamic size from an input tensor that has it, so that the graph uses no input but tensors."""
+    inputs = gm.graph.find_nodes(op="placeholder")
+    tensors = list(filter(nodes.is_tensor, inputs))
+    for node in inputs:
+        if isinstance(val(node), torch.SymInt) and node.users and (place := dim_with(val(node), tensors)):
+            node.replace_all_uses_with(Builder(min(node.users))(aten.sym_size.int, *place))
+
+
+def reshape_by_own_size(gm: fx.GraphModule, context: Context) -> None:
+    """Takes a reshape's dynamic batch size from the tensor itself, and not from some other that has the same.
+
+    An engine can then tell that the leading dimension does not change.
+    """
+    for node in list(gm.graph.nodes):
+        if not calls(node, *nodes.RESHAPES) or not node.args[1] or not isinstance(node.args[1][0], fx.Node):
+            continue
+        source, (batch, *rest) = node.args
+        own = calls(batch, aten.sym_size.int) and batch.args[0] is source
+        if not own and dim_with(val(batch), [source]) == (source, 0):
+            node.update_arg(1, [Builder(node)(aten.sym_size.int, source, 0), *rest])
+            if not batch.users and batch.op == "call_function":
+                Builder(node).finish(batch)
+
+
+def limit_clamp_bounds(gm: fx.GraphModule, context: Context) -> None:
+    """Limits the bounds of a float16 clamp to ±65504, beyond which they would turn into infinities.
+
+    A bound that is absent or infinite stays so.
+    """
+    for node in gm.graph.nodes:
+        if calls(node, *_CLAMPS) and val(node).dtype == torch.float16:
+            given = nodes.arguments(node)
+            bounds = [given[name] for name in _CLAMPS[node.target]]
+            limited = [_within_half(bound) if nodes.is_number(bound) else bound for bound in bounds]
+            if limited != bounds:
+                node.args, node.kwargs = (given["self"], *limited), {}
+
+
+def _within_half(bound: float) -> float:
+    return bound if abs(bound) == float("inf") else min(max(bound, -_LARGEST_HALF), _LARGEST_HALF)

@@ -1,0 +1,157 @@
+"""TensorRT 10, 11 and RTX: parsing and building. The builder's process imports this, so it imports no torch."""
+
+import contextlib
+import importlib
+import importlib.util
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fxlab.errors import RunError, brief
+from fxlab.targets.engines.interface import Run, Spec
+
+_MODULES = ("tensorrt", "tensorrt_rtx", "tensorrt_rtx_bindings")
+_NOT_INSTALLED = (
+    "TensorRT is not installed. Install fxlab[tensorrt] or fxlab[tensorrt-rtx], or use target='onnxruntime'."
+)
+_NO_GPU = "TensorRT needs a CUDA GPU, and torch sees none. target='onnxruntime' runs the partitions on a CPU."
+
+
+def installed_module() -> str:
+    return next((name for name in _MODULES if importlib.util.find_spec(name)), "")
+
+
+def new_logger(trt: Any) -> Any:
+    """TensorRT says why something failed only to its logger, which must outlive all that was made with it."""
+
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.errors: list[str] = []
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.ERROR):
+                self.errors.append(message)
+
+        def reason(self) -> str:
+            return " ".join(self.errors[-2:]) or "it gave no reason"
+
+    return Logger()
+
+
+def _has_gpu() -> bool:
+    import torch
+
+    return bool(torch.cuda.is_available())
+
+
+@dataclass(frozen=True)
+class TensorRT:
+    name = "tensorrt"
+    # float64 is absent because the parser would silently make it float32.
+    dtypes = ("float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool")
+    needs_ranges = True
+
+    def cannot_build(self) -> str:
+        if not (module := installed_module()):
+            return _NOT_INSTALLED
+        try:
+            trt = importlib.import_module(module)
+        except (ImportError, OSError) as error:
+            return f"{module} is installed, but importing it fails ({brief(error)}). Install it again."
+        if int(trt.__version__.split(".")[0]) < 10 and module == "tensorrt":
+            return f"TensorRT {trt.__version__} is too old. Install version 10 or later."
+        return "" if "rtx" in module or _has_gpu() else _NO_GPU
+
+    def cannot_run(self, device: str) -> str:
+        if not _has_gpu():
+            return _NO_GPU
+        if not device.startswith("cuda"):
+            return f"TensorRT runs on a GPU, and this graph is on {device}. Move the model and its inputs to 'cuda'."
+        return ""
+
+    def fingerprint(self, device: str) -> str:
+        if self.cannot_build():
+            return ""
+        import torch
+
+        module, gpu = installed_module(), "no GPU"
+        if _has_gpu():
+            index = device if device.startswith("cuda") else None
+            gpu = f"{torch.cuda.get_device_name(index)} {torch.cuda.get_device_capability(index)}"
+        return f"{module} {importlib.import_module(module).__version__} {gpu}"
+
+    def rejects(self, onnx: bytes) -> str:
+        if self.cannot_build():
+            return ""
+        with _parsed(onnx) as (*_, problem):
+            return str(problem)
+
+    def build(self, onnx: bytes, spec: Spec) -> bytes:
+        _see_only(spec.device)
+        with _parsed(onnx) as (trt, logger, builder, network, problem):
+            if problem:
+                raise RunError(f"The parser rejects the partition: {problem}")
+            config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+            config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+            if not spec.tf32 and hasattr(trt.BuilderFlag, "TF32"):
+                config.clear_flag(trt.BuilderFlag.TF32)
+            inputs = [network.get_input(index) for index in range(network.num_inputs)]
+            dynamic = {tensor.name for tensor in inputs if -1 in tuple(tensor.shape)}
+            for binding in spec.inputs:
+                if binding.name in dynamic:
+                    profile.set_shape(binding.name, binding.smallest, binding.usual, binding.largest)
+            if dynamic:
+                config.add_optimization_profile(profile)
+            plan = builder.build_serialized_network(network, config)
+            if plan is None:
+                raise RunError(logger.reason())
+            return bytes(plan)
+
+    def layers(self, plan: bytes) -> list[str]:
+        trt = importlib.import_module(installed_module())
+        logger = new_logger(trt)
+        runtime = trt.Runtime(logger)
+        engine = runtime.deserialize_cuda_engine(plan)
+        if engine is None:  # TensorRT-RTX builds without a GPU, but does not load
+            return []
+        return read_layers(engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON))
+
+    def load(self, plan: bytes, spec: Spec) -> Run:
+        from fxlab.targets.engines.tensorrt_run import Execution
+
+        trt = importlib.import_module(installed_module())
+        return Execution(trt, new_logger(trt), plan, spec)
+
+
+@contextlib.contextmanager
+def _parsed(onnx: bytes) -> Iterator[tuple[Any, Any, Any, Any, str]]:
+    """A context, because the parser owns the network's weights."""
+    trt = importlib.import_module(installed_module())
+    logger = new_logger(trt)
+    builder = trt.Builder(logger)
+    typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    network = builder.create_network(0 if typed is None else 1 << int(typed))
+    parser, problem = trt.OnnxParser(network, logger), ""
+    if not parser.parse(onnx):
+        problem = str(parser.get_error(0)) if parser.num_errors else logger.reason()
+    yield trt, logger, builder, network, problem
+
+
+def _see_only(device: str) -> None:
+    """The builder times kernels on the first GPU that its process sees."""
+    if index := device.partition("cuda:")[2]:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(index)] if visible else index
+
+
+def read_layers(information: str) -> list[str]:
+    """From the inspector's JSON, in which a layer is a name, or an object whose keys depend on the version."""
+    lines = []
+    for layer in json.loads(information).get("Layers", []):
+        fields = layer if isinstance(layer, dict) else {"Name": layer}
+        kind = fields.get("LayerType") or fields.get("ParameterType") or "Layer"
+        lines.append(f"{kind}: {fields.get('Name', '')} {fields.get('Metadata', '')}".strip())
+    return lines
