@@ -69,10 +69,15 @@ def origin_of(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Origin:
         is_argument = re.fullmatch(_ROOT, source) and source.startswith("L")
         if in_module or (isinstance(example_inputs[position], nn.Parameter) and not is_argument):
             weights.add(position)
-        names.append(origin.path(source) if in_module else ".".join(re.findall(r"\w+", source[1:])))
+        names.append(origin.path(source) if in_module else _plain_name(source))
     reason = getattr(gm, "compile_subgraph_reason", None)
     broke = str(reason.reason).strip().partition("\n")[0] if reason and reason.graph_break else ""
     return Origin(origin.modules, tuple(names), frozenset(weights), broke)
+
+
+def _plain_name(source: str) -> str:
+    """`L['kwargs']['mask']` reads `mask`, and `L['args'][0]` reads `args[0]`."""
+    return re.sub(r"^[LG]?(?:\['kwargs'\](?=\['))?\['([^']*)'\]", r"\1", source)
 
 
 def _source_name(node: fx.Node) -> str:

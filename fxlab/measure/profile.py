@@ -105,9 +105,14 @@ def _node_times(bench: Bench, compiler: OwnPipeline, sandbox: Sandbox, back: int
     for event in events:
         if event.name.startswith(_MARK) and event.name.count(":") == 2:
             samples[tuple(event.name.split(":")[1:])].append(
-                event.device_time_total if on_gpu else event.cpu_time_total
+                event.device_time_total if on_gpu else event.cpu_time_total - _overhead(event)
             )
     return {key: statistics.median(values) * len(values) / _RUNS / 1000 for key, values in samples.items()}  # type: ignore[misc]
+
+
+def _overhead(marker: Any) -> float:
+    """A marker's own time is the profiler's, unless the node called no op that the profiler knows."""
+    return float(marker.self_cpu_time_total) if marker.cpu_children else 0.0
 
 
 def _node_rows(bench: Bench, times: NodeTimes) -> list[dict[str, Any]]:

@@ -47,8 +47,8 @@ def attention(match: Match) -> Plan:
                 f"the scores are reshaped across queries or keys before {node.name}", node, cause="extra_node"
             )
     causal = len(scores.terms) == 1 and is_causal(scores.terms[0], rows, columns)
-    if causal:
-        scores.terms.clear()
+    # All layers share the mask. Left to dead-code removal, it does not count as the last layer's.
+    shared = [scores.terms.pop().node] if causal else []
     _check_terms(scores, found["q"])
     # Masks broadcast against the heads as the model lays them out.
     heads = scores.terms[0].at if scores.terms else softmax
@@ -70,7 +70,7 @@ def attention(match: Match) -> Plan:
         operands = [_with_four_dims(build, node) for node in (q, k, v, mask) if node]
         attended = build(aten.scaled_dot_product_attention.default, *operands, **options)
         _replace_result(build, result, attended)
-        build.finish()
+        build.finish(keep=shared)
 
     return rewrite
 

@@ -3,6 +3,7 @@
 import functools
 import heapq
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -150,14 +151,14 @@ class Builder:
         dense = self(aten.clone.default, self(aten.permute.default, node, order), memory_format=torch.contiguous_format)
         return self(aten.permute.default, dense, [order.index(dim) for dim in range(like.dim())])
 
-    def finish(self, *impure: fx.Node) -> None:
+    def finish(self, *impure: fx.Node, keep: Collection[fx.Node] = ()) -> None:
         """Erase the replaced nodes, and whatever only they used: if it is pure, or is among `impure`."""
         self._replaced += impure
         pending = [*self._replaced, *self._made]
         while pending:
             node = pending.pop()
             erasable = node in self._replaced or node.op == "get_attr" or is_pure(node) or _is_size(node)
-            if erasable and not node.users and not graphs.is_erased(node):
+            if erasable and node not in keep and not node.users and not graphs.is_erased(node):
                 pending += node.all_input_nodes
                 self.graph.erase_node(node)
 

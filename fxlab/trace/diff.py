@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from fxlab.trace.cost import predicted
 from fxlab.trace.records import Node, Rewrite, Snapshot, Step
 
 _MOST_NODES_PER_SITE = 24
@@ -21,24 +23,37 @@ class Change:
 
     @property
     def weight(self) -> int:
-        """How telling the change is: the kernels that it touches at one site."""
+        """How telling the change is: the memory that it spares one site, or else the nodes that it touches."""
+        before, after = predicted(self.sites[0])
+        return abs(before.nbytes - after.nbytes) + len(self.sites[0].removed + self.sites[0].added)
+
+    @property
+    def module(self) -> str:
+        """The innermost module that holds the first site."""
         site = self.sites[0]
-        return sum(node.kind in ("compute", "collective") for node in site.removed + site.added)
+        touched = [node for node in site.before + site.after if node.name in site.matched] or site.added
+        paths = [node.module.split(".") for node in touched if node.op.startswith("call")]
+        return ".".join(os.path.commonprefix(paths))  # type: ignore[arg-type]
 
 
 def changes(step: Step) -> list[Change]:
     """A step's rewrites, then whatever else it changed."""
-    if not step.changed:
-        return []
     explained = {node.name for rewrite in step.rewrites for node in rewrite.before + rewrite.after}
+    return rewrite_changes(step) + (_grouped(_other_sites(step.before, step.after, explained)) if step.changed else [])
+
+
+def rewrite_changes(step: Step) -> list[Change]:
+    position = {node.name: index for index, node in enumerate(step.before.nodes)} if step.rewrites else {}
+    # The matcher goes from the last node to the first, and people read the other way.
+    return _grouped(sorted(reversed(step.rewrites), key=lambda r: max(position.get(n, -1) for n in (*r.matched, ""))))
+
+
+def _grouped(sites: Iterable[Rewrite]) -> list[Change]:
     groups: dict[object, list[Rewrite]] = {}
-    position = {node.name: index for index, node in enumerate(step.before.nodes)}
-    in_order = sorted(step.rewrites, key=lambda r: min((position.get(n, len(position)) for n in r.matched), default=0))
-    for site in (*in_order, *_other_sites(step.before, step.after, explained)):
-        key = (site.pattern, _essence(site.removed), _essence(site.added))
-        groups.setdefault(key, []).append(site)
-    found = [Change(sites[0].pattern or _title(sites[0]), tuple(sites)) for sites in groups.values()]
-    return sorted(found, key=lambda change: (not change.sites[0].pattern, -change.weight))
+    for site in sites:
+        groups.setdefault((site.pattern, _essence(site.removed), _essence(site.added)), []).append(site)
+    found = [Change(alike[0].pattern or _title(alike[0]), tuple(alike)) for alike in groups.values()]
+    return sorted(found, key=lambda change: -change.weight)
 
 
 def _essence(nodes: Iterable[Node]) -> tuple[str, ...]:

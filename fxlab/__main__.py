@@ -1,0 +1,5 @@
+import sys
+
+from fxlab.cli import main
+
+sys.exit(main())
