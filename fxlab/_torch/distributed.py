@@ -1,0 +1,75 @@
+"""Functional collectives, process groups by name, and torchrun's way to start a rank."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def _collective(name: str) -> Any:
+    """The op or, in a build of torch without distributed support, a target that no graph can hold."""
+    if dist.is_available():
+        return getattr(torch.ops._c10d_functional, name).default
+    return type(name, (), {})
+
+
+ALL_GATHER = _collective("all_gather_into_tensor")
+ALL_REDUCE = _collective("all_reduce")
+REDUCE_SCATTER = _collective("reduce_scatter_tensor")
+WAIT = _collective("wait_tensor")
+
+
+def group_named(name: str) -> Any:
+    """None if there is no such group, or no longer."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    try:
+        return dist.distributed_c10d._resolve_process_group(name)
+    except (RuntimeError, ValueError):
+        return None
+
+
+def start_fake_group(world_size: int, rank: int) -> None:
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # importing it registers the backend
+
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+
+
+def forget_meshes() -> None:
+    """DTensor caches shardings by mesh, and a later mesh of the same shape would be taken for the old one."""
+    if "torch.distributed.tensor" in sys.modules:
+        from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+        _clear_sharding_prop_cache()
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Without importing the module, which takes a second and needs distributed support."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_dtensor(value: Any) -> bool:
+    return _is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def is_in_flight(value: Any) -> bool:
+    return _is_instance(value, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor that holds this rank's values."""
+    tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return tensor.wait() if is_in_flight(tensor) else tensor
+
+
+def start_rank(arguments: Sequence[str], environment: dict[str, str], rank: int, out: Path, err: Path) -> Any:
+    """A `Popen` of Python in its own session. torchrun's layers above this one replace the caller's signal handlers."""
+    from torch.distributed.elastic.multiprocessing.subprocess_handler import get_subprocess_handler
+
+    handler = get_subprocess_handler(sys.executable, tuple(arguments), environment, str(out), str(err), rank)
+    for file in (handler._stdout, handler._stderr):
+        file.close()  # the rank has its own handles
+    return handler.proc

@@ -1,0 +1,31 @@
+"""The process groups that a graph's collectives name."""
+
+from torch import fx
+
+from fxlab._torch.distributed import group_named
+from fxlab.observe.describe import COLLECTIVE_NAMESPACES
+
+GROUP_SIZE = "fxlab_group_size"
+
+
+def group_name(node: fx.Node) -> str | None:
+    """None for a node that is no collective."""
+    if getattr(node.target, "namespace", "") not in COLLECTIVE_NAMESPACES:
+        return None
+    return node.args[-1] if node.args and isinstance(node.args[-1], str) else None
+
+
+def group_of(node: fx.Node) -> tuple[str | None, int | None]:
+    """A collective's group, and its size where that is known."""
+    name = group_name(node)
+    if name is None or GROUP_SIZE in node.meta:
+        return name, node.meta.get(GROUP_SIZE)
+    group = group_named(name)
+    return name, group.size() if group else None
+
+
+def note_group_sizes(graph: fx.Graph) -> None:
+    """An all-reduce does not state its group's size, and passes may be replayed when the group has gone."""
+    for node in graph.nodes:
+        if size := group_of(node)[1]:
+            node.meta[GROUP_SIZE] = size

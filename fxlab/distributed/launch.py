@@ -1,0 +1,202 @@
+"""`fxlab.distributed.run`: real ranks on this machine, watched until they return, fail or run out of time."""
+
+import codecs
+import contextlib
+import math
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TextIO, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fxlab._torch import distributed
+from fxlab.distributed import worker
+from fxlab.distributed.shipping import pack_function
+from fxlab.distributed.simulation import require_world_size
+from fxlab.errors import RunError, UsageError, WrongTypeError, brief, unknown_name
+
+Returned = TypeVar("Returned")
+
+_BACKENDS = ("gloo", "nccl")
+_START = "import sys; from fxlab.distributed.worker import main; main(*sys.argv[1:])"
+_POLL_SECONDS, _SETTLE_SECONDS, _EXIT_SECONDS = 0.02, 0.5, 5.0
+
+
+class RankError(RunError):
+    """A rank raised, died or ran out of time. `ranks` are the ones at fault."""
+
+    def __init__(self, message: str, ranks: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.ranks = ranks
+
+
+def run(
+    fn: Callable[[int], Returned], world_size: int, *, backend: str = "gloo", timeout: float = 300.0
+) -> list[Returned]:
+    """Call `fn(rank)` in `world_size` new processes that share a process group, and return the results by rank.
+
+    `fn` may be defined in a notebook cell. `backend="nccl"` gives each rank a GPU. If a rank raises or dies, or
+    `timeout` seconds pass, all ranks are ended and a `RankError` shows that rank's traceback.
+    """
+    if not callable(fn):
+        raise WrongTypeError(f"fn is a {type(fn).__name__}. Pass a function of the rank: run(fn, world_size).")
+    require_world_size(world_size)
+    _require_backend(backend, world_size)
+    if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    function = pack_function(fn)
+    with tempfile.TemporaryDirectory(prefix="fxlab-ranks-") as name, contextlib.ExitStack() as stack:
+        (Path(name) / worker.FUNCTION).write_bytes(function)
+        arguments, ranks = ["-P", "-c", _START, name, backend, str(timeout), str(os.getpid())], []
+        for index in range(world_size):
+            ranks.append(_Rank(index, Path(name), arguments, _environment(index, world_size)))
+            stack.callback(ranks[-1].end)
+        _watch(ranks, timeout)
+        _wait_until(lambda: not any(rank.is_alive() for rank in ranks), _EXIT_SECONDS)
+        return [rank.result() for rank in ranks]
+
+
+def _require_backend(backend: str, world_size: int) -> None:
+    if backend not in _BACKENDS:
+        raise unknown_name("backend for ranks", backend, _BACKENDS)
+    if os.name != "posix":
+        raise RunError("fxlab.distributed.run needs Linux or macOS. Start the ranks with torchrun.")
+    if backend == "nccl" and (not dist.is_nccl_available() or torch.cuda.device_count() < world_size):
+        found = torch.cuda.device_count() if dist.is_nccl_available() else 0
+        raise UsageError(f"NCCL needs a GPU for each of {world_size} ranks, and has {found}. Use backend='gloo'.")
+
+
+def _environment(rank: int, world_size: int) -> dict[str, str]:
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    threads = str(max(1, torch.get_num_threads() // world_size))
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size)),
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback),
+        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+class _Echo:
+    """Copies what a rank prints to this process's stream, which in a notebook is the cell."""
+
+    def __init__(self, path: Path, prefix: str) -> None:
+        self._path, self._prefix = path, prefix
+        self._offset, self._unfinished = 0, ""
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def forward(self, stream: TextIO, last: bool) -> None:
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            self._offset += len(new := file.read())
+        *lines, self._unfinished = (self._unfinished + self._decoder.decode(new)).split("\n")
+        for line in lines + [self._unfinished] * (last and bool(self._unfinished)):
+            print(self._prefix, line, file=stream)
+
+
+class _Rank:
+    def __init__(self, index: int, folder: Path, arguments: list[str], environment: dict[str, str]) -> None:
+        self.index, self.mailbox = index, worker.Mailbox(folder, index)
+        self._out, self._err = (_Echo(path, f"[rank {index}]") for path in (self.mailbox.out, self.mailbox.err))
+        self.process = distributed.start_rank(arguments, environment, index, self.mailbox.out, self.mailbox.err)
+
+    def is_alive(self) -> bool:
+        return self.process.poll() is None
+
+    def has_returned(self) -> bool:
+        return self.mailbox.result.exists()
+
+    def has_died(self) -> bool:
+        return not self.is_alive() and not self.has_returned()
+
+    def stack(self) -> str:
+        return self.mailbox.stack.read_text(errors="replace").strip() if self.mailbox.stack.exists() else ""
+
+    def echo(self, last: bool = False) -> None:
+        self._out.forward(sys.stdout, last)
+        self._err.forward(sys.stderr, last)
+
+    def result(self) -> Any:
+        try:
+            return pickle.loads(self.mailbox.result.read_bytes())
+        except Exception as error:
+            problem = f"The result of rank {self.index} cannot be read in this process: {brief(error)}"
+            raise RankError(f"{problem}. Return plain data.", (self.index,)) from error
+
+    def end(self) -> None:
+        """The rank, and whatever it started, such as Inductor's compile workers."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # they have all gone already
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self.echo(last=True)
+
+
+def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return met
+
+
+def _watch(ranks: list[_Rank], timeout: float) -> None:
+    def is_over() -> bool:
+        for rank in ranks:
+            rank.echo()
+        return all(map(_Rank.has_returned, ranks)) or any(r.has_died() or r.mailbox.error.exists() for r in ranks)
+
+    if not _wait_until(is_over, timeout):
+        raise _hung(ranks, timeout)
+    if all(map(_Rank.has_returned, ranks)):
+        return
+    # A rank's death makes its peers raise, and their errors can arrive before the news of it.
+    if _wait_until(lambda: any(map(_Rank.has_died, ranks)), _SETTLE_SECONDS):
+        raise _died(next(filter(_Rank.has_died, ranks)))
+    raise _raised(ranks)
+
+
+def _returned(ranks: list[_Rank]) -> str:
+    done = [str(rank.index) for rank in ranks if rank.has_returned()]
+    return f" Rank {', '.join(done)} had returned: every rank must call the same collectives." if done else ""
+
+
+def _raised(ranks: list[_Rank]) -> RankError:
+    failed = [rank for rank in ranks if rank.mailbox.error.exists()]
+    (_, summary, lines), first = min((pickle.loads(r.mailbox.error.read_bytes()), r.index) for r in failed)
+    hint = _returned(ranks) if "by peer" in summary else ""
+    return RankError(f"Rank {first} raised {summary}\nAll ranks were ended.{hint}\n\n{lines}", (first,))
+
+
+def _died(rank: _Rank) -> RankError:
+    code = rank.process.returncode
+    how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+    hint = " That often means too little memory: use fewer ranks or a smaller model." * (code == -signal.SIGKILL)
+    last_words = rank.stack() or rank.mailbox.err.read_text(errors="replace")[-2000:] or "It left no traceback."
+    message = f"Rank {rank.index} {how} before it returned. All ranks were ended.{hint}\n\n{last_words}"
+    return RankError(message, (rank.index,))
+
+
+def _hung(ranks: list[_Rank], timeout: float) -> RankError:
+    """Which rank is at fault and which only waits for it shows in their stacks, so give them all."""
+    late = [rank for rank in ranks if not rank.has_returned()]
+    listening = [rank for rank in late if rank.mailbox.stack.exists()]
+    for rank in listening:
+        rank.process.send_signal(worker.DUMP_STACK)
+    _wait_until(lambda: all(" in main" in rank.stack() for rank in listening), 2.0)
+    stacks = []
+    for rank in late:
+        main_thread = [thread for thread in rank.stack().split("\n\n") if " in main" in thread]
+        frames = main_thread[-1].partition("\n")[2] if main_thread else "  (it was still starting)"
+        stacks.append(f"Rank {rank.index} was at (most recent call first):\n{frames}")
+    names = ", ".join(str(rank.index) for rank in late)
+    message = f"Rank {names} did not return within {timeout:g} s, and all ranks were ended.{_returned(ranks)}"
+    advice = "If the work only needs longer, pass a larger timeout=."
+    return RankError("\n\n".join([f"{message} {advice}", *stacks]), tuple(rank.index for rank in late))

@@ -1,0 +1,52 @@
+"""Pickling a function for the ranks, and their results for the caller."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from fxlab._torch import distributed
+from fxlab.errors import UsageError, brief
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if (type(value).__module__, type(value).__name__) == ("fxlab.lab", "Lab"):
+            raise UsageError("it holds a Lab, which stays in the process that made it. Use its .trace, or a .table")
+        if distributed.is_dtensor(value):
+            raise UsageError("it holds a DTensor, which needs its process group. Use .full_tensor() or .to_local()")
+        if distributed.is_in_flight(value):
+            return value.wait().__reduce_ex__(cloudpickle.DEFAULT_PROTOCOL)
+        return super().reducer_override(value)
+
+
+def _packed(value: Any, problem: str, remedy: str) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        _Pickler(buffer).dump(value)
+    except Exception as error:
+        cause = error if isinstance(error, UsageError) else brief(error)
+        raise UsageError(f"{problem}: {cause}. {remedy}") from None
+    return buffer.getvalue()
+
+
+def pack_function(function: Callable[..., Any]) -> bytes:
+    module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", ""))
+    with contextlib.ExitStack() as stack:
+        if module and not _is_importable(module.__name__):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return _packed(function, "The function cannot be sent to the ranks", "Make such things inside the function.")
+
+
+def _is_importable(name: str) -> bool:
+    """Whether a new process would find this module. One that was loaded from a path, as tests are, it would not."""
+    top = name.partition(".")[0]
+    return top == "__main__" or any(finder.find_spec(top, None) for finder in sys.meta_path)
+
+
+def pack_result(result: Any) -> bytes:
+    return _packed(result, "The result cannot be sent back", "Return tensors, traces, tables or other plain data.")

@@ -1,0 +1,57 @@
+"""One process that plays one rank of many, on torch's fake process group."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from fxlab._torch import distributed
+from fxlab.errors import RunError, UsageError, WrongTypeError
+
+NOT_REAL = (
+    "Under fxlab.distributed.simulate no data moves between ranks, so values and times are not real, and the model "
+    "can be explored but not run. To run, time or verify it, build it inside fxlab.distributed.run(fn, world_size)."
+)
+
+
+def require_world_size(world_size: Any) -> None:
+    if not dist.is_available():
+        raise RunError("This build of torch has no torch.distributed. Install one that has.")
+    if type(world_size) is not int:
+        raise WrongTypeError(f"world_size is the number of ranks, not a {type(world_size).__name__}. Pass an int.")
+    if world_size < 1:
+        raise UsageError(f"world_size is {world_size}. Pass 1 or more.")
+
+
+def is_simulating() -> bool:
+    return bool(dist.is_available() and dist.is_initialized() and dist.get_backend() == "fake")
+
+
+@contextlib.contextmanager
+def simulate(world_size: int, *, rank: int = 0) -> Iterator[Any]:
+    """Be `rank` of `world_size` ranks, with no other process. Gives the default process group.
+
+        with fxlab.distributed.simulate(4) as group:
+            lab = fxlab.explore(model, x)
+
+    Collectives and DTensor trace as they would on real ranks. The lab's switches and explanations go on working
+    after the block. It never runs, as the values that collectives return here are not real.
+    """
+    require_world_size(world_size)
+    if type(rank) is not int or not 0 <= rank < world_size:
+        raise UsageError(f"rank is {rank!r}. Pass an int from 0 to {world_size - 1}.")
+    if dist.is_initialized():
+        raise UsageError(
+            "This process has a process group already. Explore on that one without simulate, or end it first."
+        )
+    excepthook = sys.excepthook  # torch replaces it with one that puts the rank before every line
+    distributed.start_fake_group(world_size, rank)
+    try:
+        yield dist.group.WORLD
+    finally:
+        sys.excepthook = excepthook
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        distributed.forget_meshes()
