@@ -1,0 +1,144 @@
+"""The all-reduce that ends a tensor-parallel layer, with the residual add and the RMSNorm after it."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, fx
+
+from fxlab._torch import distributed
+from fxlab._torch.graphs import value_of as val
+from fxlab._torch.matcher import Match
+from fxlab._torch.shapes import same_shape
+from fxlab.distributed import transfers
+from fxlab.patterns import nodes
+from fxlab.patterns.add_rms_norm import ADD_RMS_NORM_IN_PLACE, read_residual_add
+from fxlab.patterns.builder import Builder
+from fxlab.patterns.collectives import ops, reading
+from fxlab.patterns.fusion import Decline, Plan, anything, either_order, fusion, op, require_no_alpha
+from fxlab.patterns.nodes import aten, calls
+from fxlab.patterns.rms_norm import ANY_FORM, RMS_NORM, Norm, read_norm
+
+# Each chunk costs a collective's latency, so small tensors go whole.
+_CHUNK_BYTES, _MOST_CHUNKS = 2**20, 4
+
+
+def _results(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.shape)
+
+
+@ops.collective_op("all_reduce_add_rms_norm", _results)
+def ALL_REDUCE_ADD_RMS_NORM(
+    x: Tensor,
+    bias: Tensor | None,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    reduce_op: str,
+    size: int,
+    group: str,
+) -> tuple[Tensor, Tensor]:
+    """The norm of `all_reduce(x) + bias + residual`, and that sum."""
+    peers, total = transfers.live_group(group, size), x.clone(memory_format=torch.contiguous_format)
+    rows, residual_rows = (torch.atleast_2d(tensor).flatten(0, -2) for tensor in (total, residual))
+    count = max(1, min(_MOST_CHUNKS, total.nbytes // _CHUNK_BYTES, len(rows)))
+    chunks, normed = rows.tensor_split(count), []
+    reductions = [dist.all_reduce(chunk, group=peers, async_op=True) for chunk in chunks]
+    for chunk, its_residual, reduction in zip(chunks, residual_rows.tensor_split(count), reductions, strict=True):
+        reduction.wait()
+        if reduce_op == "avg":
+            chunk /= size
+        if bias is not None:
+            chunk += bias
+        normed.append(ADD_RMS_NORM_IN_PLACE(its_residual, chunk, None if weight is None else weight.flatten(), eps))
+    return (torch.cat(normed) if count > 1 else normed[0]).reshape(x.shape).contiguous(), total
+
+
+def _reduced(node: Any) -> list[fx.Node]:
+    """The nodes from this one back to an all-reduce, or none if it is not the result of one."""
+    chain = reading.chain_behind(node) if nodes.is_tensor(node) else []
+    return chain if chain and calls(chain[-1], distributed.ALL_REDUCE) else []
+
+
+def _comes_near_all_reduce(node: Any, steps: int) -> bool:
+    if not nodes.is_tensor(node) or calls(node, *reading.PRODUCTS):
+        return False
+    return bool(_reduced(node)) or (
+        steps > 0 and any(_comes_near_all_reduce(n, steps - 1) for n in node.all_input_nodes)
+    )
+
+
+def _read_branch(branch: fx.Node) -> tuple[list[fx.Node], fx.Node | None]:
+    """The nodes back to the all-reduce, and the bias that a row-parallel layer adds after it."""
+    if path := _reduced(branch):
+        return path, None
+    if calls(branch, aten.add.Tensor):
+        for reduced, bias in (branch.args[:2], branch.args[1::-1]):
+            is_bias = nodes.is_tensor(bias) and same_shape(val(bias).shape, val(branch).shape[-1:])
+            if is_bias and (path := _reduced(reduced)) and same_shape(val(reduced).shape, val(branch).shape):
+                require_no_alpha(branch)
+                if val(bias).dtype == val(reduced).dtype:
+                    return [branch, *path], bias
+    return [], None
+
+
+_all_reduced = op(distributed.WAIT, op(distributed.ALL_REDUCE, *anything(3)))
+_USUAL = op(
+    RMS_NORM, either_order(aten.add.Tensor, _all_reduced, anything(1)[0], shared=True), *anything(2), shared=True
+)
+
+
+# The first spelling is the one that `explain` describes. The others find any norm, and the check looks behind it.
+@fusion(_USUAL, *ANY_FORM, anchor=True)
+def all_reduce_add_rms_norm(match: Match) -> Plan:
+    """Finds `h = all_reduce(x) + residual`, with or without a bias, followed by an RMSNorm of `h`.
+
+    It becomes one op that returns both. It reduces a large tensor in chunks, and adds and normalises each chunk,
+    in one kernel and in place, while the later ones are still being reduced.
+    """
+    root = match.output_node()
+    total = root.args[0] if calls(root, RMS_NORM) else nodes.before_upcasts(match.kwargs["x"])
+    if not _comes_near_all_reduce(total, steps=2):
+        raise Decline
+    norm = Norm(*root.args, root) if calls(root, RMS_NORM) else read_norm(match)  # type: ignore[call-arg]
+    if _reduced(norm.x):
+        raise Decline(f"no residual is added between the all-reduce and {root.name}", norm.x, cause="missing_node")
+    if not calls(norm.x, aten.add.Tensor):
+        raise reading.in_the_way(norm.x, "the all-reduce", "the norm")
+    addends = read_residual_add(norm.x, norm.weight)
+    # If both come from an all-reduce, the later one is the layer's output.
+    for branch, residual in sorted((addends, addends[::-1]), reverse=True):
+        path, bias = _read_branch(branch)
+        if path and branch is not residual:
+            return _plan(norm, path, bias, residual)
+    between = max(addend for addend in addends if _comes_near_all_reduce(addend, steps=1))
+    if _reduced(between):
+        raise Decline(f"{norm.x.name} adds the all-reduce's result to itself", norm.x, cause="repeated_input")
+    raise reading.in_the_way(between, "the all-reduce", "the residual add")
+
+
+def _plan(norm: Norm, path: list[fx.Node], bias: fx.Node | None, residual: fx.Node) -> Plan:
+    collective = path[-1]
+    reading.require_group(collective)
+    reduce_op = reading.require_sum_or_average(collective)
+    reading.require_private(path, norm.x, "the all-reduce's result")
+    reading.require_no_write_between(collective, norm.result)
+    if not same_shape(val(norm.result).shape, val(norm.x).shape):
+        raise Decline(f"the weight {norm.weight} adds dims to the norm's result", norm.weight, advice="Make it 1-D.")
+    x = collective.args[0]
+    redirect_sizes = reading.plan_size_reads(path, nodes.reshapes_behind(x))
+
+    def rewrite() -> None:
+        redirect_sizes()
+        build = Builder(norm.result)
+        arguments = (build.reshape(x, build.sizes(residual)), bias, residual, norm.weight, norm.eps, reduce_op)
+        pair = ops.add_collective(build, ALL_REDUCE_ADD_RMS_NORM, *arguments, like=collective, moved=ops.bytes_of(x))
+        normed = build.item(pair, 0)
+        build.replace(norm.result, normed)
+        build.finish()
+        rest = Builder(pair.next)
+        if norm.x.users:
+            rest.replace(norm.x, rest.item(pair, 1))
+        rest.finish(*path)
+
+    return rewrite

@@ -1,0 +1,61 @@
+"""A residual that is gathered only to be sharded again."""
+
+import operator
+
+from torch import fx
+
+from fxlab._torch.matcher import Match
+from fxlab.patterns.add_rms_norm import ADD_RMS_NORM
+from fxlab.patterns.builder import Builder
+from fxlab.patterns.collectives import ops, reading
+from fxlab.patterns.collectives.sharded_residual import TAKE_SHARD, checksum_bytes
+from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op
+from fxlab.patterns.nodes import calls
+
+
+def _first_shard(shard: fx.Node) -> fx.Node:
+    """The `take_shard` at which this residual stream was split."""
+    while calls(shard, operator.getitem) and calls(shard.args[0], ADD_RMS_NORM):
+        shard = shard.args[0].args[1]
+    if not calls(shard, TAKE_SHARD):
+        raise Decline
+    return shard
+
+
+@fusion(op(ops.FINALIZE, *anything(4), shared=True), anchor=True)
+def drop_finalize(match: Match) -> Plan:
+    """Finds a `finalize` that only feeds the next layer's sharded residual add.
+
+    The next layer takes the shard as it is. The residual then stays in shards from the first layer to the last,
+    and each layer moves no more data than its all-reduce did.
+    """
+    finalize = match.output_node()
+    shard, *layout = finalize.args
+    takers = [user for user in finalize.users if calls(user, TAKE_SHARD) and user.args[0] is finalize]
+    for user in finalize.users:
+        if user not in takers:
+            use = "is returned" if user.op == "output" else f"is read by {user.name}"
+            text = f"the residual {use}, which needs it whole"
+            raise Decline(text, finalize, cause="extra_user", advice="Only a sharded add and norm can take a shard.")
+        if list(user.args[2:]) != layout:
+            raise Decline(f"{user.name} shards the residual over another group or dim", user, cause="constant")
+    # The next layer's parameters are still to be compared between ranks. The first check takes that on.
+    first, parameters = _first_shard(shard), [parameter for taker in takers for parameter in taker.args[1]]
+    late = reading.late_inputs(parameters, first)
+    for node in late:
+        if node is first or not reading.may_move(node):
+            text = f"the next layer's norm weight or bias needs {node.name}, so it cannot be checked in advance"
+            raise Decline(text, node, advice="Compute it from the model's parameters alone.")
+    reading.require_no_write_between(first, finalize)
+
+    def rewrite() -> None:
+        for node in late:
+            first.prepend(node)
+        first.update_arg(1, list(dict.fromkeys([*first.args[1], *parameters])))
+        first.meta["fxlab_moved_bytes"] = checksum_bytes([first.args[0], *first.args[1]], first.args[3])
+        build = Builder(finalize)
+        for taker in takers:
+            build.replace(taker, shard)
+        build.finish(finalize)
+
+    return rewrite

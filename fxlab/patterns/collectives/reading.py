@@ -1,0 +1,186 @@
+"""Reading the nodes that torch puts around a collective: waits, copies, reshapes, and chunks joined again."""
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxlab._torch import distributed
+from fxlab._torch.graphs import value_of as val
+from fxlab._torch.shapes import same_shape, same_size
+from fxlab.distributed.groups import group_name, group_of
+from fxlab.observe.describe import target_text
+from fxlab.patterns import nodes
+from fxlab.patterns.fusion import Decline, Plan
+from fxlab.patterns.nodes import aten, calls
+
+PRODUCTS = (aten.mm.default, aten.addmm.default)
+SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
+
+
+def require_group(collective: fx.Node) -> int:
+    """The size of its group."""
+    _, size = group_of(collective)
+    if size is None:
+        text = f"the process group of {collective.name} is not known while compiling"
+        raise Decline(text, collective, cause="arguments", advice="Capture the model while its group exists.")
+    return size
+
+
+def require_sum_or_average(collective: fx.Node) -> str:
+    reduce_op = collective.args[1]
+    if reduce_op not in ("sum", "avg"):
+        text = f"{collective.name} reduces with {reduce_op!r}, and the fused op only sums or averages"
+        raise Decline(text, collective, cause="constant")
+    return str(reduce_op)
+
+
+def source_of(node: Any) -> fx.Node | None:
+    """The node whose elements this one passes on in the same order, if any."""
+    if calls(node, distributed.WAIT) or nodes.keeps_order(node):
+        return node.args[0]
+    if calls(node, aten.copy.default) and nodes.is_tensor(node.args[1]):  # what is left of an in-place collective
+        source, result = val(node.args[1]), val(node)
+        if same_shape(source.shape, result.shape) and (source.dtype, source.device) == (result.dtype, result.device):
+            return node.args[1]
+    return None
+
+
+def chain_behind(node: fx.Node) -> list[fx.Node]:
+    """`node`, then each node behind it with the same elements, down to the one that computed them."""
+    chain = [node]
+    while source := source_of(chain[-1]):
+        chain.append(source)
+    return chain
+
+
+def forms_of(node: fx.Node) -> list[fx.Node]:
+    """`node`, and each node after it with the same elements."""
+    forms = [node]
+    for form in forms:
+        forms += [user for user in form.users if source_of(user) is form]
+    return forms
+
+
+def readers(node: fx.Node) -> list[fx.Node]:
+    """The users that need its values, and not only its shape."""
+    return [user for user in node.users if not calls(user, aten.sym_size.int)]
+
+
+def end_users(node: fx.Node) -> list[fx.Node]:
+    """The nodes that do something with its values, in any shape."""
+    forms = forms_of(node)
+    return sorted({user for form in forms for user in readers(form)} - set(forms))
+
+
+def require_private(path: Sequence[fx.Node], last_user: fx.Node, what: str) -> None:
+    """Nothing but `last_user` may read the nodes of `path`, which the fused op never makes."""
+    inside = {*path, last_user}
+    for node in path:
+        for user in readers(node):
+            if user not in inside:
+                use = "returned" if user.op == "output" else f"used by {user.name}"
+                text = f"{what}, {node.name}, is also {use}, and the fused op never holds it whole"
+                raise Decline(text, node, cause="extra_user", advice="Remove that second use.")
+
+
+def size_source(size: Any, tensors: Iterable[fx.Node]) -> tuple[fx.Node, int] | None:
+    """One of these tensors that has this size, and in which dim."""
+    return next(((t, dim) for t in tensors for dim, length in enumerate(val(t).shape) if same_size(length, size)), None)
+
+
+def plan_size_reads(path: Iterable[fx.Node], survivors: Sequence[fx.Node]) -> Plan:
+    """Have symbolic sizes read from `survivors`, so that no node of `path` stays only to be asked for its shape."""
+    sources = {}
+    for asker in (user for node in path for user in node.users if calls(user, aten.sym_size.int)):
+        sources[asker] = size_source(val(asker), survivors)
+        if sources[asker] is None:
+            raise lost_size(val(asker), asker.args[0])
+
+    def redirect() -> None:
+        for asker, source in sources.items():
+            asker.args = source
+
+    return redirect
+
+
+def lost_size(size: Any, node: fx.Node) -> Decline:
+    text = f"the symbolic size {size} can be read only from {node.name}, which the fused op never makes"
+    return Decline(text, node, cause="extra_user", advice="Capture with dynamic=False.")
+
+
+def in_the_way(node: fx.Node, first: str, second: str) -> Decline:
+    text = f"{node.name} ({target_text(node.target)}) lies between {first} and {second}"
+    return Decline(text, node, cause="extra_node", advice="Move it out from between them.")
+
+
+def rejoined(cat: Any) -> fx.Node | None:
+    """The split whose chunks, and nothing else, a node concatenates."""
+    if not calls(cat, aten.cat.default) or not all(calls(part, operator.getitem) for part in cat.args[0]):
+        return None
+    split, *others = dict.fromkeys(part.args[0] for part in cat.args[0])
+    return split if calls(split, *SPLITS) and not others else None
+
+
+def dim_of(node: fx.Node) -> int:
+    """The dim of a split or a cat, counted from the front."""
+    tensor = val(node) if nodes.is_tensor(node) else val(node.args[0])
+    return int(nodes.arguments(node)["dim"] % tensor.dim())
+
+
+def require_one_chunk_per_rank(split: fx.Node, cat: fx.Node, size: int) -> None:
+    chunks, order = val(split), [part.args[1] % len(val(split)) for part in cat.args[0]]
+    if len(chunks) != size or len(order) != size or not all(same_shape(c.shape, chunks[0].shape) for c in chunks):
+        lengths = [chunk.shape[dim_of(split)] for chunk in chunks]
+        text = f"{cat.name} joins {len(order)} of the chunks {lengths}, not one equal chunk for each of {size} ranks"
+        raise Decline(text, cat, cause="arguments", advice="Let the collective's own dim argument do the joining.")
+    if order != list(range(size)):
+        text = f"{cat.name} joins the chunks in the order {order}, and the fused op keeps them in rank order"
+        raise Decline(text, cat, cause="operand_order", advice="Join them in order, and reorder the result.")
+
+
+def operands(product: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None]:
+    """The left operand, the weight and the bias."""
+    return product.args[-2], product.args[-1], product.args[0] if calls(product, aten.addmm.default) else None
+
+
+def require_plain_product(product: fx.Node) -> None:
+    _, weight, bias = operands(product)
+    for keyword, value in product.kwargs.items():
+        if value != 1:
+            text = f"{product.name} has {keyword}={value}, which the fused form would drop"
+            raise Decline(text, product, cause="arguments", advice=f"Write it without {keyword}.")
+    if bias and not same_shape(val(bias).shape, val(weight).shape[1:]):
+        text = f"the bias {bias.name} has shape {list(val(bias).shape)}, not one value per column"
+        raise Decline(text, bias, advice="Add it in a step of its own.")
+
+
+def first_dim_of_row(shape: Sequence[Any], width: Any) -> int | None:
+    """The last dim from which the rest of `shape` makes up one row of this width."""
+    return next((dim for dim in reversed(range(len(shape))) if same_size(math.prod(shape[dim:]), width)), None)
+
+
+def require_no_write_between(first: fx.Node, last: fx.Node) -> None:
+    """The matcher checks this for the nodes of a spelling only, and these fusions reach further."""
+    while first < last:
+        if nodes.written_by(first):
+            text = f"{first.name} writes to a tensor between the nodes that would become one op"
+            raise Decline(text, first, cause="mutation", advice="Fuse before the graph has in-place ops.")
+        first = first.next
+
+
+def late_inputs(needed: Iterable[fx.Node | None], place: fx.Node) -> list[fx.Node]:
+    """What has to move above `place`, in order, for the `needed` nodes to be ready there."""
+    late = [node for node in dict.fromkeys(needed) if node and node >= place]
+    for node in late:
+        late += [used for used in node.all_input_nodes if used >= place and used not in late]
+    return sorted(late)
+
+
+def may_move(node: fx.Node) -> bool:
+    """Collectives may, as every rank moves them alike. Random ops would draw other numbers."""
+    is_size = node.op == "call_function" and not isinstance(val(node), list | tuple) and not nodes.is_tensor(node)
+    is_collective = calls(node, distributed.WAIT) or group_name(node) is not None
+    return node.op == "get_attr" or nodes.is_pure(node) or is_collective or (is_size and val(node) is not None)

@@ -1,0 +1,74 @@
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from distributed.parallel_models import MLP, by_dtensor, collectives, gather
+
+import fxlab
+from fxlab.distributed import simulate
+
+ARGS = (torch.ones(4, 8), torch.ones(8, 6))
+
+
+def model(x, w):
+    return gather(x, 0) @ w
+
+
+def assert_refuses(lab):
+    for call in (lambda: lab(*ARGS), lab.benchmark, lab.ablate, lab.verify, lab.profile, lab.generated_code):
+        with pytest.raises(fxlab.FxlabError, match=r"not real.*fxlab\.distributed\.run"):
+            call()
+
+
+def test_refuses_to_run_inside_and_after_but_goes_on_explaining():
+    with simulate(4, rank=3) as group:
+        assert (group.rank(), group.size()) == (3, 4)
+        lab = fxlab.explore(model, ARGS)
+        assert_refuses(lab)
+    assert_refuses(lab)
+    lab.patterns["all_gather_matmul"] = False
+    assert collectives(lab) == ["all_gather_into_tensor"]
+    assert lab.explain("all_gather_matmul").misses[0].cause == "not_run"
+
+
+def test_the_backend_refuses_and_keeps_its_trace():
+    backend = fxlab.backend()
+    with simulate(2), pytest.raises(fxlab.FxlabError, match="not real"):
+        torch.compile(model, backend=backend)(*ARGS)
+    assert backend.trace.rewrite_counts() == {"all_gather_matmul": 1}
+
+
+def test_leaves_the_process_as_it_was_even_after_an_error():
+    environment, excepthook = dict(os.environ), sys.excepthook
+    with pytest.raises(ZeroDivisionError), simulate(2):
+        _ = 1 / 0
+    assert not dist.is_initialized()
+    assert (dict(os.environ), sys.excepthook) == (environment, excepthook)
+
+
+def test_dtensor_inputs_and_gradients():
+    from torch.distributed.tensor import DTensor, Shard
+
+    with simulate(2):
+        mlp = by_dtensor(MLP())
+        x = DTensor.from_local(torch.randn(2, 4, 16), mlp.up.weight.device_mesh, [Shard(1)])
+        lab = fxlab.explore(mlp, x.requires_grad_(), grad=True)
+    assert collectives(lab) == ["all_gather_matmul", "matmul_reduce_scatter"] * 2
+
+
+@pytest.mark.parametrize(
+    ("size", "rank", "words"),
+    [(0, 0, "1 or more"), ("2", 0, "Pass an int"), (True, 0, "Pass an int"), (2, 2, "0 to 1")],
+)
+def test_bad_arguments(size, rank, words):
+    with pytest.raises(fxlab.FxlabError, match=words), simulate(size, rank=rank):
+        pass
+
+
+def test_does_not_nest():
+    with simulate(2):
+        with pytest.raises(fxlab.FxlabError, match="already"), simulate(4):
+            pass
+        assert dist.get_world_size() == 2
