@@ -68,7 +68,7 @@ def translate(graph: fx.Graph, constants: Mapping[str, torch.Tensor], outputs: S
     )
     for value in [value for value in body.inputs if value.name in constants]:
         body.inputs.remove(value)
-        value.const_value = _core.TorchTensor(constants[value.name], name=value.name)
+        value.const_value = _core.TorchTensor(constants[str(value.name)], name=value.name)
         body.register_initializer(value)
     # An op that translates to nothing would make one value an input and an output, or two outputs.
     for index, (value, name) in enumerate(zip(list(body.outputs), outputs, strict=True)):

@@ -1,5 +1,6 @@
 """A part as an ONNX model. Each op is translated by itself, so what is true of one op alone is true in a partition."""
 
+import math
 import operator
 import re
 from collections.abc import Sequence
@@ -19,7 +20,15 @@ from fxlab.patterns.nodes import RESHAPES, aten
 from fxlab.targets.engines.part import Part, stored
 from fxlab.targets.engines.sizes import SYMBOLIC, Values, dim_with, evaluate, expr_of
 
-_TAG = re.compile(r"fx(\d+)_")
+_TAG = re.compile(r"fx(\d+)_")  # how the name of each ONNX op says which node it came from
+_OUTPUT = re.compile(r"\boutput_(\d+)\b")
+_ATTENTION = (
+    "aten.scaled_dot_product_attention.default",
+    "aten._scaled_dot_product_flash_attention_for_cpu.default",
+    *(f"aten._scaled_dot_product_{kernel}_attention.default" for kernel in ("flash", "efficient", "cudnn")),
+)
+
+_Arguments = tuple[Any, Any]
 
 
 def input_name(index: int) -> str:
@@ -30,9 +39,10 @@ def output_name(index: int) -> str:
     return f"output_{index}"
 
 
-def mentioned(text: str) -> set[int]:
-    """The places in `Part.nodes` of the nodes whose ONNX ops an engine's text names."""
-    return set(map(int, _TAG.findall(text)))
+def mentioned(text: str, part: Part) -> list[fx.Node]:
+    """The nodes whose ONNX ops or results an engine's text names."""
+    places = ((_TAG, part.nodes), (_OUTPUT, part.outputs))
+    return [nodes[int(at)] for mark, nodes in places for at in mark.findall(text) if int(at) < len(nodes)]
 
 
 def untagged(text: str, names: Sequence[str] = ()) -> str:
@@ -66,6 +76,16 @@ def export(part: Part, at: Values | None = None) -> Exported:
     return Exported(model, frozenset(item for item in assumptions if not onnx.is_guaranteed(mode, *item)))
 
 
+def _given(node: fx.Node, copies: dict[fx.Node, Any]) -> _Arguments:
+    return fx.map_arg(node.args, copies.__getitem__), fx.map_arg(node.kwargs, copies.__getitem__)
+
+
+def _zero_where_all_masked(attended: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """As torch has it. Mending the result, and not the softmax, leaves the attention whole for an engine to fuse."""
+    visible = mask if mask.dtype == torch.bool else mask > -math.inf
+    return torch.where(visible.float().sum(-1, keepdim=True) > 0, attended, 0.0)
+
+
 class _Writer:
     """Writes a part as a graph of ops that the exporter can translate."""
 
@@ -86,14 +106,12 @@ class _Writer:
             if not isinstance(size, SYMBOLIC) or not expr_of(size).free_symbols:
                 copies[node] = evaluate(size, {})
             elif part.is_read(node):
-                copies[node] = self._add(aten.sym_size.int, dim_with(size, holders), {}, size)
+                copies[node] = self._add(aten.sym_size.int, (dim_with(size, holders), {}), size)
             else:
-                copies[node] = self._add(node.target, *fx.map_arg((node.args, node.kwargs), copies.get), size)
+                copies[node] = self._add(node.target, _given(node, copies), size)
         for index, node in enumerate(part.nodes):
             self._tag = f"fx{index}_"
-            copies[node] = self._lower(
-                node.target, *fx.map_arg((node.args, node.kwargs), copies.get), self._value(node)
-            )
+            copies[node] = self._lower(node.target, _given(node, copies), self._value(node))
         self.graph.output(tuple(copies[node] for node in part.outputs))
 
     def _value(self, node: fx.Node) -> Any:
@@ -118,21 +136,24 @@ class _Writer:
         self.constants[node.name] = tensor.detach()
         return node
 
-    def _add(self, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
+    def _add(self, target: Any, given: _Arguments, value: Any) -> fx.Node:
         if target is not operator.getitem and not onnx.has_translation(target):
             raise RunError(f"no ONNX form: the exporter has none for {target_text(target)}")
         name = self._tag + target.__name__.partition(".")[0].strip("_")
-        node = self.graph.create_node("call_function", target, tuple(args), dict(kwargs), name)
+        node = self.graph.create_node("call_function", target, tuple(given[0]), dict(given[1]), name)
         node.meta["val"] = value
         return node
 
-    def _lower(self, target: Any, args: Any, kwargs: Any, value: Any) -> Any:
+    def _lower(self, target: Any, given: _Arguments, value: Any) -> Any:
+        args, kwargs = given
         if target is operator.getitem and not isinstance(args[0], fx.Node):
             return args[0][args[1]]
         if target in RESHAPES:  # ONNX has no strides, and whether a view is possible depends on them
-            return self._add(aten.reshape.default, args, kwargs, value)
+            return self._add(aten.reshape.default, given, value)
+        if str(target) in _ATTENTION:
+            return self._attention(graphs.named_arguments(target, args, kwargs), value)
         if target is operator.getitem or onnx.has_translation(target):
-            return self._add(target, args, kwargs, value)
+            return self._add(target, given, value)
         sources: dict[fx.Node, None] = {}
         fx.map_arg((args, kwargs), sources.setdefault)
         traced = self._decomposed(target, args, kwargs, list(sources))
@@ -142,8 +163,19 @@ class _Writer:
                 copies[node] = self._constant(stored(node), graphs.fake_like(stored(node), self._mode))
             elif node.op == "call_function":
                 inner = aten.reshape.default if node.target in RESHAPES else node.target
-                copies[node] = self._add(inner, *fx.map_arg((node.args, node.kwargs), copies.get), val(node))
+                copies[node] = self._add(inner, _given(node, copies), val(node))
         return fx.map_arg(traced.graph.output_node().args[0], copies.get)
+
+    def _attention(self, given: dict[str, Any], value: Any) -> Any:
+        """Each device's kernel as the general op, since only its translation knows grouped heads."""
+        query, key, mask = given["query"], given["key"], given.get("attn_mask", given.get("attn_bias"))
+        grouped = val(query).dim() == 4 and not shapes.same_size(val(query).shape[1], val(key).shape[1])
+        options = {"attn_mask": mask, "is_causal": given["is_causal"], "scale": given["scale"], "enable_gqa": grouped}
+        first = value if isinstance(value, torch.Tensor) else value[0]
+        result = self._add(aten.scaled_dot_product_attention.default, ((query, key, given["value"]), options), first)
+        if mask is not None:
+            result = self._lower(_zero_where_all_masked, ((result, mask), {}), first)
+        return result if first is value else [result, *[None] * (len(value) - 1)]
 
     def _decomposed(self, target: Any, args: Any, kwargs: Any, sources: list[fx.Node]) -> fx.GraphModule:
         def call(*values: Any) -> Any:

@@ -71,8 +71,7 @@ class Lowered:
     def build(self, now: Values) -> Built:
         """Raises a RunError that says why, if the build fails."""
         bounds = [self._site.ranges[symbol] for symbol in self._symbols]
-        self._fixed = self._engine.needs_ranges and all(least == most for least, most in bounds)
-        self._first = self._built(now, self._fixed)
+        self._first = self._built(now, self._engine.needs_ranges and all(least == most for least, most in bounds))
         return self._first
 
     def failed(self, error: RunError) -> str:

@@ -44,6 +44,8 @@ def narrow(graph: fx.Graph, lowered: Collection[fx.Node], dtype: torch.dtype) ->
             for used in arriving:
                 cast(used, node, torch.float32)
             continue
+        if calls(node, *nodes.RESHAPES):  # a cast packs its result, which may then allow no view
+            graphs.retarget(node, node.op, aten.reshape.default)
         was = tensors_of(node)
         node.meta["val"] = fake_result(node.target, node.args, node.kwargs, mode)
         if any(a.dtype != b.dtype for a, b in zip(was, tensors_of(node), strict=True)):

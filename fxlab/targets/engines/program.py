@@ -89,8 +89,8 @@ class _Assembly:
     def _note_layers(self, name: str, part: Part, built: Built) -> None:
         names, kinds = [node.name for node in part.nodes], dict[str, dict[str, None]]()
         for layer in built.layers:
-            for index in mentioned(layer) & set(range(len(names))):
-                kinds.setdefault(names[index], {})[layer.partition(":")[0]] = None
+            for node in mentioned(layer, part):
+                kinds.setdefault(node.name, {})[layer.partition(":")[0]] = None
         summary = f"{self._site.lowering.name}, {format_bytes(built.plan_bytes)} plan{' from the cache' * built.cached}"
 
         def noted(node: Node) -> Node:

@@ -34,7 +34,11 @@ def _row(graph: str, name: str, nodes: list[Node]) -> tuple[object, ...]:
     reasons: dict[str, dict[str, None]] = {}
     for node in ops:
         reasons.setdefault(node.note, {})[node.label] = None
-    reason = "; ".join(
-        f"{why} ({', '.join(list(labels)[:4])}{', …' * (len(labels) > 4)})" for why, labels in reasons.items()
-    )
+    reason = "; ".join(_with_ops(why, list(labels)) for why, labels in reasons.items())
     return name, TORCH, len(nodes), reason, counts, graph
+
+
+def _with_ops(reason: str, labels: list[str]) -> str:
+    if len(labels) == 1 and f"{labels[0]}." in reason:
+        return reason
+    return f"{reason} ({', '.join(labels[:4])}{', …' * (len(labels) > 4)})"

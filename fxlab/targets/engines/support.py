@@ -80,8 +80,10 @@ class Support:
             return "it draws random numbers, and an engine would not follow torch's seed"
         if node.target in _READ_MEMORY:
             return "it reads memory as torch lays it out"
+        if nodes.arguments(node).get("divisor_override") is not None:
+            return "no ONNX form: the exporter ignores divisor_override"
         further = [item for item in with_items(node)[1:] if item.args[1] and item.users]
-        if further and any(word in name for word in _FIRST_RESULT_ONLY):
+        if further and node.target.namespace == "aten" and any(word in name for word in _FIRST_RESULT_ONLY):
             return "no ONNX form: only its first result has one, and another is used"
         return ""
 
@@ -98,6 +100,8 @@ class Support:
                 return "no ONNX form: a tensor here is complex or sparse"
             if dtypes is not None and dtype not in dtypes:
                 return f"{self._engine.name} has no {dtype}"
+            if tensor.dtype == torch.float64:
+                return "it is float64, and the ONNX exporter rounds Python numbers to float32"
             if tensor.device != device:
                 return f"a tensor here is on {tensor.device}, and the rest of the graph on {device}"
         return ""

@@ -1,10 +1,12 @@
 """TensorRT 10, 11 and RTX: parsing and building. The builder's process imports this, so it imports no torch."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import json
 import os
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -23,22 +25,32 @@ def installed_module() -> str:
     return next((name for name in _MODULES if importlib.util.find_spec(name)), "")
 
 
-def new_logger(trt: Any) -> Any:
-    """TensorRT says why something failed only to its logger, which must outlive all that was made with it."""
+@functools.cache
+def _logger(trt: Any) -> Any:
+    """TensorRT says why something failed only to its logger. It keeps the first one, so that must stay alive."""
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
-            self.errors: list[str] = []
+            self._errors: deque[str] = deque(maxlen=2)
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
-                self.errors.append(message)
+                self._errors.append(message)
 
         def reason(self) -> str:
-            return " ".join(self.errors[-2:]) or "it gave no reason"
+            """The errors since this was last asked."""
+            said = " ".join(self._errors)
+            self._errors.clear()
+            return said or "it gave no reason"
 
     return Logger()
+
+
+@functools.cache
+def _builder(trt: Any) -> Any:
+    """A new one would load TensorRT's kernel library again, for each op that is put to the parser."""
+    return trt.Builder(_logger(trt))
 
 
 def _has_gpu() -> bool:
@@ -112,8 +124,7 @@ class TensorRT:
 
     def layers(self, plan: bytes) -> list[str]:
         trt = importlib.import_module(installed_module())
-        logger = new_logger(trt)
-        runtime = trt.Runtime(logger)
+        runtime = trt.Runtime(_logger(trt))
         engine = runtime.deserialize_cuda_engine(plan)
         if engine is None:  # TensorRT-RTX builds without a GPU, but does not load
             return []
@@ -123,20 +134,20 @@ class TensorRT:
         from fxlab.targets.engines.tensorrt_run import Execution
 
         trt = importlib.import_module(installed_module())
-        return Execution(trt, new_logger(trt), plan, spec)
+        return Execution(trt, _logger(trt), plan, spec)
 
 
 @contextlib.contextmanager
 def _parsed(onnx: bytes) -> Iterator[tuple[Any, Any, Any, Any, str]]:
     """A context, because the parser owns the network's weights."""
     trt = importlib.import_module(installed_module())
-    logger = new_logger(trt)
-    builder = trt.Builder(logger)
+    logger, builder = _logger(trt), _builder(trt)
     typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     network = builder.create_network(0 if typed is None else 1 << int(typed))
     parser, problem = trt.OnnxParser(network, logger), ""
     if not parser.parse(onnx):
-        problem = str(parser.get_error(0)) if parser.num_errors else logger.reason()
+        logged = logger.reason()
+        problem = str(parser.get_error(0)) if parser.num_errors else logged
     yield trt, logger, builder, network, problem
 
 

@@ -1,0 +1,35 @@
+import importlib
+import os
+
+import pytest
+
+from fxlab.targets.engines import lowered
+from fxlab.targets.engines.interface import Adapter
+from fxlab.targets.engines.tensorrt import installed_module
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch, reference_kernels):
+    """Each test starts from an empty cache of its own."""
+    for package in ("onnxscript", "onnxruntime"):
+        pytest.importorskip(package)
+    monkeypatch.setenv("FXLAB_CACHE_DIR", str(tmp_path))
+    return tmp_path / "engines"
+
+
+@pytest.fixture
+def built_here(monkeypatch):
+    """For tests that are about graphs: starting the builder's process takes longer than all the rest."""
+
+    def build(engine, onnx, spec, timeout, progress):
+        plan = engine.build(onnx, spec)
+        return plan, Adapter(engine).layers(plan)
+
+    monkeypatch.setattr(lowered, "build_apart", build)
+
+
+@pytest.fixture
+def trt():
+    if not installed_module():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs TensorRT: install fxlab[tensorrt-rtx]")
+    return importlib.import_module(installed_module())
