@@ -91,4 +91,4 @@ def _require_same(by_rank: Mapping[int, Mapping[str, Any]], remedy: str) -> None
     for rank, theirs in others:
         for fact in (*ours, *theirs):
             if (a := ours.get(fact, "off")) != (b := theirs.get(fact, "off")):
-                raise UsageError(f"The ranks disagree: {fact} is {a} on rank {first} and {b} on rank {rank}. {remedy}")
+                raise UsageError(f"The ranks disagree: {fact} is {a} for rank {first}, {b} for rank {rank}. {remedy}")

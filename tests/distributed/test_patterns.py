@@ -81,6 +81,21 @@ def test_the_residual_is_not_gathered_between_layers(shard, batch):
     assert lab.trace.rewrite_counts()["add_rms_norm"] == 4
 
 
+def test_the_residual_stays_sharded_with_a_symbolic_length():
+    with simulate(2):
+        x = torch.randn(2, 7, 16)
+        torch._dynamo.mark_static(x, [0, 2])
+        torch._dynamo.mark_dynamic(x, 1)
+        lab = fxlab.explore(by_dtensor(Block()), x, dynamic=None)
+    assert lab.trace.rewrite_counts()["drop_finalize"] == 3
+
+
+def test_training_keeps_the_norms_parts_and_says_so():
+    lab = explore_block(by_dtensor, grad=True)
+    assert "all_reduce_add_rms_norm" not in lab.trace.rewrite_counts()
+    assert lab.explain("all_reduce_add_rms_norm").misses[0].cause == "extra_user"
+
+
 def test_new_nodes_have_values_and_collectives_have_notes():
     def check(gm):
         gm.graph.lint()

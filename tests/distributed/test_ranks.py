@@ -101,12 +101,12 @@ def test_a_fault_on_one_rank_is_found_by_all(two):
 @pytest.mark.parametrize(
     ("case", "words"),
     [
-        ("switches", "the pattern all_gather_matmul is on on rank 0 and off on rank 1"),
-        ("switches, timing", "the pattern all_gather_matmul is on on rank 0 and off on rank 1"),
-        ("backend", "the pattern all_gather_matmul is on on rank 0 and off on rank 1"),
-        ("calls", "benchmark on rank 0 and verify on rank 1"),
-        ("seconds", "seconds is 1.0 on rank 0 and 2.0 on rank 1"),
-        ("graphs", "['matmul_reduce_scatter'] on rank 0 and [] on rank 1"),
+        ("switches", "the pattern all_gather_matmul is on for rank 0, off for rank 1"),
+        ("switches, timing", "the pattern all_gather_matmul is on for rank 0, off for rank 1"),
+        ("backend", "the pattern all_gather_matmul is on for rank 0, off for rank 1"),
+        ("calls", "benchmark for rank 0, verify for rank 1"),
+        ("seconds", "seconds is 1.0 for rank 0, 2.0 for rank 1"),
+        ("graphs", "['matmul_reduce_scatter'] for rank 0, [] for rank 1"),
         ("mended", "no error"),
     ],
 )

@@ -1,5 +1,6 @@
 """The all-reduce that ends a tensor-parallel layer, with the residual add and the RMSNorm after it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from fxlab.patterns import nodes
 from fxlab.patterns.add_rms_norm import ADD_RMS_NORM_IN_PLACE, read_residual_add
 from fxlab.patterns.builder import Builder
 from fxlab.patterns.collectives import ops, reading
-from fxlab.patterns.fusion import Decline, Plan, anything, either_order, fusion, op, require_no_alpha
+from fxlab.patterns.fusion import Decline, Plan, Rule, either_order, fusion, inputs, op, require_no_alpha
 from fxlab.patterns.nodes import aten, calls
 from fxlab.patterns.rms_norm import ANY_FORM, RMS_NORM, Norm, read_norm
 
@@ -82,14 +83,23 @@ def _read_branch(branch: fx.Node) -> tuple[list[fx.Node], fx.Node | None]:
     return [], None
 
 
-_all_reduced = op(distributed.WAIT, op(distributed.ALL_REDUCE, *anything(3)))
-_USUAL = op(
-    RMS_NORM, either_order(aten.add.Tensor, _all_reduced, anything(1)[0], shared=True), *anything(2), shared=True
-)
+_x, _residual, _reduce_op, _group, _dims, _eps, _weight = inputs("reduced residual reduce_op group dims eps weight")
+_all_reduced = op(distributed.WAIT, op(distributed.ALL_REDUCE, _x, _reduce_op, _group))
+_total = either_order(aten.add.Tensor, _all_reduced, _residual, shared=True)
+_mean_square = op(aten.mean.dim, op(aten.pow.Tensor_Scalar, _total, 2), _dims, True)
+_USUAL_FORMS = [
+    op(RMS_NORM, _total, _weight, _eps, shared=True),
+    op(aten.mul.Tensor, _total, op(aten.rsqrt.default, op(nodes.ADD, _mean_square, _eps))),
+]
 
 
-# The first spelling is the one that `explain` describes. The others find any norm, and the check looks behind it.
-@fusion(_USUAL, *ANY_FORM, anchor=True)
+def _behind_any_norm(check: Callable[[Match], Plan]) -> Rule:
+    """The check looks behind every norm. The usual forms add no site: they show `explain` what a near miss is."""
+    described = fusion(*_USUAL_FORMS, essential=[distributed.ALL_REDUCE])(check)
+    return Rule(described.identity, described.entries + fusion(*ANY_FORM, anchor=True)(check).entries)
+
+
+@_behind_any_norm
 def all_reduce_add_rms_norm(match: Match) -> Plan:
     """Finds `h = all_reduce(x) + residual`, with or without a bias, followed by an RMSNorm of `h`.
 
@@ -97,10 +107,11 @@ def all_reduce_add_rms_norm(match: Match) -> Plan:
     in one kernel and in place, while the later ones are still being reduced.
     """
     root = match.output_node()
-    total = root.args[0] if calls(root, RMS_NORM) else nodes.before_upcasts(match.kwargs["x"])
-    if not _comes_near_all_reduce(total, steps=2):
+    if "x" not in match.kwargs:  # one of the usual forms
+        match = next(filter(None, (form.match(root) for form in ANY_FORM)), None)
+    if match is None or not _comes_near_all_reduce(nodes.before_upcasts(match.kwargs["x"]), steps=2):
         raise Decline
-    norm = Norm(*root.args, root) if calls(root, RMS_NORM) else read_norm(match)  # type: ignore[call-arg]
+    norm = read_norm(match)
     if _reduced(norm.x):
         raise Decline(f"no residual is added between the all-reduce and {root.name}", norm.x, cause="missing_node")
     if not calls(norm.x, aten.add.Tensor):

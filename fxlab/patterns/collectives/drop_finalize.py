@@ -32,7 +32,7 @@ def drop_finalize(match: Match) -> Plan:
     finalize = match.output_node()
     shard, *layout = finalize.args
     takers = [user for user in finalize.users if calls(user, TAKE_SHARD) and user.args[0] is finalize]
-    for user in finalize.users:
+    for user in reading.readers(finalize):
         if user not in takers:
             use = "is returned" if user.op == "output" else f"is read by {user.name}"
             text = f"the residual {use}, which needs it whole"
@@ -47,8 +47,10 @@ def drop_finalize(match: Match) -> Plan:
             text = f"the next layer's norm weight or bias needs {node.name}, so it cannot be checked in advance"
             raise Decline(text, node, advice="Compute it from the model's parameters alone.")
     reading.require_no_write_between(first, finalize)
+    redirect_sizes = reading.plan_size_reads([finalize], [first.args[0]])
 
     def rewrite() -> None:
+        redirect_sizes()
         for node in late:
             first.prepend(node)
         first.update_arg(1, list(dict.fromkeys([*first.args[1], *parameters])))
