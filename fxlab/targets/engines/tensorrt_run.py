@@ -34,10 +34,7 @@ class Execution:
 
     def _bind(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the memory that was bound. Even an empty tensor needs an address."""
-        if not tensor.numel():
-            tensor = tensor.new_empty(1)
-        elif tensor.data_ptr() % _ALIGNMENT:
-            tensor = tensor.clone()
+        tensor = tensor if tensor.numel() else tensor.new_empty(1)
         self._require(self._context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
         return tensor
 
@@ -47,7 +44,8 @@ class Execution:
             for binding, tensor in zip(spec.inputs, inputs, strict=True):
                 if binding.name in self._names:
                     self._require(context.set_input_shape(binding.name, tuple(tensor.shape)), f"take {tensor.shape}")
-                    bound.append(self._bind(binding.name, tensor))
+                    # A view can start anywhere. What torch allocates on a GPU is aligned.
+                    bound.append(self._bind(binding.name, tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor))
             for binding in spec.outputs:
                 shape = tuple(context.get_tensor_shape(binding.name))
                 outputs.append(torch.empty(shape, dtype=getattr(torch, binding.dtype), device=spec.device))
