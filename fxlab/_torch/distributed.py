@@ -22,9 +22,13 @@ REDUCE_SCATTER = _collective("reduce_scatter_tensor")
 WAIT = _collective("wait_tensor")
 
 
+def is_active() -> bool:
+    return bool(dist.is_available() and dist.is_initialized())
+
+
 def group_named(name: str) -> Any:
     """None if there is no such group, or no longer."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not is_active():
         return None
     try:
         return dist.distributed_c10d._resolve_process_group(name)
@@ -60,9 +64,9 @@ def is_in_flight(value: Any) -> bool:
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """The plain tensor that holds this rank's values."""
+    """The plain tensor that holds this rank's values, once they have arrived."""
     tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
-    return tensor.wait() if is_in_flight(tensor) else tensor
+    return tensor.trigger_wait() if is_in_flight(tensor) else tensor
 
 
 def start_rank(arguments: Sequence[str], environment: dict[str, str], rank: int, out: Path, err: Path) -> Any:

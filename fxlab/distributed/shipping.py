@@ -2,8 +2,12 @@
 
 import contextlib
 import io
+import linecache
+import marshal
 import sys
+import types
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
@@ -23,10 +27,40 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _packed(value: Any, problem: str, remedy: str) -> bytes:
+def _code_with_source(marshalled: bytes, lines: list[str]) -> types.CodeType:
+    code: types.CodeType = marshal.loads(marshalled)
+    linecache.cache[code.co_filename] = (sum(map(len, lines)), None, lines, code.co_filename)
+    return code
+
+
+def _globals_of(module: str) -> dict[str, Any]:
+    return vars(sys.modules.setdefault(module, types.ModuleType(module)))
+
+
+@dataclass
+class _GlobalsOf:
+    module: str
+
+    def __reduce__(self) -> Any:
+        return _globals_of, (self.module,)
+
+
+class _FunctionPickler(_Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # with its cell's text, for tracebacks and for the nodes' source lines
+            return _code_with_source, (marshal.dumps(value), linecache.getlines(value.co_filename))
+        if isinstance(value, types.FunctionType) and id(value.__globals__) not in self.globals_ref:
+            # cloudpickle gives a function a loose dict of globals, but Dynamo looks for them in the function's module.
+            module = value.__globals__.get("__name__")
+            if module and not _is_importable(module):
+                self.globals_ref[id(value.__globals__)] = _GlobalsOf(module)
+        return super().reducer_override(value)
+
+
+def _packed(pickler: type[_Pickler], value: Any, problem: str, remedy: str) -> bytes:
     buffer = io.BytesIO()
     try:
-        _Pickler(buffer).dump(value)
+        pickler(buffer).dump(value)
     except Exception as error:
         cause = error if isinstance(error, UsageError) else brief(error)
         raise UsageError(f"{problem}: {cause}. {remedy}") from None
@@ -36,17 +70,24 @@ def _packed(value: Any, problem: str, remedy: str) -> bytes:
 def pack_function(function: Callable[..., Any]) -> bytes:
     module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", ""))
     with contextlib.ExitStack() as stack:
-        if module and not _is_importable(module.__name__):
+        if module and module.__name__ != "__main__" and not _is_importable(module.__name__):
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        return _packed(function, "The function cannot be sent to the ranks", "Make such things inside the function.")
+        return _packed(
+            _FunctionPickler,
+            function,
+            "The function cannot be sent to the ranks",
+            "Make such things inside the function.",
+        )
 
 
 def _is_importable(name: str) -> bool:
     """Whether a new process would find this module. One that was loaded from a path, as tests are, it would not."""
     top = name.partition(".")[0]
-    return top == "__main__" or any(finder.find_spec(top, None) for finder in sys.meta_path)
+    return top != "__main__" and any(finder.find_spec(top, None) for finder in sys.meta_path)
 
 
 def pack_result(result: Any) -> bytes:
-    return _packed(result, "The result cannot be sent back", "Return tensors, traces, tables or other plain data.")
+    return _packed(
+        _Pickler, result, "The result cannot be sent back", "Return tensors, traces, tables or other plain data."
+    )

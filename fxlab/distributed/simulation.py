@@ -26,7 +26,7 @@ def require_world_size(world_size: Any) -> None:
 
 
 def is_simulating() -> bool:
-    return bool(dist.is_available() and dist.is_initialized() and dist.get_backend() == "fake")
+    return distributed.is_active() and dist.get_backend() == "fake"
 
 
 @contextlib.contextmanager

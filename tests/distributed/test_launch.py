@@ -1,12 +1,14 @@
 """Starting ranks, getting their results, and ending them all whatever happens."""
 
 import json
+import linecache
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -82,13 +84,32 @@ def test_results_output_and_loopback(tmp_path, capsys):
 
 
 @pytest.mark.slow
+def test_a_model_from_a_notebook_cell(monkeypatch):
+    cell = """
+import torch, fxlab
+SCALE = 3
+class Scaled(torch.nn.Module):
+    def forward(self, x):
+        return x.sin() * SCALE
+def fn(rank):
+    return fxlab.explore(torch.nn.Sequential(Scaled()), torch.ones(2)).trace
+"""
+    notebook = types.ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    monkeypatch.setitem(linecache.cache, "cell.py", (len(cell), None, cell.splitlines(keepends=True), "cell.py"))
+    exec(compile(cell, "cell.py", "exec"), vars(notebook))
+    (graph,) = run(notebook.fn, 1)[0].final_graphs().values()
+    assert (graph.by_name["mul"].source, graph.by_name["mul"].source_text) == ("cell.py:6", "return x.sin() * SCALE")
+
+
+@pytest.mark.slow
 def test_a_rank_that_raises(tmp_path):
     def divide():
         return 1 / 0
 
     error = failure_of(tmp_path, divide)
     assert error.ranks == (1,)
-    assert str(error).startswith("Rank 1 raised ZeroDivisionError") and "in divide" in str(error)
+    assert str(error).startswith("Rank 1 raised ZeroDivisionError") and "return 1 / 0" in str(error)
 
 
 @pytest.mark.slow

@@ -23,9 +23,14 @@ from distributed.parallel_models import (
 
 import fxlab
 from fxlab.distributed import simulate
+from fxlab.errors import FxlabWarning
 from fxlab.passes.base import Pass
 from fxlab.passes.fuse import fuse
 from fxlab.patterns.add_rms_norm import ADD_RMS_NORM, ADD_RMS_NORM_IN_PLACE
+from fxlab.patterns.builder import Builder
+from fxlab.patterns.collectives.all_gather_matmul import ALL_GATHER_MATMUL
+from fxlab.patterns.collectives.ops import ALL_GATHER
+from fxlab.patterns.fusion import anything, fusion, op
 
 
 def explore(function, *shapes, ranks=2, **options):
@@ -129,6 +134,24 @@ def test_a_second_lab_has_its_own_group_and_options():
     assert "'sum', 4, '0')" in second.trace.steps[-1].after.code
     first.patterns["sharded_residual"] = False
     assert "'sum', 2, '0')" in first.trace.steps[-1].after.code
+
+
+def test_a_pattern_that_undoes_a_fusion_cannot_loop_for_ever():
+    @fusion(op(ALL_GATHER_MATMUL, *anything(7), shared=True))
+    def unfuse(match):
+        fused = match.output_node()
+        shard, (weight,), _, dim, _, size, group = fused.args
+
+        def rewrite():
+            build = Builder(fused)
+            gathered = build(ALL_GATHER, shard, dim, size, group)
+            build.replace(next(iter(fused.users)), build(torch.ops.aten.mm.default, gathered, weight))
+            build.finish(fused)
+
+        return rewrite
+
+    with pytest.warns(FxlabWarning, match="stopped after"):
+        explore(lambda x, w: gather(x, 0) @ w, (4, 8), (8, 6), patterns=["all_gather_matmul", unfuse])
 
 
 def test_counts_are_kept_per_graph():

@@ -8,6 +8,7 @@ from distributed.parallel_models import MLP, by_dtensor, collectives, gather
 
 import fxlab
 from fxlab.distributed import simulate
+from fxlab.session.workload import Workload
 
 ARGS = (torch.ones(4, 8), torch.ones(8, 6))
 
@@ -46,6 +47,14 @@ def test_leaves_the_process_as_it_was_even_after_an_error():
         _ = 1 / 0
     assert not dist.is_initialized()
     assert (dict(os.environ), sys.excepthook) == (environment, excepthook)
+
+
+def test_a_timed_eager_run_waits_for_its_last_collective():
+    with simulate(2), Workload.of(gather, (torch.ones(2), 0), None, False).sandbox() as sandbox:
+        unread = gather(torch.ones(2), 0)
+        assert not unread.completed
+        unread.wait()
+        assert sandbox.run(gather)[0].completed
 
 
 def test_dtensor_inputs_and_gradients():
