@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from fxlab._torch import dynamo
 from fxlab.targets.engines import lowered
 from fxlab.targets.engines.interface import Adapter
 from fxlab.targets.engines.tensorrt import installed_module
@@ -13,6 +14,7 @@ def cache_folder(tmp_path, monkeypatch, reference_kernels):
     """Each test starts from an empty cache of its own."""
     for package in ("onnxscript", "onnxruntime"):
         pytest.importorskip(package)
+    dynamo.forget_compiled_code()  # the tests share their functions, and Dynamo keeps few compiles of each
     monkeypatch.setenv("FXLAB_CACHE_DIR", str(tmp_path))
     return tmp_path / "engines"
 

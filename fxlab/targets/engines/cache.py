@@ -15,11 +15,10 @@ from typing import Any
 import torch
 
 import fxlab
-from fxlab._torch.onnx import OPSET
+from fxlab._torch import onnx
 from fxlab.errors import FxlabWarning, RunError, brief
 
 _SUFFIX = ".fxlab-engine"  # only such files are ever deleted
-_FORMAT = 1
 _DIGEST_BYTES = 32
 
 
@@ -36,7 +35,10 @@ def versions() -> tuple[object, ...]:
         packages = [importlib.metadata.version(name) for name in ("onnx", "onnxscript", "onnx-ir")]
     except importlib.metadata.PackageNotFoundError as error:
         raise RunError(f"Lowering needs the package {error.name}. Install fxlab[onnx].") from error
-    return (_FORMAT, OPSET, fxlab.__version__, str(torch.__version__), *packages)
+    # In a checkout, this code changes without a new version.
+    sources = [Path(onnx.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+    code = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return (code, onnx.OPSET, fxlab.__version__, str(torch.__version__), *packages)
 
 
 def key_of(*parts: object) -> str:
