@@ -18,6 +18,7 @@ from fxlab.explain.tree import Behind, Choice, Each, Hole, Items, Literal, Op, T
 # The order of these costs settles ties between accounts of one site; their size only spends the budget.
 SLIP = 0.5  # a literal, an order, a form or a user
 RELATED_OP = 0.55
+EXTRA_ITEM = 0.02
 EXTRA_GLUE = 0.6
 EXTRA_OP = 0.95
 OTHER_OP = 1.0
@@ -125,6 +126,8 @@ class Aligner:
     def _detours(self, tree: Tree, value: Any) -> Iterator[Callable[[float], Fit | None]]:
         if is_call(value):
             cost = EXTRA_GLUE if ops.is_glue(value.target) else EXTRA_OP
+            if ops.stem(value.target) == "getitem":  # it is only the tail of the op before it
+                cost = EXTRA_ITEM
             for behind in value.all_input_nodes[:3]:
                 if is_call(behind) or behind in self._bridges:
                     yield self._way("extra", tree, value, cost, [tree], [behind])

@@ -175,7 +175,8 @@ class _Attempt:
                 node.meta.pop("custom", None)
             return True
         names = ", ".join(barrier.name for barrier in barriers[:3])
-        text = f"{op_name(barriers[0].target)} ({names}) counts as a mutation and lies inside the match, which the matcher never crosses"
+        culprit = f"{op_name(barriers[0].target)} ({names})"
+        text = f"{culprit} counts as a mutation and lies inside the match, and the matcher never crosses one"
         self._note("mutation", text, "Move it before or after these ops.", barriers[0])
         if any(barrier in outcome.nodes for barrier in barriers):
             return self._stop("no trial is possible, as the mutation is part of the pattern.")

@@ -11,7 +11,7 @@ from fxlab.errors import WrongTypeError, unknown_name
 from fxlab.explain import circumstances, ops
 from fxlab.explain.diagnose import diagnose
 from fxlab.explain.scene import Scene
-from fxlab.explain.search import Candidate, Spelling, Trail, find_candidates
+from fxlab.explain.search import MOST_COST, Candidate, Spelling, Trail, find_candidates
 from fxlab.explain.wording import Wording, op_name
 from fxlab.observe.evidence import History, Sweep
 from fxlab.observe.hooks import unobserved
@@ -49,7 +49,7 @@ class Explainer:
     def worth_saving(self) -> list[Explanation]:
         """The nearest misses of all, each pattern that is not torch's own, and whatever was asked for so far."""
         identities = {i.name: i for history in self._histories for sweep in history.sweeps for i, _ in sweep.entries}
-        own = [name for name, identity in identities.items() if not identity.source.startswith("torch/")]
+        own = [name for name, identity in identities.items() if not identity.is_torchs]
         nearest = [miss.pattern for miss in self.explain(None).misses if miss.node]
         for name in list(dict.fromkeys(nearest + own))[:_MOST_SAVED]:
             self.explain(name)
@@ -91,10 +91,9 @@ class _Inquiry:
         trails = list(self._trails())
         for trail in trails:
             self._hold_sizes(trail.scene)
-        many = len(self._names) > 1
-        candidates = find_candidates(trails, margin=0.7 if many else 2.2, most_cost=5.6 if self._name else 1.1)
-        last_trails = {(t.spelling, t.history.label): t for t in trails if not t.cause and not t.scene.earlier}
-        for trail in last_trails.values():
+        candidates = self._search(trails)
+        first = {(t.spelling, t.history.label): t for t in reversed(trails) if not t.cause and not t.scene.earlier}
+        for trail in first.values():
             rewritten = trail.history.rewritten.get(trail.spelling.identity.name, set())
             others = circumstances.exact_sites_at_other_times(trail, self._scene)
             candidates += [other for other in others if not rewritten & {node.name for node in other.site.nodes}]
@@ -105,6 +104,17 @@ class _Inquiry:
         if not misses and not rewrote and self._name:
             misses = [self._absent()]
         return Explanation(self._name or "", tuple(misses), rewrote, warnings)
+
+    def _search(self, trails: list[Trail]) -> list[Candidate]:
+        if self._name:
+            return find_candidates(trails, margin=0.7 if len(self._names) > 1 else 2.2)
+        # Of Inductor's hundreds of patterns, only those that one edit would mend are worth the search.
+        by_pattern: dict[str, list[Trail]] = {}
+        for trail in trails:
+            identity = trail.spelling.identity
+            by_pattern.setdefault("" if identity.is_torchs else identity.name, []).append(trail)
+        searches = (find_candidates(same, 0.7, MOST_COST if name else 1.1) for name, same in by_pattern.items())
+        return [candidate for found in searches for candidate in found]
 
     def _hold_sizes(self, scene: Scene) -> None:
         """Questions about symbolic sizes must leave no guard behind."""
@@ -123,10 +133,10 @@ class _Inquiry:
                 continue
             seen.add((spelling, scene))
             if spelling.level and scene.level and spelling.level != scene.level:
-                if self._name or not spelling.identity.source.startswith("torch/"):
+                if self._name or not spelling.identity.is_torchs:
                     yield from self._at_other_level(Trail(spelling, scene, history, sweep))
                 continue
-            if not self._name and len(spelling.ops) < 2 and spelling.identity.source.startswith("torch/"):
+            if not self._name and len(spelling.ops) < 2 and spelling.identity.is_torchs:
                 continue  # Inductor's one-op handlers look at every view and decline: no one counts that a miss
             yield Trail(spelling, scene, history, sweep)
             graphs_before = previous.setdefault(spelling, [])
@@ -143,7 +153,7 @@ class _Inquiry:
         spelling = trail.spelling
         if spelling.level == "aten":
             scenes = []
-            for index, table in enumerate((matcher.select_decomp_table(), {})):
+            for index, table in enumerate((matcher.select_decomp_table(), dict[object, object]())):
                 key = (f"{trail.scene.label} lowered {index}", id(trail.scene.state))
                 if lowered := self._scenes.get(key) or trail.scene.lowered(table):
                     scenes.append(self._scenes.setdefault(key, lowered))
@@ -165,7 +175,13 @@ class _Inquiry:
             # Of equal accounts the latest wins: in a later round, or after freezing, less stands in the way.
             trail = candidate.trail
             late = trail.cause == "later_pass"
-            return (candidate.site.cost + late, candidate.distance, candidate.event is None, -sweeps[id(trail.sweep)])
+            return (
+                candidate.site.cost + late,
+                candidate.distance,
+                bool(trail.cause),
+                candidate.event is None,
+                -sweeps[id(trail.sweep)],
+            )
 
         claimed: dict[str, set[tuple[str, str]]] = {}
         chosen = []

@@ -36,7 +36,10 @@ class Mender:
             with self._graph.inserting_after(node):
                 for _ in range(count):
                     self._graph.call_function(torch.clone, (node,))
+        last_users = list(self._root.users)
         roots = [self._visit(output, self._root) for output in self._site.outputs]
+        for user in last_users if roots[0] is not self._root else ():
+            user.replace_input_with(self._root, roots[0])
         for node in reversed(self._bypassed):
             if not node.users and not graphs.is_erased(node):
                 self._graph.erase_node(node)

@@ -17,6 +17,7 @@ from fxlab.observe.evidence import Event, History, Sweep
 from fxlab.observe.names import Identity
 
 _BUDGETS = (1.1, 2.1, 3.2, 4.4, 5.6)
+MOST_COST = _BUDGETS[-1]
 
 
 @dataclass(eq=False)
@@ -124,7 +125,7 @@ class Candidate:
         return (self.site.cost + align.SLIP * self.site.is_exact * 0.9) / (self.site.credit + 1)
 
 
-def find_candidates(trails: Iterable[Trail], margin: float, most_cost: float) -> list[Candidate]:
+def find_candidates(trails: Iterable[Trail], margin: float, most_cost: float = MOST_COST) -> list[Candidate]:
     """Deepen the search until it has gone `margin` past the nearest site that differs."""
     trails = list(trails)
     found: dict[tuple[Trail, fx.Node], Candidate | None] = {}

@@ -136,7 +136,11 @@ class Site:
                 visit(child, [])
 
         for output in self.outputs:
-            visit(output, [])
+            # Where the pattern's last op is missing, the users of the node before it would be that op's.
+            while output.kind == "missing" and (below := [c for c in output.children if c.value is output.value]):
+                output = below[0]
+            for child in output.children if output.kind not in ("extra", "bridge") else [output]:
+                visit(child, [])
 
 
 def _owns_node(fit: Fit) -> bool:

@@ -22,6 +22,10 @@ class Identity:
     doc: str = ""
     aliases: frozenset[str] = frozenset()
 
+    @property
+    def is_torchs(self) -> bool:
+        return self.source.startswith("torch/")
+
 
 def source_of(function: Any) -> str:
     code = getattr(function_behind(function), "__code__", None)

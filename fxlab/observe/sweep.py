@@ -28,11 +28,12 @@ class WatchedPatterns(defaultdict[Any, list[PatternEntry]]):
         self.rewrites: list[Rewrite] = []
         self._sweep, self._round, self._may_rewrite = sweep, round_, may_rewrite
         self._identities = {id(entry): identity for identity, entry in sweep.entries}
+        self._source = patterns
         self._watched: dict[Any, list[PatternEntry]] = {}
 
     def __getitem__(self, key: Any) -> list[PatternEntry]:
         if key not in self._watched:
-            entries = super().__getitem__(key)
+            entries = self._source[key]  # which another recorder may be watching too
             self._watched[key] = [self._watch(e) for e in entries if id(original(e)) not in self._sweep.off]
         return self._watched[key]
 

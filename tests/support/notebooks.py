@@ -1,0 +1,60 @@
+"""Running the course. As a script, it rewrites the notebooks' committed outputs: `make notebooks`."""
+
+import copy
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def tagged(cell, tag):
+    return tag in cell.metadata.get("tags", ())
+
+
+def with_solutions(notebook):
+    """After each unsolved exercise and its check come the solution and the check again."""
+    cells = []
+    for cell in notebook.cells:
+        cells.append(cell)
+        if tagged(cell, "solution"):
+            check = copy.deepcopy(next(earlier for earlier in reversed(cells) if tagged(earlier, "check")))
+            solution = nbformat.v4.new_code_cell(re.search(r"```python\n(.*?)```", cell.source, re.DOTALL)[1])
+            cells += [solution, nbformat.v4.new_code_cell(check.source, metadata={"tags": ["solved"]})]
+    notebook.cells = cells
+    return notebook
+
+
+def execute(notebook):
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"timeout": 900, "kernel_name": "python3", "store_widget_state": False, "record_timing": False}
+        return NotebookClient(notebook, resources={"metadata": {"path": folder}}, **options).execute()
+
+
+def printed(cell):
+    return "".join(output.get("text", "") for output in cell.outputs if output.get("name") == "stdout")
+
+
+def keep_static_outputs(notebook):
+    """Without a kernel a widget shows as an error, and the picture beside it does not."""
+    notebook.metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        kept = []
+        for output in cell.outputs:
+            data = output.get("data", {})
+            is_progress_bar = data.pop(WIDGET, None) and "image/svg+xml" not in data
+            if output.get("name") != "stderr" and not is_progress_bar:
+                kept.append(output)
+        cell.outputs = kept
+    return notebook
+
+
+if __name__ == "__main__":
+    for path in map(Path, sys.argv[1:] or NOTEBOOKS):
+        nbformat.write(keep_static_outputs(execute(nbformat.read(path, 4))), path)
+        print(path.name, flush=True)
