@@ -10,6 +10,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from fxlab.distributed.peers import Peers
+from fxlab.distributed.simulation import NOT_REAL, is_simulating
 from fxlab.errors import RunError, UsageError, WrongTypeError, unknown_name
 from fxlab.measure.bench import Bench, observe
 from fxlab.observe.names import selects
@@ -120,12 +122,14 @@ class Lab:
 
     def __init__(self, workload: Workload, compiler: OwnPipeline | OtherBackend, settings: Settings) -> None:
         self._workload, self._compiler = workload, compiler
-        self._weightless = workload.is_weightless()
+        self._weightless, self._simulated = workload.is_weightless(), is_simulating()
         self._lock = threading.RLock()  # the workbench measures in a thread of its own
         self._listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._progress: Callable[[str], None] = lambda _: None
         self._measured: list[tuple[object, Measurement]] = []
+        self._peers = Peers()
         self._configure(settings)
+        self._peers = Peers.of(m.state for history in compiler.histories(settings) for m in history.moments)
 
     @property
     def patterns(self) -> Switches:
@@ -156,7 +160,7 @@ class Lab:
         self._configure(self._settings.adding(resolve([pattern]), first=True))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._require_values()
+        self._require_values("a run")
         with self._lock, self._workload.grad_mode():
             runner = self._compiler.runner(self._settings)
             with runner.context():
@@ -177,25 +181,25 @@ class Lab:
         """
         from fxlab.measure.benchmark import benchmark
 
-        return self._measure(lambda bench: benchmark(bench, against, seconds, sweep))
+        return self._measure("benchmark", lambda bench: benchmark(bench, against, seconds, sweep))
 
     def ablate(self, *, seconds: float = 1.0) -> Result:
         """For each pattern that rewrote something, time all on against that one off, for `seconds` each."""
         from fxlab.measure.benchmark import ablate
 
-        return self._measure(lambda bench: ablate(bench, seconds))
+        return self._measure("ablate", lambda bench: ablate(bench, seconds))
 
     def verify(self) -> Verification:
         """Compare with eager. If the results differ, name the first pattern or pass at fault."""
         from fxlab.measure.verify import verify
 
-        return self._measure(verify)
+        return self._measure("verify", verify)
 
     def profile(self) -> Profile:
         """Time per node, and for each rewrite the saving predicted beside the one measured."""
         from fxlab.measure.profile import profile
 
-        return self._measure(profile)
+        return self._measure("profile", profile)
 
     @property
     def timings(self) -> pd.DataFrame:
@@ -212,7 +216,7 @@ class Lab:
 
     def generated_code(self) -> dict[str, str]:
         """The C++ or Triton that runs the model, by title. This runs the model once."""
-        self._require_values()
+        self._require_values("generated_code")
         with self._lock, self._workload.sandbox() as sandbox:
             code: dict[str, str] = {}
             if isinstance(self._compiler, OtherBackend):
@@ -238,7 +242,12 @@ class Lab:
         if isinstance(self._compiler, OtherBackend):
             raise UsageError(f"{what} belongs to fxlab's pipeline, and this lab explores {self._compiler.name}.")
 
-    def _require_values(self) -> None:
+    def _require_values(self, call: str) -> None:
+        if self._simulated:
+            raise RunError(NOT_REAL)
+        if self._peers:  # at every call, since any one rank may have toggled since the last
+            graphs = [history.state for history in self._compiler.histories(self._settings)]
+            self._peers.require_same_program(call, self._trace.switches, graphs)
         if self._weightless:
             raise RunError(
                 "This model has no weights (it is on the meta device, or made of fake tensors), so it can be "
@@ -248,6 +257,9 @@ class Lab:
     def _configure(self, settings: Settings) -> None:
         """If a pass fails, the lab stays as it was."""
         with self._lock:
+            if isinstance(self._compiler, OtherBackend) and not (self._simulated and is_simulating()):
+                # A recompile runs the model, collectives and all.
+                self._peers.require_same_program("a toggle", self._compiler.switches(settings), ())
             trace = self._compiler.trace(settings)
             self._settings = settings
             self._refresh(trace)
@@ -267,10 +279,12 @@ class Lab:
         return own if isinstance(own, OwnPipeline) else OwnPipeline(self._workload, self._settings, False)
 
     def _bench(self) -> Bench:
-        return Bench(self._workload, self._compiler, self._settings, lambda: self._plain_capture, self._progress)
+        return Bench(
+            self._workload, self._compiler, self._settings, lambda: self._plain_capture, self._progress, self._peers
+        )
 
-    def _measure(self, measure: Callable[[Bench], Outcome]) -> Outcome:
-        self._require_values()
+    def _measure(self, call: str, measure: Callable[[Bench], Outcome]) -> Outcome:
+        self._require_values(call)
         with self._lock:
             result = measure(self._bench())
             new = [result.measurement, *filter(None, [getattr(result, "savings", None)])]

@@ -106,6 +106,8 @@ def _as_pass(item: Any, name: str | None = None) -> Pass:
                 setattr(gm, key, value)
             result = result.graph
         if isinstance(result, fx.Graph) and result is not gm.graph:
+            for old, new in zip(*(graph.find_nodes(op="placeholder") for graph in (gm.graph, result)), strict=True):
+                new.meta = old.meta | new.meta
             gm.graph = result
         gm.graph.lint()
 

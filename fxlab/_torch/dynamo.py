@@ -15,7 +15,7 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.registry import list_backends, lookup_backend
-from torch._dynamo.eval_frame import OptimizedModule, _debug_get_cache_entry_list, reset_code
+from torch._dynamo.eval_frame import OptimizedModule, _debug_get_cache_entry_list, innermost_fn, reset_code
 from torch._dynamo.exc import RestartAnalysis, TensorifyScalarRestartAnalysis
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
@@ -43,10 +43,10 @@ class Origin:
         """`L['self']._modules['layers'][0]` as `named_modules()` spells it."""
         root = re.search(_ROOT, expression)
         text = expression[root.end() :] if root else expression
-        text = re.sub(
-            r"\._(?:modules|parameters|buffers)\b|\[slice\([^)]*\)\]|\.slice\([^)]*\)|\._orig_mod\b", "", text
-        )
-        parts = [self.modules.get(root[0], "") if root else "", *re.findall(r"[^.\[\]'(), ]+", text)]
+        text = re.sub(r"\._(?:modules|parameters|buffers)\b|\[slice\([^)]*\)\]|\.slice\([^)]*\)", "", text)
+        # Dynamo writes a step as .name, [0], ['name'] or getattr(..., 'name'), and any text can be a module's name.
+        text = re.sub(r"""\[(\d+)\]|\[(['"])(.*?)\2\]|, '(.*?)'\)""", lambda m: f".{m[1] or m[3] or m[4]}", text)
+        parts = [self.modules.get(root[0], "") if root else "", *re.sub(r"\\([\\'])", r"\1", text).split(".")]
         return ".".join(part for part in parts if part and part != "_orig_mod")
 
 
@@ -102,7 +102,7 @@ def _paths_in_running_model() -> dict[int, str]:
 def unwrap_compiled(model: Any) -> Any:
     if isinstance(model, OptimizedModule):
         return model._orig_mod
-    return getattr(model, "_torchdynamo_orig_callable", model)
+    return innermost_fn(model)
 
 
 def input_position(placeholder: fx.Node) -> int | None:

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fxlab._torch import graphs
+from fxlab.distributed.peers import Peers
 from fxlab.patterns.nodes import aten, written_bases
 from fxlab.session.graph import CapturedGraph
 from fxlab.session.workload import Observed
@@ -28,14 +29,28 @@ class Finding(NamedTuple):
 
 
 class Judge:
-    def __init__(self, expected: Observed, exact: Callable[[], Observed]) -> None:
-        self._expected, self._run_exact = expected, exact
+    def __init__(self, expected: Observed, exact: Callable[[], Observed], peers: Peers | None = None) -> None:
+        self._expected, self._run_exact, self._peers = expected, exact, peers
 
     @cached_property
     def _exact(self) -> Observed:
         return self._run_exact()
 
     def compare(self, found: Observed) -> list[Finding]:
+        """On several ranks, each gets the worst finding of any, so that all go on in the same way."""
+        if not self._peers:
+            return self._compare_all(found)
+        # The float64 run holds collectives, so if one rank needs it, all make it.
+        if self._peers.anywhere(not all(finding.ok for finding in Judge(self._expected, dict).compare(found))):
+            _ = self._exact
+        by_value: dict[str, list[Finding]] = {}
+        for rank, findings in self._peers.share(self._compare_all(found)).items():
+            for finding in findings:
+                problem = finding.problem and f"{finding.problem}, on rank {rank}"
+                by_value.setdefault(finding.value, []).append(finding._replace(problem=problem))
+        return [max(alike, key=lambda f: (not f.ok, largest_error([f]))) for alike in by_value.values()]
+
+    def _compare_all(self, found: Observed) -> list[Finding]:
         extra = [
             Finding(place, False, math.nan, "eager has no such value") for place in found.keys() - self._expected.keys()
         ]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fxlab.distributed.peers import Peers
 from fxlab.measure.accuracy import Judge, run_in_float64
 from fxlab.measure.timing import device_name
 from fxlab.session.compilers import OtherBackend, OwnPipeline, Runner
@@ -24,6 +25,7 @@ class Bench:
     settings: Settings
     captured: Callable[[], OwnPipeline]  # the plain ATen graphs, which another backend has to capture first
     progress: Callable[[str], None]
+    peers: Peers
 
     @property
     def target(self) -> str:
@@ -34,11 +36,13 @@ class Bench:
         return tuple(switch.name for switch in self.compiler.switches(self.settings) if not switch.on)
 
     def judge(self, sandbox: Sandbox) -> Judge:
-        return Judge(sandbox.expected, lambda: observe(sandbox, self.captured().intercepted(run_in_float64)))
+        return Judge(
+            sandbox.expected, lambda: observe(sandbox, self.captured().intercepted(run_in_float64)), self.peers
+        )
 
     def slowest(self, times: list[float]) -> list[float]:
         """Each time as the slowest rank had it."""
-        return times
+        return self.peers.slowest(times)
 
     def measurement(
         self, kind: str, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], notes: Iterable[str] = ()

@@ -69,7 +69,7 @@ def ablate(bench: Bench, seconds: float) -> Result:
     if not counts:
         return Result(bench.measurement("ablate", _ABLATION_COLUMNS, [], ["No pattern rewrote anything."]))
     measured, times = _measure(bench, bench.workload, runners, seconds * len(counts), with_eager=False)
-    rows, on = [], measured[all_on]
+    rows, on = list[Row](), measured[all_on]
     for name, count in counts.items():
         ratio, off = timing.speedup(times[name], times[all_on]), measured[name]
         effect = "faster" if ratio.low > 1 else "slower" if ratio.high < 1 else "no measurable effect"
@@ -90,6 +90,7 @@ def _measure(
 ) -> tuple[dict[str, Row], dict[str, list[float]]]:
     if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
         raise UsageError(f"seconds is the time budget, and must be a positive number, not {seconds!r}.")
+    bench.peers.require_same({"what is timed": list(runners), "seconds": seconds})
     device = workload.device()
     rows: dict[str, Row] = {"eager": {"max_abs_error": 0.0, "correct": True, "note": ""}} if with_eager else {}
     with workload.sandbox() as sandbox, contextlib.ExitStack() as contexts:

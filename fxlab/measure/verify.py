@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fxlab.errors import FxlabError, brief
+from fxlab.errors import FxlabError, RunError, brief
 from fxlab.measure.accuracy import Finding
 from fxlab.measure.bench import Bench, observe
 from fxlab.measure.results import Verification
@@ -36,6 +36,8 @@ def verify(bench: Bench) -> Verification:
             except FxlabError:
                 raise
             except Exception as error:
+                if bench.peers:  # they may be waiting in a collective, so there is no going on together
+                    raise RunError(f"On this rank the compiled model raises {brief(error)}") from error
                 return [Finding("output", False, float("nan"), f"raises {brief(error)}")]
             return judge.compare(found)
 
@@ -46,7 +48,9 @@ def verify(bench: Bench) -> Verification:
         findings = findings_of(bench.compiler.runner(bench.settings, bench.progress))
         ok = all(finding.ok for finding in findings)
         blame = _Blame("The results equal eager's, to within rounding.")
-        if not ok and isinstance(bench.compiler, OwnPipeline):
+        if not ok and not bench.peers.are_alike(_changes(bench)):
+            blame = _Blame("The results are wrong. The ranks' graphs differ, so they cannot seek the cause together.")
+        elif not ok and isinstance(bench.compiler, OwnPipeline):
             blame = _first_wrong_step(bench, bench.compiler, is_right)
         elif not ok:
             blame = _switch_that_mends(bench, is_right)
@@ -58,6 +62,12 @@ def verify(bench: Bench) -> Verification:
         nodes = blame.site.matched if blame.site else ()
         measurement = replace(measurement, place=(blame.step.graph, blame.step.name, *nodes))
     return Verification(measurement, ok, blame.culprit, blame.site)
+
+
+def _changes(bench: Bench) -> list[Any]:
+    """All that steers the search for a culprit, other than the results."""
+    steps = bench.compiler.trace(bench.settings).steps
+    return [(step.name, step.changed, [rewrite.pattern for rewrite in step.rewrites]) for step in steps]
 
 
 def _first_wrong_step(bench: Bench, compiler: OwnPipeline, is_right: Check) -> _Blame:

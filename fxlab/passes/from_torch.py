@@ -3,6 +3,7 @@
 from torch import fx
 
 from fxlab._torch import inductor
+from fxlab.observe.hooks import unobserved
 from fxlab.passes.base import Context
 
 
@@ -12,7 +13,8 @@ def decompose_auto_functionalized(gm: fx.GraphModule, context: Context) -> None:
     It comes late because every other pass relies on no node writing to another's result.
     """
     if any("auto_functionalized" in getattr(node.target, "__name__", "") for node in gm.graph.nodes):
-        inductor.decompose_auto_functionalized(gm.graph)
+        with unobserved():  # torch does this with patterns of its own, which are no switches of the lab
+            inductor.decompose_auto_functionalized(gm.graph)
 
 
 def dead_code(gm: fx.GraphModule, context: Context) -> None:

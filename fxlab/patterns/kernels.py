@@ -94,17 +94,16 @@ def fused_op(
     """Define `torch.ops.fxlab.<name>` from its reference. `native` is torch's own single kernel, if it has one."""
 
     def define(reference: Callable[..., Any]) -> Any:
-        kernel = None if native else Kernel(reference)
-        run = native or kernel
+        run = native or Kernel(reference)
         schema = torch.library.infer_schema(reference, mutates_args=mutates)
         custom = torch.library.custom_op(
             f"fxlab::{name}", lambda *args: run(*args), mutates_args=mutates, schema=schema
-        )  # type: ignore[misc]
+        )
         custom.register_fake(reference)
         if not mutates:
             custom.register_autograd(_gradient_of(reference), setup_context=_save_inputs)
         overload = getattr(torch.ops.fxlab, name).default
-        overload.fxlab_reference, overload.fxlab_kernel = reference, kernel
+        overload.fxlab_reference, overload.fxlab_kernel = reference, None if native else run
         return overload
 
     return define

@@ -2,9 +2,8 @@
 
 import operator
 
-import torch
 import torch.nn.functional as F
-from torch import fx
+from torch import Tensor, fx
 
 from fxlab._torch.matcher import Match
 from fxlab.patterns.add_rms_norm import read_residual_add, replace_with_pair
@@ -24,8 +23,6 @@ from fxlab.patterns.fusion import (
 )
 from fxlab.patterns.kernels import fused_op
 from fxlab.patterns.nodes import ADD, aten
-
-Tensor = torch.Tensor
 
 
 def _normalized(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

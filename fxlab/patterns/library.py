@@ -8,6 +8,11 @@ from fxlab.errors import UsageError, WrongTypeError, unknown_name
 from fxlab.observe.names import identify
 from fxlab.patterns.add_rms_norm import add_rms_norm
 from fxlab.patterns.attention import attention
+from fxlab.patterns.collectives.all_gather_matmul import all_gather_matmul
+from fxlab.patterns.collectives.all_reduce_add_rms_norm import all_reduce_add_rms_norm
+from fxlab.patterns.collectives.drop_finalize import drop_finalize
+from fxlab.patterns.collectives.matmul_reduce_scatter import matmul_reduce_scatter
+from fxlab.patterns.collectives.sharded_residual import sharded_residual
 from fxlab.patterns.conv_bn import conv_bn
 from fxlab.patterns.fusion import Rule
 from fxlab.patterns.gelu import gelu
@@ -23,6 +28,7 @@ from fxlab.patterns.user import Pattern
 # Where two patterns end in the same node, the earlier one here is tried first.
 LIBRARY: tuple[Rule, ...] = (
     attention,
+    all_reduce_add_rms_norm,
     rms_norm,
     add_rms_norm,
     add_layer_norm,
@@ -34,6 +40,10 @@ LIBRARY: tuple[Rule, ...] = (
     merge_linears,
     conv_bn,
     permute_matmul,
+    all_gather_matmul,
+    matmul_reduce_scatter,
+    sharded_residual,
+    drop_finalize,
 )
 
 

@@ -18,7 +18,8 @@ from fxlab.patterns.nodes import aten, calls
 FREEZE_ADVICE = "Pass freeze=True, or switch the freeze pass on."
 
 
-def _operands(node: fx.Node) -> tuple[Any, fx.Node, fx.Node]:
+def _operands(node: fx.Node) -> tuple[Any, ...]:
+    """The bias, the input and the weight."""
     return (None, *node.args) if calls(node, aten.mm.default) else node.args
 
 

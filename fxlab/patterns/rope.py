@@ -48,7 +48,7 @@ def ROPE(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: boo
 class _Half(NamedTuple):
     source: fx.Node
     interleaved: bool
-    index: int
+    member: int
 
 
 def _half(node: Any) -> _Half | None:
@@ -114,7 +114,7 @@ def rope(match: Match) -> Plan:
         raise Decline(
             f"{found['x1'].name} and {found['x2'].name} are not the paired channels of one tensor", found["x1"]
         )
-    if (first.index, second.index) != (0, 1):
+    if (first.member, second.member) != (0, 1):
         raise Decline("it rotates the other way", found["x1"], cause="operand_order", advice="Negate sin in its place.")
     join = found["rotated"][-1] if "rotated" in found else result
     if not nodes.is_last_dim(join.args[1], join) or calls(join, aten.stack.default) != first.interleaved:

@@ -150,7 +150,7 @@ class _Tracer:
 def decomposition_table(decompositions: Any) -> dict[Any, Callable[..., Any]]:
     """From a mapping of ops to functions, or from a list of ops to split as torch does."""
     given = decompositions if isinstance(decompositions, Mapping) else dict.fromkeys(decompositions or ())
-    table = {}
+    table: dict[Any, Callable[..., Any]] = {}
     for op, function in given.items():
         if not isinstance(op, graphs.OpOverload | graphs.OpOverloadPacket):
             raise WrongTypeError(f"decompositions has {op!r}. Name operators, such as torch.ops.aten.silu.")

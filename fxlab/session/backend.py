@@ -9,6 +9,8 @@ from typing import Any
 from torch import fx
 
 from fxlab._torch import dynamo
+from fxlab.distributed.groups import note_group_sizes
+from fxlab.distributed.peers import Peers
 from fxlab.errors import UsageError, unknown_name
 from fxlab.observe.describe import Describer
 from fxlab.observe.evidence import Moment
@@ -34,11 +36,18 @@ class Backend:
         self.progress: Callable[[str], None] = lambda message: None
         self._replay_at_capture = replay_at_capture
         self._captures = 0
+        self.checks_ranks = True
+        self._checked: set[object] = set()  # graphs, and the process groups in them
 
     @property
     def trace(self) -> Trace:
         """The passes on every graph that this backend has compiled so far."""
-        return trace_of([graph.replay(self.settings).history for graph in self.graphs], "", self.settings.switches)
+        settings, histories = self.settings, []
+        for replay in (graph.replay(settings) for graph in self.graphs):
+            histories.append(replay.history.fork())
+            if program := replay.programs.get((settings.target, settings.cuda_graphs)):
+                histories[-1].steps += program.steps
+        return trace_of(histories, "", settings.switches)
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
         dynamo.specialize_float_attributes(gm)
@@ -48,6 +57,7 @@ class Backend:
 
         def compiler(part: str) -> Callable[..., Any]:
             def compile_graph(aten: fx.GraphModule, _: Any) -> Any:
+                note_group_sizes(aten.graph)
                 graph = CapturedGraph(f"{label} {part}".strip(), aten, describer, bool(part), at_torch_level)
                 if not part:
                     graph.weights = {position: real_inputs[outer] for position, outer in graph.weight_positions.items()}
@@ -72,7 +82,17 @@ class Backend:
     def _run(self, graph: CapturedGraph, args: Sequence[Any]) -> Any:
         if self.intercept:
             return self.intercept(graph, args)
+        if graph not in self._checked:
+            self._check_ranks(graph)
         return graph.program(self.settings, args, self.progress).run(*args)
+
+    def _check_ranks(self, graph: CapturedGraph) -> None:
+        """Once per group, not per graph: a rank may capture again when the others do not."""
+        peers = Peers.of([graph.state])
+        peers.require_real()
+        if self.checks_ranks and (new := Peers(tuple(name for name in peers.groups if name not in self._checked))):
+            new.require_same_program("backend", self.settings.switches, [graph.replay(self.settings).history.state])
+        self._checked |= {graph, *peers.groups}
 
 
 def backend(
@@ -104,4 +124,6 @@ def named_backend(
         for name in others.keys() - known.keys():
             raise unknown_name("option", name, [*own, *known])
         chosen["target"] = Lowering(others.pop("engine", chosen.get("target", "tensorrt")), **others)
-    return backend(**chosen)(gm, example_inputs)
+    made = backend(**chosen)
+    made.checks_ranks = False  # it serves one capture, and the other ranks may not be capturing
+    return made(gm, example_inputs)

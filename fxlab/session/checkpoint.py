@@ -9,11 +9,13 @@ import torch
 from torch import nn
 
 from fxlab._torch import graphs
+from fxlab._torch.distributed import local_part
 from fxlab.session.objects import children, tensors_in, walk
 
 
 class _SavedTensor:
     def __init__(self, tensor: torch.Tensor) -> None:
+        tensor = local_part(tensor)  # comparing DTensors would be a collective
         self._tensor, self._view = tensor, tensor.detach()
         self._values = self._view.clone()
         self._version = graphs.version_of(tensor)
@@ -88,7 +90,9 @@ class Checkpoint(graphs.TorchDispatchMode):
                 self._containers.append(_SavedContainer(vars(value)))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind is not torch.Tensor for kind in types):
+        if graphs.FakeTensor in types:  # DTensor works out its results' shapes on these
+            return op(*args, **(kwargs or {}))
+        if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
             return NotImplemented  # a subclass such as DTensor comes back with plain tensors
         for tensor in graphs.written_arguments(op, args, kwargs or {}):
             storage = graphs.storage_key(tensor)
@@ -104,13 +108,17 @@ class Checkpoint(graphs.TorchDispatchMode):
         """Quickly undo a run that changed what the first one changed."""
         if self._touched is None:
             self._touched = [container for container in self._containers if container.changed()]
-        for saved in (*self._touched, *reversed(self._written.values())):
-            saved.restore()
+        self._put_back(self._touched, ())
 
     def restore(self) -> None:
         """Undo everything."""
-        for saved in (*(c for c in self._containers if c.changed()), *reversed(self._written.values()), *self._copied):
-            saved.restore()
+        self._put_back([container for container in self._containers if container.changed()], self._copied)
+
+    def _put_back(self, containers: Iterable[_SavedContainer], copied: Iterable[_SavedTensor]) -> None:
+        for container in containers:
+            container.restore()
+        for tensor in (*reversed(self._written.values()), *copied):
+            tensor.restore()
 
 
 def _tensors(values: Any) -> list[torch.Tensor]:

@@ -52,7 +52,7 @@ class Replay:
 
     history: History
     assumptions: shapes.Assumptions = frozenset()
-    programs: dict[Hashable, Program] = field(default_factory=dict)
+    programs: dict[object, Program] = field(default_factory=dict)
 
 
 class Replayer:

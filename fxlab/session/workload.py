@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxlab._torch import dynamo, graphs
+from fxlab._torch import distributed, dynamo, graphs
 from fxlab.errors import RunError, WrongTypeError, brief
 from fxlab.session.checkpoint import Checkpoint
 from fxlab.session.objects import modules_of, tensors_in, walk
@@ -117,6 +117,9 @@ class Sandbox:
     def run(self, function: Callable[..., Any]) -> tuple[Any, list[torch.Tensor | None]]:
         """The outputs and, with `grad`, the gradients. Call `undo` before the next run."""
         outputs = function(*self.workload.args, **self.workload.kwargs)
+        if distributed.is_active():  # an eager collective returns at once, and is waited for only when it is read
+            for tensor in tensors_in(outputs).values():
+                distributed.local_part(tensor)
         roots = [t for t in tensors_in(outputs).values() if t.requires_grad] if self._leaves else []
         if not roots:
             return outputs, []

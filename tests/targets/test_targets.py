@@ -1,0 +1,98 @@
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from support.graphs import explored, fired
+
+import fxlab
+from fxlab import examples
+from fxlab._torch import inductor
+
+X = torch.randn(4, 8)
+
+
+def gated(x):
+    return (F.silu(x.sin()) * x.cos()).exp()
+
+
+def test_looking_and_toggling_generate_no_code(monkeypatch):
+    monkeypatch.setattr(inductor, "compile_graph", lambda *_: pytest.fail("code was generated"))
+    lab = fxlab.explore(gated, torch.randn(3, 11), target="inductor")
+    lab.patterns["silu_mul"] = False
+    lab.target = "aten"
+    lab.patterns["silu_mul"] = True
+    assert "image/svg+xml" in lab._repr_mimebundle_()
+
+
+@pytest.mark.slow
+def test_inductor_fuses_a_fused_op_with_its_neighbours():
+    lab = explored(gated, X, target="inductor")
+    (code,) = lab.generated_code().values()
+    assert fired(lab) == {"silu_mul": 1}
+    assert code.count("async_compile.cpp_pybinding(") == 1 and "torch.ops.fxlab" not in code
+    lab.target = "aten"
+    assert list(lab.generated_code()) == ["silu_mul [4, 8]"]
+
+
+@pytest.mark.slow
+def test_inductor_with_dynamic_shapes_frozen_weights_and_a_mutated_input():
+    model, (tokens,) = examples.llama(layers=1, length=10, width=32, device="cpu")
+
+    def run(tokens, total):
+        total.add_(1)
+        return model(tokens)
+
+    lab = fxlab.explore(run, (tokens, torch.zeros(2)), target="inductor", dynamic=True, freeze=True)
+    for length in (10, 17):
+        tokens, total = torch.randint(256, (1, length)), torch.zeros(2)
+        torch.testing.assert_close(lab(tokens, total), model(tokens), atol=1e-5, rtol=1e-4)
+        assert total.tolist() == [1, 1]
+
+
+@pytest.mark.slow
+def test_stock_inductor_as_the_backend_has_switches_timings_and_code():
+    def attention(q):
+        return (q @ q.cos().mT / 4.0).softmax(-1) @ q.sin()
+
+    lab = explored(attention, torch.randn(2, 2, 8, 16), backend="inductor", tolerance=1e-5)
+    name = next(name for name in fired(lab) if name.startswith("_sfdp"))
+    assert name in lab.ablate(seconds=0.01).table.index and lab.verify().ok and len(lab.profile().table)
+    assert "scaled_dot_product" in "".join(lab.generated_code().values())
+    lab.patterns["_sfdp_*"] = False
+    assert name not in fired(lab) and "scaled_dot_product" not in "".join(lab.generated_code().values())
+
+
+@pytest.mark.slow
+def test_pretrained_distilgpt2_gives_eagers_logits():
+    name = "distilbert/distilgpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager").eval()
+    inputs = transformers.AutoTokenizer.from_pretrained(name)("The compiler fused the attention", return_tensors="pt")
+    lab = fxlab.explore(model, (), inputs)
+    assert fired(lab)["attention"] == fired(lab)["gelu"] == 6
+    torch.testing.assert_close(lab(**inputs).logits, model(**inputs).logits, atol=2e-4, rtol=1e-4)
+    assert lab.verify().ok
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_cuda_graphs_without_a_gpu_is_an_error():
+    with pytest.raises(fxlab.FxlabError, match="needs a CUDA GPU"):
+        fxlab.explore(gated, X, cuda_graphs=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["aten", "inductor"])
+@pytest.mark.parametrize("patterns", [None, []])
+def test_cuda_graphs_replay_per_shape_and_outputs_stay_valid(target, patterns):
+    model, args = examples.llama(length=16, device="cuda")
+    lab = fxlab.explore(model, args, target=target, patterns=patterns, cuda_graphs=True)
+    batches = [torch.randint(256, (1, length), device="cuda") for length in (16, 16, 24, 16)]
+    for tokens, result in zip(batches, [lab(tokens) for tokens in batches], strict=True):
+        torch.testing.assert_close(result, model(tokens), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_write_mutated_inputs_back():
+    x = torch.zeros(4, device="cuda")
+    lab = fxlab.explore(lambda x: x.add_(1).sin(), x, cuda_graphs=True)
+    lab(x), lab(x)
+    assert x.tolist() == [2] * 4
