@@ -45,7 +45,7 @@ def compare(trace: Trace | str | os.PathLike[str], other: Trace | str | os.PathL
     graphs = first.final_graphs(), second.final_graphs()
     lines = []
     for label in {**graphs[0], **graphs[1]}:
-        if diff := code_diff(*(side.get(label, Snapshot(())) for side in graphs)):
+        if diff := code_diff(graphs[0].get(label, Snapshot(())), graphs[1].get(label, Snapshot(()))):
             lines += [f"--- first, {label}", f"+++ second, {label}", *diff]
     ops = [sum((graph.op_counts() for graph in side.values()), Counter[str]()) for side in graphs]
     return Comparison(

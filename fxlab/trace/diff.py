@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import difflib
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from fxlab.trace.cost import predicted
 from fxlab.trace.records import Node, Rewrite, Snapshot, Step
@@ -33,7 +33,7 @@ class Change:
         site = self.sites[0]
         touched = [node for node in site.before + site.after if node.name in site.matched] or site.added
         paths = [node.module.split(".") for node in touched if node.op.startswith("call")]
-        return ".".join(os.path.commonprefix(paths))  # type: ignore[arg-type]
+        return ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)))
 
 
 def changes(step: Step) -> list[Change]:
@@ -45,7 +45,7 @@ def changes(step: Step) -> list[Change]:
 def rewrite_changes(step: Step) -> list[Change]:
     position = {node.name: index for index, node in enumerate(step.before.nodes)} if step.rewrites else {}
     # The matcher goes from the last node to the first, and people read the other way.
-    return _grouped(sorted(reversed(step.rewrites), key=lambda r: max(position.get(n, -1) for n in (*r.matched, ""))))
+    return _grouped(sorted(step.rewrites[::-1], key=lambda r: max(position.get(n, -1) for n in (*r.matched, ""))))
 
 
 def _grouped(sites: Iterable[Rewrite]) -> list[Change]:
@@ -124,7 +124,7 @@ def _clusters(core: set[str], before: Snapshot, after: Snapshot) -> Iterator[set
     for start in nodes:
         if start.name not in left:
             continue
-        cluster, queue = set(), [start.name]
+        cluster, queue = set[str](), [start.name]
         for name in queue:
             if name not in left or len(cluster) == _MOST_NODES_PER_SITE:
                 continue

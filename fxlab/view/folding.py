@@ -123,7 +123,11 @@ class Folding:
                 yield from self.scopes(item.scopes[0])
 
     def picture(
-        self, scope: str = "", page: int = 0, roles: Mapping[str, str] | None = None, heat: Mapping[str, float] | None = None
+        self,
+        scope: str = "",
+        page: int = 0,
+        roles: Mapping[str, str] | None = None,
+        heat: Mapping[str, float] | None = None,
     ) -> Picture:
         roles, heat, graph = roles or {}, heat or {}, self.snapshot
         items = self._contents(scope)[page * PAGE_NODES : (page + 1) * PAGE_NODES]
@@ -134,7 +138,9 @@ class Folding:
         # What comes from outside is a small local stub: long arrows are what makes a layout slow and hard to read.
         read = {name: None for node in loose for name in node.inputs if not folded or self._is_data(name)}
         read |= {name: None for item in folded for node in item.nodes for name in node.inputs if self._is_data(name)}
-        stubs = [graph.by_name[name] for name in read if name not in inside and name in graph.by_name][: PAGE_NODES // 2]
+        stubs = [graph.by_name[name] for name in read if name not in inside and name in graph.by_name][
+            : PAGE_NODES // 2
+        ]
         ends = [node for node in graph.nodes[-1:] if node.op == "output" and not scope and inside & set(node.inputs)]
         # A view that a folded box reads must end its chain.
         readers = [Node(box_of[n.name], "", "", inputs=n.inputs, kind="compute") for item in folded for n in item.nodes]

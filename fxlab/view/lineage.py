@@ -24,7 +24,10 @@ class Lineage:
     def of(self, graph: str, node: Node) -> list[dict[str, Any]]:
         """Each event has its text, the view that shows it, and the nodes to select there."""
         events = []
-        for table, wording, side in ((self._made, "made by {} from {}", 1), (self._replaced, "replaced by {} with {}", 0)):
+        for table, wording, side in (
+            (self._made, "made by {} from {}", 1),
+            (self._replaced, "replaced by {} with {}", 0),
+        ):
             if found := table.get((graph, node.name)):
                 index, number, pattern, others = found
                 text = wording.format(pattern, _names(others))

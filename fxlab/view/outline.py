@@ -1,6 +1,5 @@
 """The viewer's header and its lists of passes and patterns, as JSON values."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,11 +62,13 @@ def _summary(step: Step) -> str:
 
 
 def _patterns(trace: Trace, steps: Sequence[Step]) -> list[dict[str, Any]]:
-    rewrote, matched, views = trace.rewrite_counts(), Counter[str](), dict[str, str]()
+    rewrote, views = trace.rewrite_counts(), dict[str, str]()
     for index, step in enumerate(steps):
-        matched.update(dict(step.matched))
         for number, change in enumerate(rewrite_changes(step)):
             views.setdefault(change.title, f"change/{index}/{number}")
+    # Unless they rewrote, Inductor's hundreds are folded away, and so are those for collectives where there are none.
+    distributed = any(node.kind == "collective" for graph in trace.final_graphs().values() for node in graph.nodes)
+    folded = ("torch/",) if distributed else ("torch/", "fxlab/patterns/collectives/")
     return [
         {
             "name": switch.name,
@@ -75,8 +76,7 @@ def _patterns(trace: Trace, steps: Sequence[Step]) -> list[dict[str, Any]]:
             "doc": "\n\n".join(filter(None, (switch.doc, switch.source))),
             "count": rewrote[switch.name],
             "view": views.get(switch.name),
-            # Inductor has hundreds; those that never came into play are folded away.
-            "notable": bool(rewrote[switch.name] or not switch.on or not switch.source.startswith("torch/")),
+            "notable": bool(rewrote[switch.name] or not switch.on or not switch.source.startswith(folded)),
         }
         for switch in trace.switches
         if switch.kind == "pattern"

@@ -77,7 +77,7 @@ def draw_nodes(
         return shown[name].kind == "view" and name not in context and roles.get(name) != "differs"
 
     def next_in_chain(name: str) -> str | None:
-        users = readers.get(name, ())
+        users = readers.get(name, [])
         linked = len(users) == 1 and joins(name) and joins(users[0]) and shown[users[0]].inputs[0] == name
         return users[0] if linked and roles.get(name) == roles.get(users[0]) else None
 

@@ -35,7 +35,7 @@ def figure(measurement: Measurement) -> Figure:
     axes.set_title(title, loc="left", fontsize=9, color=_RED if wrong else _INK, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=9)
-    axes.xaxis.label.set_size(9)
+    axes.xaxis.label.set_fontsize(9)
     return chart
 
 
@@ -74,7 +74,7 @@ def _interval(row: dict[str, Any]) -> str:
 def _times(axes: Any, rows: list[dict[str, Any]]) -> None:
     colors = [_RED if not row["correct"] else _BLUE if row["variant"] == "fxlab" else _GREY for row in rows]
     labels = [
-        f"{row['median_ms']:.3g} ms" + ("" if row["variant"] == "eager" else f"   {_interval(row)}") for row in rows
+        f"{row['median_ms']:.3g} ms" + ("" if row["variant"] == "eager" else f" · {_interval(row)}") for row in rows
     ]
     _bars(axes, [row["variant"] for row in rows], [row["median_ms"] for row in rows], colors, labels)
     axes.set_xlabel("median time per call in ms, with the speed-up over eager and its 95% interval")
@@ -82,7 +82,7 @@ def _times(axes: Any, rows: list[dict[str, Any]]) -> None:
 
 def _worth(axes: Any, rows: list[dict[str, Any]]) -> None:
     colors = [{"faster": _BLUE, "slower": _RED}.get(row["effect"], _GREY) for row in rows]
-    labels = [f"{row['speedup']:.2f}×  {row['effect']}" for row in rows]
+    labels = [f"{row['speedup']:.2f}× · {row['effect']}" for row in rows]
     values, highs = [row["speedup"] for row in rows], [row["speedup_high"] for row in rows]
     _bars(axes, [row["pattern"] for row in rows], values, colors, labels, [max(high, 1) for high in highs])
     axes.hlines(range(len(rows)), [row["speedup_low"] for row in rows], highs, color=_INK, linewidth=1.5)

@@ -23,6 +23,7 @@ from fxlab.view.still import most_telling
 from fxlab.view.svg import draw
 
 Json = dict[str, Any]
+Pane = tuple[str, Picture, Mapping[str, Node]]  # its title, its picture, and the nodes by name
 _MOST_CODE_LINES = 4000
 _MOST_CHANGES = 60
 
@@ -33,7 +34,7 @@ class _Scene:
 
     data: Json
     graph: str = ""
-    panes: list[tuple[str, Picture, Mapping[str, Node]]] = field(default_factory=list)
+    panes: list[Pane] = field(default_factory=list)
 
 
 class Scenes:
@@ -116,7 +117,9 @@ class Scenes:
         if not found:
             count = len(moved(step.before, step.after))
             reordered = f"{step.name} only moved {count} nodes: see the whole graph, or the Code tab."
-            other = f"{step.name} changed only the nodes' metadata." if step.changed else f"{step.name} changed nothing."
+            other = (
+                f"{step.name} changed only the nodes' metadata." if step.changed else f"{step.name} changed nothing."
+            )
             return _Scene({"message": reordered if count else other})
         chosen = min(int(number), len(found) - 1)
         site = next((site for site in found[chosen].sites if node in site.matched), found[chosen].sites[0])
@@ -142,7 +145,7 @@ class Scenes:
             here = unfused(site, step)
             caption = " · ".join(filter(None, (change.module, f"{pattern} is off")))
             fused = (f"with {pattern}", change_pictures(site)[1], _by_name(site.after))
-            panes = [fused, ("now, without it", here, step.after.by_name)]
+            panes: list[Pane] = [fused, ("now, without it", here, step.after.by_name)]
             return self._finish([_Scene({"view": f"toggled/{index}", "caption": caption}, old.graph, panes)])[0]
         return None
 
@@ -175,11 +178,17 @@ class Scenes:
         return _Scene({"lines": lines[:_MOST_CODE_LINES] + rest * (len(lines) > _MOST_CODE_LINES)})
 
     def _index(self, index: int) -> _Scene:
-        """What search needs. A page has pictures of the first of identical layers only."""
-        step, rows = self.steps[index], {}
+        """What search needs: each node's name, op and module, the view's page and scope, and the node to select."""
+        step, rows = self.steps[index], dict[str, list[str]]()
         for snapshot in (step.after, step.before) if step.changed else (step.after,):
+            alike: dict[tuple[str, str], list[str]] = {}
             for node, scope, page, first in self._folding(snapshot).places():
-                rows.setdefault(node.name, [node.name, node.target, node.module, f"{page}/{scope if self._live else first}"])
+                own = alike.setdefault((scope, node.target), [])
+                own.append(node.name)
+                # A page has pictures only of the first of identical layers.
+                shown = scope if self._live else first
+                twin = alike.get((shown, node.target), own)[: len(own)][-1]
+                rows.setdefault(node.name, [node.name, node.target, node.module, f"{page}/{shown}", twin])
         return _Scene({"rows": list(rows.values())})
 
     def _why(self, number: int, pattern: str) -> _Scene:
@@ -194,7 +203,9 @@ class Scenes:
         data |= {"verified": miss.verified, "proof": miss.proof}
         if not miss.site_nodes:
             return _Scene(data)
-        sides = zip(("the pattern", "the nearest site"), miss_pictures(miss), (miss.pattern_nodes, miss.site_nodes), strict=True)
+        sides = zip(
+            ("the pattern", "the nearest site"), miss_pictures(miss), (miss.pattern_nodes, miss.site_nodes), strict=True
+        )
         return _Scene(data, miss.graph, [(title, picture, _by_name(nodes)) for title, picture, nodes in sides])
 
     def _fault_view(self) -> str | None:
@@ -227,7 +238,7 @@ def _by_name(nodes: Iterable[Node]) -> dict[str, Node]:
     return {node.name: node for node in nodes}
 
 
-def _site_panes(site: Rewrite, left: str, right: str) -> list[tuple[str, Picture, Mapping[str, Node]]]:
+def _site_panes(site: Rewrite, left: str, right: str) -> list[Pane]:
     before, after = change_pictures(site)
     return [(left, before, _by_name(site.before)), (right, after, _by_name(site.after))]
 

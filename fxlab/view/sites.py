@@ -28,7 +28,9 @@ def unfused(site: Rewrite, step: Step) -> Picture:
     was, lines = {node.name for node in site.removed}, {(node.module, node.source) for node in site.removed}
     graph, old = step.after, step.before.by_name
     # Other patterns may have taken some of the nodes instead.
-    nodes = [n for n in graph.nodes if n.name in was or (n.name not in old and n.source and (n.module, n.source) in lines)]
+    nodes = [
+        n for n in graph.nodes if n.name in was or (n.name not in old and n.source and (n.module, n.source) in lines)
+    ]
     names = {node.name for node in nodes}
     around = {name for node in nodes for name in node.inputs}
     around |= {user.name for node in nodes for user in graph.users.get(node.name, ())[:2]}
@@ -41,7 +43,7 @@ def saving(site: Rewrite) -> str:
     if before == after:
         return ""
     moved = f", {format_bytes(before.nbytes)} → {format_bytes(after.nbytes)} moved" if before.nbytes else ""
-    return f"{before.kernels} → {after.kernels} kernels{moved}"
+    return f"{before.kernels} → {after.kernels} kernel{'s' * (after.kernels != 1)}{moved}"
 
 
 def miss_pictures(miss: Miss) -> tuple[Picture, Picture]:
@@ -52,6 +54,8 @@ def miss_pictures(miss: Miss) -> tuple[Picture, Picture]:
     found = dict.fromkeys((d.node for d in miss.differences), "differs")
     holes = {node.name for node in miss.pattern_nodes if node.kind == "input"}
     read = {name for hole, name in miss.links if hole in holes} - found.keys()
-    left = draw_nodes(miss.pattern_nodes, wanted, context=holes, badges={p: str(i) for i, (p, _) in enumerate(pairs, 1)})
+    left = draw_nodes(
+        miss.pattern_nodes, wanted, context=holes, badges={p: str(i) for i, (p, _) in enumerate(pairs, 1)}
+    )
     right = draw_nodes(miss.site_nodes, found, context=read, badges={g: str(i) for i, (_, g) in enumerate(pairs, 1)})
     return left, right

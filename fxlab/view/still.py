@@ -25,11 +25,13 @@ def graph_css() -> str:
 def _still(lines: Sequence[str], panes: dict[str, Picture]) -> str:
     drawings = draw(list(panes.values()))
     width = max(sum(drawing.width + _GAP for drawing in drawings), 700 if lines else 0)
-    wrapped = [part for line in lines for part in textwrap.wrap(line, int(width / _CHARACTER), subsequent_indent="    ")]
+    wrapped = [
+        part for line in lines for part in textwrap.wrap(line, int(width / _CHARACTER), subsequent_indent="    ")
+    ]
     parts = [_text(line, 10, _LINE * (row + 1), bold=row == 0) for row, line in enumerate(wrapped)]
     top, left = _LINE * (len(wrapped) + 2 * any(panes)), 0
     for title, drawing in zip(panes, drawings, strict=True):
-        parts.append(_text(title, left + 10, top - 4, bold=True))
+        parts += [_text(title, left + 10, top - 4, bold=True)] * bool(title)
         parts.append(f'<g transform="translate({left} {top})">{drawing.body}</g>')
         left += drawing.width + _GAP
     height = top + max((drawing.height for drawing in drawings), default=8)

@@ -41,14 +41,16 @@ def _arrow(points: Sequence[Point], head: Point) -> str:
 
 def _box(box: Box, centre: Point) -> str:
     width, height = box.size
-    frame = f'x="{-width / 2}" y="{-height / 2}" width="{width}" height="{height}" rx="{8 if "input" in box.roles else 4}"'
+    frame = (
+        f'x="{-width / 2}" y="{-height / 2}" width="{width}" height="{height}" rx="{8 if "input" in box.roles else 4}"'
+    )
     parts = [f'<rect class="fx-stack" {frame} transform="translate(3 3)"/>'] * ("repeated" in box.roles)
     parts.append(f"<rect {frame}/>")
     if box.heat:
         parts.append(f'<rect class="fx-heat" {frame} fill-opacity="{min(0.08 + box.heat, 0.65):.2f}"/>')
-    parts.append(f'<text y="{-2 if box.detail else 3.4}">{escape(box.title)}</text>')
+    parts.append(f'<text y="{-3 if box.detail else 3.4}">{escape(box.title)}</text>')
     if box.detail:
-        parts.append(f'<text class="fx-detail" y="10">{escape(box.detail)}</text>')
+        parts.append(f'<text class="fx-detail" y="10.5">{escape(box.detail)}</text>')
     if badge := box.badge or (f"{box.heat:.0%}" if box.heat >= 0.005 else ""):
         size = 8 + 5 * len(badge)
         parts.append(

@@ -16,7 +16,9 @@ def static(name: str) -> str:
 @functools.cache
 def script() -> str:
     """Defines `render({model, el})`."""
-    return "\n".join(re.sub(r"^import .*\n|^export ", "", static(f"{name}.js"), flags=re.MULTILINE) for name in _MODULES)
+    return "\n".join(
+        re.sub(r"^import .*\n|^export ", "", static(f"{name}.js"), flags=re.MULTILINE) for name in _MODULES
+    )
 
 
 @functools.cache

@@ -105,7 +105,11 @@ class Workbench(anywidget.AnyWidget):
         if kind == "generated" or not parts:
             return "generated" if self._worker else self._scenes.first_view()
         old = before.steps[int(parts[0])]
-        same = [i for i, s in enumerate(self._scenes.steps) if (s.graph, s.stage, s.name) == (old.graph, old.stage, old.name)]
+        same = [
+            i
+            for i, s in enumerate(self._scenes.steps)
+            if (s.graph, s.stage, s.name) == (old.graph, old.stage, old.name)
+        ]
         newly_partitioned = any(row["partitioned"] for row in self._scenes.outline["steps"]) != any(
             row["partitioned"] for row in before.outline["steps"]
         )

@@ -49,8 +49,9 @@ function searchBox(app) {
     hits.sort((a, b) => (b[0] === query) - (a[0] === query));
     app.local.hit = query === app.local.query ? (app.local.hit + 1) % Math.max(hits.length, 1) : 0;
     const hit = hits[app.local.hit];
-    Object.assign(app.local, { query, selected: hit ? [hit[0]] : [] });
-    const found = hit ? `“${query}”: ${app.local.hit + 1} of ${hits.length}, Enter for the next` : `No node has “${query}”`;
+    Object.assign(app.local, { query, selected: hit ? [hit[4]] : [] });
+    const twin = hit && hit[0] !== hit[4] ? ` (${hit[0]} is in ${hit[2]}, which is like this)` : "";
+    const found = hit ? `“${query}”: ${app.local.hit + 1} of ${hits.length}${twin}, Enter for the next` : `No node has “${query}”`;
     app.go(hit ? `whole/${step}/${hit[3]}` : previous.startsWith("toggled") ? `change/${step}/0` : previous, found);
   };
   const attributes = { type: "search", placeholder: "search", title: "An op, a node's name or a module", "aria-label": "Search", value: app.local.query };

@@ -49,7 +49,7 @@ export function picturePanes(app, scene) {
     const owner = pane ?? panes.findLast(({ data }) => names.some((name) => name in data.nodes));
     const name = names.findLast((node) => owner && node in owner.data.nodes);
     mark("fx-selected", names);
-    details.replaceChildren(...(name ? describe(app, name, owner.data.nodes[name]) : hint(app, scene, names)));
+    details.replaceChildren(...(name ? describe(app, name, owner.data.nodes[name]) : hint(app, scene)));
   }
 
   function reveal() {
@@ -141,8 +141,7 @@ function describe(app, name, node) {
   ];
 }
 
-function hint(app, scene, names) {
-  if (names.length && app.local.searched) return [h(".prose", {}, `${names[0]} is in a layer identical to this one.`)];
+function hint(app, scene) {
   const doc = scene.doc || (parseView(scene.view).tab === "Graph" && app.outline.steps[app.local.step]?.doc);
   const text = doc || "Click a node for its details. Drag to pan, and hold Ctrl and scroll to zoom.";
   const spans = text.replace(/\s+/g, " ").split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));

@@ -66,6 +66,6 @@ function patternRows(app) {
       h("span.figure", {}, figure),
     );
   });
-  if (quiet.length) elements.splice(patterns.length - quiet.length, 0, fold(app, "patterns", `${quiet.length} with no rewrite`));
+  if (quiet.length) elements.splice(patterns.length - quiet.length, 0, fold(app, "patterns", `${quiet.length} more`));
   return elements;
 }

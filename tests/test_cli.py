@@ -1,0 +1,61 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fxlab
+from fxlab.cli import main
+
+FORMAT_1 = str(Path(__file__).parent / "trace" / "format_1.fxtrace")
+SCRIPT = """
+import sys, torch
+from neighbour import model
+if __name__ == "__main__":
+    torch.compile(model, backend="fxlab")(torch.ones(2, 2))
+    print(sys.argv[1:])
+    {ending}
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(ending):
+        (tmp_path / "neighbour.py").write_text("model = lambda x: x.cos() * 2 + x")
+        (tmp_path / "run.py").write_text(SCRIPT.format(ending=ending))
+        return str(tmp_path / "run.py")
+
+    return write
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 0), ("sys.exit(7)", 7), ("1 / 0", 1), ("sys.exit('no')", 1)])
+def test_record_keeps_the_trace_and_the_exit_status(script, tmp_path, capsys, ending, status):
+    assert main(["record", "-o", str(tmp_path / "t"), script(ending), "-o", "--help"]) == status
+    assert capsys.readouterr().out == "['-o', '--help']\n"
+    assert fxlab.load(tmp_path / "t").rewrite_counts() == {"mul_add": 1}
+
+
+def test_a_misspelt_name_is_an_error_but_the_run_is_saved(script, tmp_path, capsys):
+    assert main(["record", "-o", str(tmp_path / "t"), "--disable", "mul_add", "--explain", "gelo", script("")]) == 2
+    assert "Did you mean 'gelu'" in capsys.readouterr().err
+    assert fxlab.load(tmp_path / "t").explain("mul_add").misses[0].cause == "not_run"
+
+
+def test_show_explain_compare_and_html(tmp_path, capsys):
+    def output(*args):
+        assert main(args) == 0
+        return capsys.readouterr().out
+
+    assert "attention" in output("show", FORMAT_1) and "switched off" in output("explain", FORMAT_1, "rope")
+    assert len(json.loads(output("show", FORMAT_1, "--json"))["steps"]) == 11
+    assert json.loads(output("explain", FORMAT_1, "rope", "--json"))["misses"][0]["cause"] == "not_run"
+    assert json.loads(output("compare", FORMAT_1, FORMAT_1, "--json"))["same"]
+    output("html", FORMAT_1, "-o", str(tmp_path / "t.html"))
+    assert (tmp_path / "t.html").read_text().startswith("<!doctype html>")
+
+
+@pytest.mark.parametrize("args", [["show", "nothing"], ["show", __file__], ["show", "."], ["record", "nothing.py"]])
+def test_bad_input_gets_one_line(args):
+    done = subprocess.run([sys.executable, "-m", "fxlab", *args], capture_output=True, text=True)
+    assert done.returncode == 2 and done.stderr.startswith("fxlab: ") and done.stderr.count("\n") == 1
