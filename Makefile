@@ -1,0 +1,41 @@
+# Each target sets up what it needs. For another torch: make test TORCH=2.14.1 VENV=.venv-2.14.1
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+# TensorRT-RTX builds real engines without a GPU. It has wheels for x86-64 Linux.
+EXTRAS ?= dev$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(COMMA)tensorrt-rtx)
+COMMA := ,
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready-$(TORCH)
+CORE := tests/observe tests/explain tests/patterns tests/passes tests/session tests/targets tests/measure
+
+.PHONY: lab test quick core lint notebooks
+
+lab: $(READY)
+	$(BIN)/jupyter lab --ip=127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/01_quick_start.ipynb
+
+test: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile
+
+quick: $(READY)
+	$(BIN)/pytest -n 2 -m "not slow"
+
+core: $(READY)
+	$(BIN)/pytest -n 2 $(CORE)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+notebooks: $(READY)
+	$(BIN)/python tests/support/notebooks.py
+
+$(READY): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fxlab needs Python 3.11 or later: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH)
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]" torch==$(TORCH)
+	rm -f $(VENV)/.ready-*
+	touch $@

@@ -1,0 +1,210 @@
+"""What looking costs: recording, toggling, explaining, drawing and saving, each against a compile in the same run."""
+
+import contextlib
+import functools
+import gc
+import itertools
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from common import report, run, timed, zoo
+from torch._inductor.fx_passes.joint_graph import joint_graph_passes
+from torch._inductor.virtualized import V
+from torch.fx.passes.graph_drawer import FxGraphDrawer
+
+import fxlab
+from fxlab._torch.graphs import fake_mode_of
+from fxlab.lab import Controls
+from fxlab.observe import recorder, sweep, tracks
+from fxlab.session import record
+from fxlab.view import layout
+from fxlab.widgets.workbench import Workbench
+
+# Every way into the recorder's own code. Guards and handlers, which are the compiler's work, run outside of these.
+HOOKS = (
+    (recorder.Recorder, "_enter", "_exit", "_is_skipped", "finish"),
+    (tracks.Tracks, "captured"),
+    (recorder.dynamo, "origin_of"),
+    (sweep.WatchedPatterns, "__getitem__"),
+    (sweep.Edit, "__init__", "rewrite"),
+    (record, "trace_of"),
+)
+PATTERNS = ("attention", "rms_norm", "rope", "silu_mul", "add_rms_norm")
+
+
+def compile_once(model: Any, inputs: dict[str, Any]) -> None:
+    """A recompile as a change of a pass needs one: the FX passes run, and the C++ comes from its cache."""
+    torch._dynamo.reset_code_caches()
+    with torch.no_grad(), recorder.inductor.graph_caches_bypassed():
+        torch.compile(model, dynamic=False)(**inputs)
+
+
+@contextlib.contextmanager
+def hook_times() -> Iterator[list[float]]:
+    times: list[float] = []
+
+    def counted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        started = time.process_time()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            times.append(time.process_time() - started)
+
+    def wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(function)(lambda *args, **kwargs: counted(function, *args, **kwargs))
+
+    # The recorder looks for the pass that called it just above its own frames.
+    with contextlib.ExitStack() as stack, mock.patch.dict(globals(), __name__="fxlab.observe.benchmark"):
+        for owner, *names in HOOKS:
+            for name in names:
+                stack.enter_context(mock.patch.object(owner, name, wrapper(getattr(owner, name))))
+        yield times
+
+
+def toggle_times(lab: fxlab.Lab) -> list[float]:
+    """From the click to the laid-out picture, for switches and pictures that have not been seen before."""
+    widget, times = Workbench(lab.trace, Controls(lab)), []
+    for name in PATTERNS:
+        layout._layouts.cache_clear()
+        times.append(timed(lambda name=name: widget.act("switch", kind="pattern", name=name, on=False)))
+        assert widget.scene["panes"] and not widget.status
+        lab.patterns[name] = True
+    return times
+
+
+def _llama(layers: int, pairs: int) -> None:
+    model, inputs = zoo.llama(layers)
+    compile_once(model, inputs)
+    plain, wall, recorded, hooks = [], [], [], []
+    for _ in range(pairs):
+        gc.collect()
+        wall.append(timed(lambda: plain.append(timed(lambda: compile_once(model, inputs), time.process_time))))
+        gc.collect()
+        started = time.process_time()
+        with hook_times() as spent, fxlab.record() as trace:
+            compile_once(model, inputs)
+        recorded.append(time.process_time() - started)
+        hooks.append(sum(spent))
+    assert trace.matches().matched.sum() > 0
+    name, cpu, seconds = f"Llama-{layers}", statistics.median(plain), statistics.median(wall)
+    share = statistics.median(hooks) / cpu
+    report(f"{name}, recording, the hooks alone", f"{share:.1%} of {cpu:.1f} s of CPU time", "5%", share <= 0.05)
+    added = [with_it / without - 1 for with_it, without in zip(recorded, plain, strict=True)]
+    spread = f"{statistics.median(added):+.1%} ({min(added):+.1%} to {max(added):+.1%})"
+    report(f"{name}, recording, whole compiles", spread, "5%", statistics.median(added) <= 0.05)
+    for pattern in ("_sfdp_pattern_5", "_sfdp_*"):
+        spent = timed(lambda pattern=pattern: trace.explain(pattern))
+        target = "10%" if layers == 32 and "*" not in pattern else ""
+        report(
+            f"{name}, explain({pattern!r})",
+            f"{spent:.2f} s, {spent / seconds:.1%} of a compile",
+            target,
+            spent <= seconds / 10,
+        )
+    lab = fxlab.explore(model, (), inputs)
+    times = toggle_times(lab)
+    ratio = seconds / statistics.median(times)
+    figure = f"{1000 * statistics.median(times):.0f} ms, {ratio:.0f}× faster than {seconds:.1f} s"
+    report(f"{name}, toggle to picture", f"{figure} (slowest: {seconds / max(times):.0f}×)", "20×", ratio >= 20)
+    with tempfile.TemporaryDirectory() as folder:
+        for kind, shown in (("stock Inductor", trace), ("lab", lab.trace)) if layers == 32 else ():
+            saved, page = (write(Path(folder, "t")).stat().st_size / 1e6 for write in (shown.save, shown.to_html))
+            report(
+                f"{name}, {kind}, file and HTML", f"{saved:.2f} MB, {page:.2f} MB", "2 MB, 5 MB", saved < 2 and page < 5
+            )
+
+
+def llama_4(_: torch.device) -> None:
+    _llama(4, pairs=7)
+
+
+def llama_32(_: torch.device) -> None:
+    _llama(32, pairs=3)
+
+
+def first_picture(_: torch.device) -> None:
+    small, large = (fxlab.explore(model, (), inputs) for model, inputs in map(zoo.llama, (16, 32)))
+
+    def with_torchs_drawer() -> None:
+        drawing = FxGraphDrawer(small._compiler.graphs[0].state.module(), "llama").get_dot_graph()
+        drawing.set("nslimit", "2")
+        draw = "import sys, pygraphviz; pygraphviz.AGraph(string=sys.stdin.read()).draw(format='svg', prog='dot')"
+        subprocess.run([sys.executable, "-c", draw], input=drawing.to_string(), text=True, check=True)
+
+    theirs = timed(with_torchs_drawer)
+    for what, draw in (("workbench", large._repr_mimebundle_), ("overview", large.trace.steps[0].before.to_svg)):
+        layout._layouts.cache_clear()
+        ours = timed(draw)
+        figure = f"{1000 * ours:.0f} ms, {theirs / ours:.0f}× faster than {theirs:.1f} s"
+        report(f"Llama-32 {what} against FxGraphDrawer on Llama-16", figure, "20×", theirs / ours >= 20)
+
+
+def _allocated(work: Callable[[], Any]) -> int:
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def _costs(layers: int) -> dict[str, float]:
+    model, inputs = zoo.llama(layers)
+    lab = fxlab.explore(model, (), inputs)
+    (graph,), settings = lab._compiler.graphs, lab._settings
+
+    def recording() -> float:
+        gm = graph.state.module()
+        with hook_times() as spent, fxlab.record(), V.set_fake_mode(fake_mode_of(gm.graph)):
+            joint_graph_passes(gm)
+        return sum(spent)
+
+    def toggling() -> float:
+        graph.replayer.forget()
+        graph._current.clear()
+        return timed(lambda: lab._compiler.trace(settings.switched("pattern", "rope", False)))
+
+    def saving() -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            return timed(lambda: lab._compiler.trace(settings).save(Path(folder, "t")))
+
+    costs: dict[str, float] = {"nodes": len(graph.state.snapshot.nodes)}
+    for work in (recording, toggling, saving):
+        costs[f"{work.__name__}, time"] = min(work() for _ in range(3))
+        costs[f"{work.__name__}, memory"] = _allocated(work)
+    return costs
+
+
+def scaling(_: torch.device) -> None:
+    small, large = _costs(8), _costs(80)
+    for name in small:
+        growth, met = large[name] / small[name], large[name] / small[name] <= large["nodes"] / small["nodes"]
+        report(f"From 8 to 80 layers, {name}", f"{growth:.1f}×", "as the nodes" * (name != "nodes"), met)
+
+
+def many_toggles(_: torch.device) -> None:
+    model, inputs = zoo.llama(4)
+    lab = fxlab.explore(model, (), inputs)
+    names, held = list(lab.patterns), []
+    tracemalloc.start()
+    for turn in range(1, 201):
+        name = names[(turn & -turn).bit_length() - 1]  # a Gray code: every setting is a new one
+        lab.patterns[name] = not lab.patterns[name]
+        if turn % 50 == 0:
+            gc.collect()
+            held.append(tracemalloc.get_traced_memory()[0] / 1e6)
+    tracemalloc.stop()
+    level = all(later <= 1.15 * earlier for earlier, later in itertools.pairwise(held[1:]))
+    report("Memory held after 50, 100, 150 and 200 toggles", ", ".join(f"{mb:.0f} MB" for mb in held), "level", level)
+
+
+if __name__ == "__main__":
+    run(llama_4, llama_32, first_picture, scaling, many_toggles)

@@ -1,0 +1,113 @@
+"""How much faster the fused models and the kernels are. Pass --cuda to run on a GPU."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from common import report, run, zoo
+
+import fxlab
+from fxlab import examples
+from fxlab.measure import timing
+
+
+def _ratio(ratio: timing.Ratio) -> str:
+    return f"{ratio.value:.2f}× ({ratio.low:.2f}–{ratio.high:.2f})"
+
+
+def _side_by_side(variants: dict[str, Any], device: torch.device, seconds: float) -> dict[str, list[float]]:
+    with torch.no_grad():
+        expected = next(iter(variants.values()))()
+        for variant in variants.values():
+            torch.testing.assert_close(_first(variant()), _first(expected), atol=2e-3, rtol=2e-3)
+        return timing.time_interleaved(variants, timing.timer_for(device), seconds)
+
+
+def _first(result: Any) -> torch.Tensor:
+    return result if isinstance(result, torch.Tensor) else result[0]
+
+
+def _compiled(model: Any, inputs: dict[str, Any], *targets: str) -> dict[str, Any]:
+    """Each as a user would deploy it."""
+    torch._dynamo.reset()
+    backends = {"torch.compile": "inductor"} | {target: fxlab.backend(target=target) for target in targets}
+    variants = {name: torch.compile(model, backend=backend, dynamic=False) for name, backend in backends.items()}
+    return {name: functools.partial(variant, **inputs) for name, variant in {"eager": model, **variants}.items()}
+
+
+def llama_long(device: torch.device) -> None:
+    for attention in ("eager", "sdpa"):
+        model, inputs = zoo.cast(*zoo.llama_long(attention), torch.float32, device)
+        times = _side_by_side(_compiled(model, inputs, "aten", "inductor"), device, 25)
+        best = max(("aten", "inductor"), key=lambda target: timing.speedup(times["eager"], times[target]).value)
+        for variant in ("torch.compile", "aten", "inductor"):
+            for baseline, least in (("eager", 3.0), ("torch.compile", 1.8))[: 1 + (variant != "torch.compile")]:
+                ratio = timing.speedup(times[baseline], times[variant])
+                target = f"{least}×" * (attention == "eager" and variant == best)
+                report(
+                    f"Llama-long, {attention} attention, {variant} over {baseline}",
+                    _ratio(ratio),
+                    target,
+                    ratio.value >= least,
+                )
+
+
+def kernels(device: torch.device) -> None:
+    x, y = torch.randn(2, 4, 1024, 1024, device=device).unbind()
+    x, y, norm = x.clone(), y.clone(), examples.RMSNorm(1024).to(device)
+    w, heads, table = (
+        norm.weight.detach(),
+        x.view(4, 1024, 16, 64).transpose(1, 2),
+        torch.randn(1024, 64, device=device),
+    )
+    cases = {
+        "add_rms_norm": (lambda x, y: (norm(h := x + y), h), (x, y)),
+        "silu_mul": (lambda x, y: F.silu(x) * y, (x, y)),
+        "rope": (examples.rotate_halves, (heads, table.cos(), table.sin())),
+        "gelu": (examples.gelu, (x,)),
+        "rope, interleaved": (examples.rotate_pairs, (heads, table.cos(), table.sin())),
+        "rms_norm": (norm, (x,)),
+        "add_layer_norm": (lambda x, y: (F.layer_norm(h := x + y, (1024,), w, w), h), (x, y)),
+        "ada_layer_norm": (lambda x, y: F.layer_norm(x, (1024,)) * (1 + y) + y, (x, y[:, :1])),
+        "mul_add": (lambda x, y: x * 0.5 + y, (x, y)),
+        "permute_matmul": (lambda x, w: F.linear(x.permute(0, 2, 1), w), (x, torch.nn.Parameter(y[0, :64].clone()))),
+    }
+    for index, (name, (function, args)) in enumerate(cases.items()):
+        lab = fxlab.explore(function, args)
+        assert name.partition(",")[0] in lab.trace.rewrite_counts()
+        row = lab.benchmark(seconds=3).table.loc["fxlab"]
+        ratio = timing.Ratio(row.speedup, row.speedup_low, row.speedup_high)
+        report(f"{name}, 4.2 M elements", _ratio(ratio), "1.4×" * (index < 4), bool(row.correct) and ratio.value >= 1.4)
+
+
+def against_stock(device: torch.device) -> None:
+    for name, build in zoo.ARCHITECTURES.items():
+        size = {"side": 128} if name in ("ViT", "ResNet") else {"length": 256}
+        for attention in ("",) if name in ("ResNet", "DiT block") else ("eager", "sdpa"):
+            try:
+                built = build(**size, **({"attention": attention} if attention else {}))
+            except ValueError:  # transformers has no SDPA form of this model
+                continue
+            variants = _compiled(*zoo.cast(*built, torch.float32, device), "inductor")
+            times = _side_by_side(variants, device, 5)
+            ratio = timing.speedup(times["torch.compile"], times["inductor"])
+            report(
+                f"{name} {attention}, inductor over torch.compile",
+                _ratio(ratio),
+                "interval reaches 0.97×",
+                ratio.high >= 0.97,
+            )
+
+
+def frozen(device: torch.device) -> None:
+    for name, (model, args) in {
+        "conv_bn": examples.convnet(device=str(device)),
+        "merge_linears": examples.llama(length=16, device=str(device)),
+    }.items():
+        row = fxlab.explore(model, args, patterns=[name], freeze=True).ablate(seconds=3).table.loc[name]
+        report(f"{name}, on over off", _ratio(timing.Ratio(row.speedup, row.speedup_low, row.speedup_high)))
+
+
+if __name__ == "__main__":
+    run(llama_long, kernels, against_stock, frozen)
