@@ -31,7 +31,6 @@ def lowering_seconds(model: Any, args: Any, engine: str, folder: str) -> float:
     except fxlab.FxlabError as error:
         if "1 engine was built" not in str(error):  # TensorRT-RTX builds without a GPU, and cannot run
             raise
-        lab.target = lowering
     steps = [step for step in lab.trace.steps if step.name == "partition" or step.name.startswith("lower:")]
     assert len(steps) == 2
     return sum(step.seconds for step in steps)

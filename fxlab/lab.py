@@ -161,13 +161,10 @@ class Lab:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._require_values("a run")
-        with self._lock, self._workload.grad_mode():
-            runner = self._compiler.runner(self._settings)
+        with self._running(), self._workload.grad_mode():
+            runner = self._compiler.runner(self._settings, self._progress)
             with runner.context():
-                result = runner.call(*args, **kwargs)
-            if any(program.steps for program in runner.programs):
-                self._refresh()
-            return result
+                return runner.call(*args, **kwargs)
 
     def explain(self, name: str | None = None) -> Explanation:
         """Why a pattern missed. `name` may be a glob; without it, the nearest misses of all patterns."""
@@ -217,7 +214,7 @@ class Lab:
     def generated_code(self) -> dict[str, str]:
         """The C++ or Triton that runs the model, by title. This runs the model once."""
         self._require_values("generated_code")
-        with self._lock, self._workload.sandbox() as sandbox:
+        with self._running(), self._workload.sandbox() as sandbox:
             code: dict[str, str] = {}
             if isinstance(self._compiler, OtherBackend):
                 sources = self._compiler.runner(self._settings).sources
@@ -254,6 +251,17 @@ class Lab:
                 "explored but not run. Explore it with its weights loaded."
             )
 
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Building engines adds steps to the trace, also if they then cannot run."""
+        with self._lock:
+            built = self._compiler.built_steps(self._settings)
+            try:
+                yield
+            finally:
+                if self._compiler.built_steps(self._settings) != built:
+                    self._refresh()
+
     def _configure(self, settings: Settings) -> None:
         """If a pass fails, the lab stays as it was."""
         with self._lock:
@@ -285,7 +293,7 @@ class Lab:
 
     def _measure(self, call: str, measure: Callable[[Bench], Outcome]) -> Outcome:
         self._require_values(call)
-        with self._lock:
+        with self._running():
             result = measure(self._bench())
             new = [result.measurement, *filter(None, [getattr(result, "savings", None)])]
             # Benchmarks pile up, to be compared. Of the other kinds the latest will do.

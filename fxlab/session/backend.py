@@ -32,8 +32,8 @@ class Backend:
     def __init__(self, settings: Settings, *, replay_at_capture: bool = True) -> None:
         self.settings = settings
         self.graphs: list[CapturedGraph] = []
+        self.shown: list[CapturedGraph] = []  # those of a lab's example call
         self.intercept: Intercept | None = None
-        self.progress: Callable[[str], None] = lambda message: None
         self._replay_at_capture = replay_at_capture
         self._captures = 0
         self.checks_ranks = True
@@ -42,12 +42,7 @@ class Backend:
     @property
     def trace(self) -> Trace:
         """The passes on every graph that this backend has compiled so far."""
-        settings, histories = self.settings, []
-        for replay in (graph.replay(settings) for graph in self.graphs):
-            histories.append(replay.history.fork())
-            if program := replay.programs.get((settings.target, settings.cuda_graphs)):
-                histories[-1].steps += program.steps
-        return trace_of(histories, "", settings.switches)
+        return trace_of([graph.history(self.settings) for graph in self.graphs], "", self.settings.switches)
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
         dynamo.specialize_float_attributes(gm)
@@ -59,6 +54,14 @@ class Backend:
             def compile_graph(aten: fx.GraphModule, _: Any) -> Any:
                 note_group_sizes(aten.graph)
                 graph = CapturedGraph(f"{label} {part}".strip(), aten, describer, bool(part), at_torch_level)
+                # After Dynamo's code was dropped, the same graph comes again. It takes its old place in the trace.
+                for index, old in enumerate(self.shown):
+                    if old.state.snapshot == graph.state.snapshot:
+                        graph = self.shown[index] = CapturedGraph(
+                            old.label, aten, describer, bool(part), at_torch_level
+                        )
+                        self.graphs.remove(old)
+                        break
                 if not part:
                     graph.weights = {position: real_inputs[outer] for position, outer in graph.weight_positions.items()}
                 if self._replay_at_capture:
@@ -84,7 +87,7 @@ class Backend:
             return self.intercept(graph, args)
         if graph not in self._checked:
             self._check_ranks(graph)
-        return graph.program(self.settings, args, self.progress).run(*args)
+        return graph.program(self.settings, args, lambda message: None).run(*args)
 
     def _check_ranks(self, graph: CapturedGraph) -> None:
         """Once per group, not per graph: a rank may capture again when the others do not."""

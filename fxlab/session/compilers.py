@@ -63,7 +63,7 @@ class OwnPipeline:
         self._compiled = dynamo.PrivateCompile(workload.model, with_backward, dynamic)
         runner = self.intercepted(lambda graph, args: graph.as_captured(*args))
         _capture(workload, runner, lambda: bool(self.backend.graphs))
-        self.graphs = list(self.backend.graphs)
+        self.graphs = self.backend.shown = list(self.backend.graphs)
 
     def switches(self, settings: Settings) -> tuple[Switch, ...]:
         return settings.switches
@@ -72,12 +72,10 @@ class OwnPipeline:
         return [graph.replay(settings).history for graph in self.graphs]
 
     def trace(self, settings: Settings) -> Trace:
-        trace = trace_of(self.histories(settings), self._title, settings.switches)
-        for graph in self.graphs:
-            program = graph.replay(settings).programs.get((settings.target, settings.cuda_graphs))
-            last = max((i for i, step in enumerate(trace.steps) if step.graph == graph.label), default=-1)
-            trace.steps[last + 1 : last + 1] = program.steps if program else []
-        return trace
+        return trace_of([graph.history(settings) for graph in self.graphs], self._title, settings.switches)
+
+    def built_steps(self, settings: Settings) -> int:
+        return sum(len(graph.built_steps(settings)) for graph in self.graphs)
 
     def intercepted(self, intercept: Intercept) -> Runner:
         """The model, with each of its graphs run by `intercept`."""
@@ -121,6 +119,9 @@ class OtherBackend:
 
     def trace(self, settings: Settings) -> Trace:
         return trace_of(self.histories(settings), self._workload.name, self.switches(settings))
+
+    def built_steps(self, settings: Settings) -> int:
+        return 0
 
     def runner(self, settings: Settings, progress: Callable[[str], None] = lambda _: None) -> Runner:
         progress(f"Compiling with {self.name}")

@@ -22,6 +22,7 @@ from fxlab.session.replay import Recent, Replay, Replayer
 from fxlab.session.settings import Settings
 from fxlab.targets.base import Build, Program
 from fxlab.targets.cuda_graphs import CudaGraphs
+from fxlab.trace.records import Step
 
 _SIZES_KEPT = 32
 _REPLAYS_KEPT = 128  # with frozen weights, each layer that shares this graph has one
@@ -70,6 +71,16 @@ class CapturedGraph:
         return self._current.recall((settings.key, key)) or self._current.keep(
             (settings.key, key), self.replayer.replay(settings, self.context(settings), key)
         )
+
+    def built_steps(self, settings: Settings) -> list[Step]:
+        """What the target did while it built its program, if it has."""
+        program = self.replay(settings).programs.get((settings.target, settings.cuda_graphs))
+        return program.steps if program else []
+
+    def history(self, settings: Settings) -> History:
+        history = self.replay(settings).history.fork()
+        history.steps += self.built_steps(settings)
+        return history
 
     def context(self, settings: Settings) -> Context:
         return Context(settings.rules, self.weights, self.training)

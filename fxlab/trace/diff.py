@@ -44,8 +44,8 @@ def changes(step: Step) -> list[Change]:
 
 def rewrite_changes(step: Step) -> list[Change]:
     position = {node.name: index for index, node in enumerate(step.before.nodes)} if step.rewrites else {}
-    # The matcher goes from the last node to the first, and people read the other way.
-    return _grouped(sorted(step.rewrites[::-1], key=lambda r: max(position.get(n, -1) for n in (*r.matched, ""))))
+    rewrites = reversed(step.rewrites)  # the matcher goes from the last node to the first, and people do not
+    return _grouped(sorted(rewrites, key=lambda r: max(position.get(n, -1) for n in (*r.matched, ""))))
 
 
 def _grouped(sites: Iterable[Rewrite]) -> list[Change]:

@@ -43,10 +43,9 @@ def test_two_partitions_equal_eager_and_build_in_tensorrt(make, options, request
     assert len(lab._compiler.backend.graphs) == 1
 
     request.getfixturevalue("trt")
-    lab.target = lowering = fxlab.Lowering("tensorrt", second_example=other if options.get("dynamic") else None)
+    lab.target = fxlab.Lowering("tensorrt", second_example=other if options.get("dynamic") else None)
     with pytest.raises(RunError, match="2 engines were built for graph 0, but none can run"):
         lab(**inputs)
-    lab.target = lowering  # a call that raises does not refresh the trace
     assert_two_partitions_with_every_product(lab, "tensorrt")
     assert all(" plan" in node.note for node in final_nodes(lab) if node.partition.startswith("tensorrt"))
     assert not [warning for warning in recwarn if warning.category is fxlab.errors.FxlabWarning]
