@@ -81,7 +81,8 @@ def _plain_name(source: str) -> str:
 
 
 def _source_name(node: fx.Node) -> str:
-    name = getattr(getattr(node, "_dynamo_source", None), "name", "")
+    source = getattr(node, "_dynamo_source", None) or getattr(node.meta.get("grapharg"), "source", None)
+    name = getattr(source, "name", "")
     return str(name() if callable(name) else name)
 
 

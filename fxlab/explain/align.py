@@ -15,16 +15,19 @@ from fxlab._torch.graphs import named_arguments, schema_of
 from fxlab.explain import ops
 from fxlab.explain.tree import Behind, Choice, Each, Hole, Items, Literal, Op, Tree
 
-# The order of these costs settles ties between accounts of one site; their size only spends the budget.
-SLIP = 0.5  # a literal, an order, a form or a user
-RELATED_OP = 0.55
+# The order of these costs settles which account of a site is given. Finding an op of the pattern behind two other
+# ops, or behind a few views, is a better account than saying that it is not there.
 EXTRA_ITEM = 0.02
-EXTRA_GLUE = 0.6
-EXTRA_OP = 0.95
-OTHER_OP = 1.0
-MISSING_OP = 1.05
-UNLIKE_OP = 1.3
-BRIDGE = 0.3
+EXTRA_GLUE = BRIDGE = 0.3
+SLIP = 0.5  # a literal, an order, a form or a user
+EXTRA_OP = 0.7
+RELATED_OP = 0.75
+MISSING_GLUE = 0.9
+REPEATED = 1.0
+OTHER_OP = 1.5
+MISSING_OP = 1.6
+UNLIKE_OP = 1.9
+MISSING_ROOT = 2.4
 
 NOTHING: Any = type("Nothing", (), {"__repr__": lambda _: "nothing"})()  # the graph has no value in this place
 
@@ -57,6 +60,11 @@ class Aligner:
     def __init__(self, bridges: dict[fx.Node, list[fx.Node]] | None = None) -> None:
         self._bridges = bridges or {}
         self._memo: dict[tuple[Tree, fx.Node], Fit | float] = {}
+
+    def may_be_one(self, a: Any, b: Any) -> bool:
+        """Whether two nodes may be one value, seen from both sides of a graph break."""
+        are_nodes = isinstance(a, fx.Node) and isinstance(b, fx.Node)
+        return are_nodes and (b in self._bridges.get(a, ()) or a in self._bridges.get(b, ()))
 
     def at_root(self, op: Op, node: fx.Node, budget: float) -> Fit | None:
         return _cheapest(self._ways(op, node, root=True), budget)
@@ -149,18 +157,19 @@ class Aligner:
             yield from self._ways_with_other_op(op, value)
         if not root:
             yield from self._detours(op, value)
+        missing = MISSING_GLUE if ops.is_glue(op.target) else MISSING_ROOT if root else MISSING_OP
         open_places = [index for index, part in enumerate(parts) if not isinstance(part, Literal)]
         for index in open_places[:3] if isinstance(value, fx.Node) else ():
             if index == open_places[0] or not isinstance(parts[index], Hole):
-                yield self._way("missing", op, value, MISSING_OP, parts, [*[NOTHING] * index, value])
+                yield self._way("missing", op, value, missing, parts, [*[NOTHING] * index, value])
         if not isinstance(value, fx.Node) or not open_places:
-            yield self._way("missing", op, value, MISSING_OP, parts, [])
+            yield self._way("missing", op, value, missing, parts, [])
 
     def _ways_with_other_op(self, op: Op, node: fx.Node) -> Iterator[Callable[[float], Fit | None]]:
         target, values = matcher.extract_target(node), list(node.args)
-        if ops.kinship(op.target, target) >= 0.5:
+        if ops.kinship(op.target, target) >= 0.5 or (ops.is_glue(op.target) and ops.is_glue(target)):
             cost = RELATED_OP
-        elif len(values) == len(op.args) and ops.is_glue(op.target) == ops.is_glue(target):
+        elif len(values) == len(op.args) and not (ops.is_glue(op.target) or ops.is_glue(target)):
             cost = OTHER_OP
         else:
             cost = UNLIKE_OP

@@ -148,7 +148,8 @@ def _values(expression: ast.AST, names: dict[str, Any]) -> Iterator[tuple[str, s
         with contextlib.suppress(Exception):
             value = _evaluate(expression, names)
             opaque = callable(value) or isinstance(value, Match | types.ModuleType) or hasattr(builtins, text)
-            if not (isinstance(value, bool) and isinstance(expression, ast.Call)):
+            is_verdict = isinstance(value, bool) and isinstance(expression, ast.Call)
+            if not is_verdict and not (callable(value) and isinstance(expression, ast.Attribute)):
                 if not opaque and _shown(value) != text:
                     yield text, _shown(value)
                 return

@@ -107,13 +107,13 @@ class _Inquiry:
 
     def _search(self, trails: list[Trail]) -> list[Candidate]:
         if self._name:
-            return find_candidates(trails, margin=0.7 if len(self._names) > 1 else 2.2)
+            return find_candidates(trails, margin=0.7 if len(self._names) > 1 else 2.6)
         # Of Inductor's hundreds of patterns, only those that one edit would mend are worth the search.
         by_pattern: dict[str, list[Trail]] = {}
         for trail in trails:
             identity = trail.spelling.identity
             by_pattern.setdefault("" if identity.is_torchs else identity.name, []).append(trail)
-        searches = (find_candidates(same, 0.7, MOST_COST if name else 1.1) for name, same in by_pattern.items())
+        searches = (find_candidates(same, 0.7, MOST_COST if name else 1.0) for name, same in by_pattern.items())
         return [candidate for found in searches for candidate in found]
 
     def _hold_sizes(self, scene: Scene) -> None:

@@ -59,11 +59,11 @@ class Scene:
 
     @cached_property
     def bridges(self) -> dict[fx.Node, list[fx.Node]]:
-        """For each input, the results of the earlier graph that have its type. Python stands between them."""
+        """For each input, the inputs and results of the earlier graph that have its type. Python stands between them."""
         if self.earlier is None:
             return {}
         before = self.earlier.state.snapshot
-        results = [before.by_name[name] for name in before.nodes[-1].inputs]
+        results = [node for node in before.nodes if node.kind == "input" or node.name in before.nodes[-1].inputs]
         return {
             self.nodes[node.name]: [self.nodes[r.name + _EARLIER] for r in results if r.type == node.type]
             for node in self.state.snapshot.nodes

@@ -16,7 +16,7 @@ from fxlab.explain.tree import Choice, Hole, Op, Tree, ops_in, outputs_of, walk
 from fxlab.observe.evidence import Event, History, Sweep
 from fxlab.observe.names import Identity
 
-_BUDGETS = (1.1, 2.1, 3.2, 4.4, 5.6)
+_BUDGETS = (1.0, 2.0, 3.2, 4.6, 6.2)
 MOST_COST = _BUDGETS[-1]
 
 

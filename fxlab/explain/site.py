@@ -9,7 +9,7 @@ from torch import fx
 
 from fxlab._torch import matcher
 from fxlab.explain import ops
-from fxlab.explain.align import EXTRA_GLUE, NOTHING, OTHER_OP, SLIP, Aligner, Fit, is_call, plain
+from fxlab.explain.align import EXTRA_GLUE, NOTHING, REPEATED, SLIP, Aligner, Fit, is_call, plain
 from fxlab.explain.tree import Each, Hole, Op, Tree, ops_in
 
 AGREEING = ("same", "swapped", "form")
@@ -19,7 +19,8 @@ _QUIET = ("same", "passed", "hole", "literal", "items", "again")
 class Site:
     """Adds three kinds of fit: `again` (a hole, as bound before), `conflict` (bound otherwise) and `shared`."""
 
-    def __init__(self, fits: Sequence[Fit]) -> None:
+    def __init__(self, fits: Sequence[Fit], aligner: Aligner) -> None:
+        self._aligner = aligner
         self.cost = sum(fit.cost for fit in fits)
         self.bound: dict[object, Fit] = {}
         self._claimed: list[Any] = []
@@ -92,7 +93,7 @@ class Site:
         if first is None or (first.value is NOTHING and isinstance(first.tree, Hole)):
             self.bound[fit.tree.key] = fit
             if fit.tree.exclusive and value in self._claimed:
-                self.cost += OTHER_OP
+                self.cost += REPEATED
                 return fit._replace(kind="shared")
             self._claimed += [value] * fit.tree.exclusive
             return fit
@@ -101,6 +102,8 @@ class Site:
             chain[-1] is not first.value and is_call(chain[-1]) and len(chain) < 5 and self._is_detour(chain[-1], first)
         ):
             chain.append(chain[-1].all_input_nodes[0])
+        if self._aligner.may_be_one(value, first.value) and isinstance(first.tree, Hole):
+            return fit._replace(kind="again")
         if value is NOTHING or plain(chain[-1]) == plain(first.value):
             for node, user in zip(chain, [reader, *chain], strict=False):
                 if isinstance(node, fx.Node):
@@ -110,7 +113,7 @@ class Site:
                 self.cost += EXTRA_GLUE * (node not in self._skipped)
                 resolved = Fit("extra", fit.tree, node, children=(resolved,))
             return resolved
-        self.cost += OTHER_OP
+        self.cost += REPEATED
         return fit._replace(kind="conflict")
 
     def _is_detour(self, node: fx.Node, first: Fit) -> bool:
@@ -166,13 +169,13 @@ def site_at(trees: Sequence[Tree], node: fx.Node, aligner: Aligner, budget: floa
             options = [fit for fit in (*found, aligner.fit(tree, NOTHING, left)) if fit]
             if not options:
                 return None
-            fits.append(min(options, key=lambda option: Site([*fits, option]).cost))
-    site = Site(fits)
+            fits.append(min(options, key=lambda option: Site([*fits, option], aligner).cost))
+    site = Site(fits, aligner)
     if any(fit.kind == "conflict" for fit in site.fits):
         # Two inputs look alike to the aligner, so only their other uses can show that they are swapped.
         for index, fit in enumerate(fits):
             for variant in _with_inputs_swapped(fit):
-                site = min(site, Site([*fits[:index], variant, *fits[index + 1 :]]), key=lambda s: s.cost)
+                site = min(site, Site([*fits[:index], variant, *fits[index + 1 :]], aligner), key=lambda s: s.cost)
     return site if site.cost <= budget + 1e-6 else None
 
 

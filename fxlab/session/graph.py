@@ -122,7 +122,8 @@ class CapturedGraph:
             snapshot = replay.history.state.snapshot
             build = Build(self.label, args, bool(graph._symbols), settings.observers, progress, snapshot)
             try:
-                program = settings.target.build(replay.history.state.module(), build)
+                with graphs.real_tensors():  # AOTAutograd watches a first call through a dispatch mode
+                    program = settings.target.build(replay.history.state.module(), build)
             except FxlabError:
                 raise
             except Exception as error:

@@ -106,6 +106,9 @@ def test_every_difference_is_reported_and_identical_sites_are_grouped():
             ["different_op"],
         ),
         (op("relu", op("gelu", x, approximate="tanh")), lambda t: torch.nn.functional.gelu(t).relu(), ["constant"]),
+        (op("relu", op("mm", x, y)), lambda t: (t @ t).double().float().clone().relu(), ["extra_node"] * 3),
+        (op("relu", op("mm", x, y)), lambda t: ((t @ t) * 2).tanh().relu(), ["extra_node"] * 2),
+        (CHAIN, lambda t: ((t + t).sin() * 2).double().float().relu(), ["extra_node"] * 2),
         (op("neg", op("sin", x)), lambda t: -t.cfloat().sin(), ["unsupported_dtype"]),
     ],
 )
@@ -113,6 +116,17 @@ def test_other_programs_of_the_same_kinds(pattern, model, causes):
     miss = explain(pattern, model).misses[0]
     assert [difference.cause for difference in miss.differences] == causes
     assert miss.verified
+
+
+def test_an_input_on_both_sides_of_a_graph_break_is_one_input():
+    def model(t):
+        gate = t.sigmoid()
+        torch._dynamo.graph_break()
+        return gate * t + 1
+
+    swish = fxlab.Pattern(lambda t: t.sigmoid() * t, lambda t: t, [X], name="swish")
+    miss = fxlab.explore(model, X, patterns=[swish]).explain("swish").misses[0]
+    assert [difference.cause for difference in miss.differences] == ["graph_break"] and miss.verified
 
 
 def test_a_second_output_that_differs_is_found():

@@ -147,13 +147,16 @@ def test_grad_traces_both_directions_and_leaves_no_gradients():
     assert "backward pass" in str(lab.explain("attention"))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("target", ["aten", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_the_backend_gives_eagers_gradients(target, monkeypatch):
+def test_the_backend_gives_eagers_gradients(target, dynamic, monkeypatch):
     if target == "inductor":
         monkeypatch.undo()
     model, args = examples.llama(layers=1, length=6, width=16, device="cpu")
     backend = fxlab.backend(target=target)
-    found = torch.autograd.grad(torch.compile(model, backend=backend)(*args).square().sum(), model.parameters())
+    found = torch.autograd.grad(
+        torch.compile(model, backend=backend, dynamic=dynamic)(*args).square().sum(), model.parameters()
+    )
     expected = torch.autograd.grad(model(*args).square().sum(), model.parameters())
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
     assert backend.trace.rewrite_counts()["rope"] == 2
