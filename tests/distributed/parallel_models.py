@@ -18,10 +18,13 @@ PATTERNS = (
     "drop_finalize",
 )
 _gather = getattr(functional, "all_gather_single", None) or functional.all_gather_tensor
+_BREAKS_ON_OTHER_DIMS = torch.__version__ < "2.13"  # in 2.11, Dynamo skips the helper that joins the chunks
 _scatter = getattr(functional, "reduce_scatter_single", None) or functional.reduce_scatter_tensor
 
 
 def gather(x, dim):
+    if dim and _BREAKS_ON_OTHER_DIMS:
+        return torch.cat(gather(x.contiguous(), 0).chunk(dist.get_world_size()), dim)
     return _gather(x, dim, dist.group.WORLD)
 
 
