@@ -15,7 +15,7 @@ lab: $(READY)
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/01_quick_start.ipynb
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 quick: $(READY)
 	$(BIN)/pytest -n 2 -m "not slow"

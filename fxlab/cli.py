@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 import runpy
 import sys
 import traceback
@@ -20,6 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except FxlabError as error:
         print(f"fxlab: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # as in `fxlab show | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
 
 
 def _parser() -> argparse.ArgumentParser:

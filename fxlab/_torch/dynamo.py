@@ -38,6 +38,8 @@ class Origin:
     inputs: tuple[str, ...] = ()
     weights: frozenset[int] = frozenset()  # positions of parameters and buffers among the inputs
     graph_break: str = ""
+    outputs: tuple[str, ...] = ()  # Dynamo names a node after the variable that it is assigned to
+    variables: frozenset[str] = frozenset()
 
     def path(self, expression: str) -> str:
         """`L['self']._modules['layers'][0]` as `named_modules()` spells it."""
@@ -72,7 +74,10 @@ def origin_of(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Origin:
         names.append(origin.path(source) if in_module else _plain_name(source))
     reason = getattr(gm, "compile_subgraph_reason", None)
     broke = str(reason.reason).strip().partition("\n")[0] if reason and reason.graph_break else ""
-    return Origin(origin.modules, tuple(names), frozenset(weights), broke)
+    results = fx.node.map_arg(gm.graph.output_node().args[0], lambda node: node.name)
+    return Origin(
+        origin.modules, tuple(names), frozenset(weights), broke, tuple(map(str, results or ())), frozenset(frame_locals)
+    )
 
 
 def _plain_name(source: str) -> str:

@@ -1,6 +1,7 @@
 """FX graphs, operators and fake tensors."""
 
 import contextlib
+import functools
 import logging
 import os
 import warnings
@@ -30,6 +31,8 @@ __all__ = [
     "pytree",
     "unset_fake_temporarily",
 ]
+
+_UNDECLARED_VIEWS = ("aten._unsafe_view.", "aten.unsafe_split", "aten.unsafe_chunk.")
 
 Namespace = tuple[frozenset[str], dict[str, int]]
 
@@ -161,9 +164,14 @@ def written_arguments(target: Any, args: Any, kwargs: Any) -> list[Any]:
     return [value for value in pytree.tree_leaves(written) if value is not None]
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_view(target: OpOverload) -> bool:
+    return bool(target.is_view) or str(target).startswith(_UNDECLARED_VIEWS)
+
+
 def is_view(target: Any) -> bool:
     """Whether an op's result shares memory with its first argument."""
-    return isinstance(target, OpOverload) and (target.is_view or target is torch.ops.aten._unsafe_view.default)
+    return isinstance(target, OpOverload) and _is_view(target)
 
 
 def is_random(target: Any) -> bool:

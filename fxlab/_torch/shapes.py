@@ -1,13 +1,15 @@
 """Symbolic sizes after the compile that made them has ended."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+from torch.utils._sympy.functions import FloorDiv
 
 from fxlab._torch.graphs import FakeTensorMode, value_of
 
@@ -16,7 +18,10 @@ Assumptions = frozenset[tuple[Any, Any]]  # an expression in the sizes, and the 
 
 def same_size(a: Any, b: Any) -> bool:
     """True only if the sizes are equal for every input."""
-    return a == b if type(a) is int and type(b) is int else bool(statically_known_true(a == b))
+    if type(a) is int and type(b) is int:
+        return a == b
+    both_symbolic = isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt)
+    return (both_symbolic and size_terms(a) == size_terms(b)) or bool(statically_known_true(a == b))
 
 
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
@@ -70,3 +75,24 @@ def assumptions_hold(assumptions: Assumptions, sizes: dict[Any, int]) -> bool:
 def size_hint(size: Any) -> int:
     """A size as it was in the example input."""
     return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def assume_same_size(a: Any, b: Any) -> bool:
+    """True if the sizes are equal in the example. Use it under `noting_assumptions`, which has that checked."""
+    return bool(guard_or_false(a == b))
+
+
+def size_terms(size: torch.SymInt) -> Any:
+    """A symbolic size as a sympy expression."""
+    return _divided_out(size.node.expr)
+
+
+@functools.lru_cache(maxsize=1024)
+def _divided_out(expr: Any) -> Any:
+    """Where batch size and heads are one symbol, torch leaves `s**2 // s` as it is."""
+
+    def quotient(a: Any, b: Any) -> Any:
+        exact = sympy.cancel(a / b)
+        return exact if sympy.denom(sympy.together(exact)) == 1 else FloorDiv(a, b)
+
+    return expr.replace(FloorDiv, quotient)

@@ -48,7 +48,8 @@ def diagnose(entry: matcher.PatternEntry, site: Site, scene: Scene, event: Event
     assert first is not None
     if structural:
         # The edits changed the shapes under the second trace, so its complaint may be their doing.
-        first.proof = f"on the edited copy, {first.differences.pop().text}."
+        first.differences.pop()
+        first.proof = "no trial is possible, as the pattern cannot be traced again on the edited copy."
     return first
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from functools import cached_property
 from typing import Any
@@ -59,15 +60,23 @@ class Scene:
 
     @cached_property
     def bridges(self) -> dict[fx.Node, list[fx.Node]]:
-        """For each input, the inputs and results of the earlier graph that have its type. Python stands between them."""
+        """For each input, the values of the earlier graph that it can be. Python stands between the two graphs."""
         if self.earlier is None:
             return {}
-        before = self.earlier.state.snapshot
-        results = [node for node in before.nodes if node.kind == "input" or node.name in before.nodes[-1].inputs]
+        before, origin = self.earlier.state.snapshot, self.earlier.state.describer.origin
+        results = [before.by_name[name] for name in before.nodes[-1].inputs]
+        variables = {node.note: node for node in before.nodes if node.kind == "input"}
+        if len(results) >= len(origin.outputs):  # under autograd, saved values follow
+            for name, node in zip(origin.outputs, results, strict=False):
+                variables |= dict.fromkeys((name, re.sub(r"_\d+$", "", name)), node)
+        inputs = [node for node in self.state.snapshot.nodes if node.kind == "input" and node.dtype]
+        named = {variables[name] for name in variables.keys() & self.state.describer.origin.variables}
+        # A variable's name says which value it is. For a temporary, only the type is left to go by.
+        unnamed = [node for node in results if node not in named]
+        sources = {node: [variables[node.note]] if node.note in variables else unnamed for node in inputs}
         return {
-            self.nodes[node.name]: [self.nodes[r.name + _EARLIER] for r in results if r.type == node.type]
-            for node in self.state.snapshot.nodes
-            if node.op == "placeholder" and node.dtype
+            self.nodes[node.name]: [self.nodes[old.name + _EARLIER] for old in olds if old.type == node.type]
+            for node, olds in sources.items()
         }
 
     @cached_property

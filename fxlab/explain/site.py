@@ -9,7 +9,7 @@ from torch import fx
 
 from fxlab._torch import matcher
 from fxlab.explain import ops
-from fxlab.explain.align import EXTRA_GLUE, NOTHING, REPEATED, SLIP, Aligner, Fit, is_call, plain
+from fxlab.explain.align import EXTRA_GLUE, NOTHING, REPEATED, SLIP, Aligner, Fit, agrees, is_call, plain
 from fxlab.explain.tree import Each, Hole, Op, Tree, ops_in
 
 AGREEING = ("same", "swapped", "form")
@@ -66,7 +66,12 @@ class Site:
             return False
         padding = sum(ops.weight(f.value.target) for f in self.findings if f.kind == "extra")
         conflicts = sum(f.kind == "conflict" for f in self.findings)
-        return self.credit > sum(op.weight for op, _ in wanted) / 2 + 1e-6 and padding + conflicts <= self.credit + 1e-6
+        # Exactly half will do in a larger pattern if a related op makes it up: addmm for mm and add.
+        related = len(wanted) > 2 and self.credit > sum(op.weight for op, kind in wanted if kind in AGREEING)
+        return (
+            self.credit > sum(op.weight for op, _ in wanted) / 2 + (-1e-6 if related else 1e-6)
+            and padding + conflicts <= self.credit + 1e-6
+        )
 
     def _resolve(self, fit: Fit, reader: fx.Node | None) -> Fit:
         if isinstance(fit.tree, Hole):
@@ -166,6 +171,8 @@ def site_at(trees: Sequence[Tree], node: fx.Node, aligner: Aligner, budget: floa
         left = budget - sum(fit.cost for fit in fits)
         if isinstance(tree, Op):
             found = [aligner.at_root(tree, near, left) for near in _downstream(fits, len(ops_in([tree])) + 2)]
+            # An output that shares only an input with the others is not downstream if that input differs.
+            found += [aligner.at_root(tree, near, 0.0) for near in _beside(fits) if agrees(tree, near)]
             options = [fit for fit in (*found, aligner.fit(tree, NOTHING, left)) if fit]
             if not options:
                 return None
@@ -187,6 +194,16 @@ def _downstream(fits: Sequence[Fit], depth: int) -> list[fx.Node]:
         seen.update(dict.fromkeys(frontier))
     owned = {part.value for fit in fits for part in _walk(fit) if _owns_node(part)}
     return [node for node in seen if is_call(node) and node not in owned][:200]
+
+
+def _beside(fits: Sequence[Fit], reach: int = 24) -> list[fx.Node]:
+    owned = {part.value for fit in fits for part in _walk(fit) if _owns_node(part)}
+    earlier = later = fits[0].value
+    nodes = []
+    for _ in range(reach):
+        earlier, later = earlier.prev, later.next
+        nodes += (later, earlier)
+    return [node for node in dict.fromkeys(nodes) if node not in owned]
 
 
 def _with_inputs_swapped(fit: Fit) -> Iterator[Fit]:

@@ -139,6 +139,8 @@ class Wording:
             found = target_text(matcher.extract_target(value))
             text = f"the pattern wants {target_text(op.target)}, and the graph has {found} at {value.name}"
             advice = f"Write {wanted} in the model, or add a spelling with {short_target(found)}."
+            if "auto_functionalized" in found and "auto_functionalized" in wanted:
+                advice = "Inductor's setting enable_auto_functionalized_v2 chooses between them: set it to match."
             return self._difference("different_op", text, advice, fit, value)
         has = f"{_called(value)}({arguments_text(value.args, value.kwargs)})"
         if fit.kind == "swapped":

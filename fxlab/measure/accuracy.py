@@ -15,7 +15,7 @@ from fxlab.patterns.nodes import aten, written_bases
 from fxlab.session.graph import CapturedGraph
 from fxlab.session.workload import Observed
 
-# Relative to an element's size plus the tensor's root mean square.
+# Relative to an element's size plus the usual size of the tensor's elements.
 _TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 # Beyond that, how many times eager's own distance from the float64 result is still rounding.
 _LARGEST_ERROR_RATIO, _TYPICAL_ERROR_RATIO = 4.0, 2.5
@@ -76,7 +76,9 @@ class Judge:
         if not a.numel():
             return Finding(place, True, 0.0)
         error, is_float = (a - e).abs(), expected.is_floating_point() or expected.is_complex()
-        allowed = _TOLERANCE.get(expected.dtype.to_real(), 0.13) * (e.abs() + _rms(e)) if is_float else 0.0
+        allowed = (
+            _TOLERANCE.get(expected.dtype.to_real(), 0.13) * (e.abs() + _usual_size(e[error > 0])) if is_float else 0.0
+        )
         ok = bool((error <= allowed).all()) or self._is_rounding(place, a, e, finite, is_float)
         return Finding(place, ok, float(error.max()), "" if ok else "differs by more than rounding explains")
 
@@ -103,6 +105,12 @@ def _plain(value: Any) -> torch.Tensor:
 
 def _as_float64(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).cpu().double()
+
+
+def _usual_size(values: torch.Tensor) -> torch.Tensor:
+    """From the lower quartile: a mean would let masked logits, at -1e9, excuse any error in the others."""
+    sizes = values.abs()
+    return 3 * sizes.kthvalue(len(sizes) // 4 + 1).values if len(sizes) else sizes.sum()
 
 
 def _rms(tensor: torch.Tensor) -> torch.Tensor:

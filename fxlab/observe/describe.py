@@ -95,7 +95,7 @@ def _kind(node: fx.Node, value: Any) -> str:
 def _collective_note(node: fx.Node, value: Any) -> str:
     group = next((arg for arg in reversed(node.args) if isinstance(arg, str)), "?")
     try:
-        ranks = f" of {group_size(group)} ranks"
+        ranks = f" of {node.meta.get('fxlab_group_size') or group_size(group)} ranks"
     except (RuntimeError, ValueError):  # the group has been destroyed
         ranks = ""
     moved = node.meta.get("fxlab_moved_bytes") or max(_nbytes(value), _nbytes(value_of(node.args[0])))

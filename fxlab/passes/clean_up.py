@@ -4,9 +4,11 @@ import operator
 
 from torch import fx
 
+from fxlab._torch.graphs import retarget
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import same_shape
 from fxlab.passes.base import Context
+from fxlab.passes.sizes import read_sizes_from_inputs
 from fxlab.patterns import nodes
 from fxlab.patterns.nodes import aten, calls
 
@@ -19,21 +21,34 @@ def clean_up(gm: fx.GraphModule, context: Context | None = None) -> None:
 
     These are metadata asserts, detaches, views to the same shape, splits into one piece, and copies that change
     neither dtype nor layout: a clone, a cast, `x * 1` or a `cat` with empty tensors. A copy stays if it is
-    returned or written to, or if its source is.
+    returned or written to, or if its source is. Symbolic sizes are read from the inputs, where they block no match.
     """
     graph = gm.graph
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
+    read_sizes_from_inputs(graph)
     written = nodes.written_bases(graph)
     for node in graph.nodes:
         if node.op != "call_function" or not nodes.is_tensor(node):
             continue
+        _join_permutes(node)
         source, copied = _viewed_whole(node), _copied_whole(node)
         if copied and not nodes.escapes(node) and nodes.base_of(copied) not in written:
             source = copied
         if source is not None:
             node.replace_all_uses_with(source)
             _erase_with_dead_inputs(node)
+
+
+def _join_permutes(node: fx.Node) -> None:
+    """Two permutes that together move no data, as einsum leaves them, become one."""
+    if calls(node, *nodes.PERMUTES) and calls(inner := node.args[0], *nodes.PERMUTES):
+        order = [nodes.permutation(inner)[dim] for dim in nodes.permutation(node)]
+        if nodes.moves_nothing(inner.args[0], order):
+            retarget(node, node.op, aten.permute.default)
+            node.args = (inner.args[0], order)
+            if not inner.users:
+                node.graph.erase_node(inner)
 
 
 def _viewed_whole(node: fx.Node) -> fx.Node | None:

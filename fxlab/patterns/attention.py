@@ -1,6 +1,7 @@
 """Attention written out by hand, as two matrix products around a softmax."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Ignored, Match
 from fxlab._torch.shapes import same_shape, same_size
 from fxlab.patterns import nodes
-from fxlab.patterns.attention_masks import Scores, build_mask, is_causal, past_score_ops, read_scores
+from fxlab.patterns.attention_masks import Scores, Term, build_mask, is_causal, past_score_ops, read_scores
 from fxlab.patterns.builder import Builder
 from fxlab.patterns.fusion import Decline, Plan, fusion, inputs, op, past_casts, past_reshapes, require_one_dtype
 from fxlab.patterns.nodes import DIV, MUL, aten, calls
@@ -51,12 +52,14 @@ def attention(match: Match) -> Plan:
     shared = [scores.terms.pop().node] if causal else []
     _check_terms(scores, found["q"])
     # Masks broadcast against the heads as the model lays them out.
-    heads = scores.terms[0].at if scores.terms else softmax
+    heads = max((term.at for term in scores.terms), key=lambda node: val(node).dim(), default=softmax)
 
     def rewrite() -> None:
         build = Builder(result)
         batch = [build.size(heads, dim) for dim in range(val(heads).dim() - 2)]
         q, q_scale = _unscaled(_batched(build, found["q"], batch))
+        for target, factor in scores.on_queries:
+            q = build(target, q, factor)
         k, k_scale = _keys(build, _batched(build, found["k"], batch))
         v = _batched(build, found["v"], batch)
         options: dict[str, Any] = {"is_causal": True} if causal else {}
@@ -66,7 +69,7 @@ def attention(match: Match) -> Plan:
         shared_k, shared_v = _unrepeated(k), _unrepeated(v)
         if shared_k and shared_v and same_size(val(shared_k).shape[1], val(shared_v).shape[1]):
             k, v, options["enable_gqa"] = shared_k, shared_v, True
-        mask = build_mask(build, scores.terms, val(q).dtype)
+        mask = build_mask(build, [_laid_out(build, term, heads, batch) for term in scores.terms], val(q).dtype)
         operands = [_with_four_dims(build, node) for node in (q, k, v, mask) if node]
         attended = build(aten.scaled_dot_product_attention.default, *operands, **options)
         _replace_result(build, result, attended)
@@ -77,8 +80,6 @@ def attention(match: Match) -> Plan:
 
 def _check_terms(scores: Scores, q: fx.Node) -> None:
     for term in scores.terms:
-        if not same_shape(val(term.at).shape, val(scores.terms[0].at).shape):
-            raise Decline("masks are applied to the scores in two different shapes", term.at, advice="Add them first.")
         if val(term.node).device != val(q).device:
             raise Decline(f"{term.node.name} is on another device than the scores", term.node)
         if term.fill is None and torch.promote_types(val(term.node).dtype, val(q).dtype) != val(q).dtype:
@@ -86,6 +87,15 @@ def _check_terms(scores: Scores, q: fx.Node) -> None:
         if term.fill not in (None, -math.inf) and val(q).dtype == torch.float16:
             text = "in float16 no additive mask equals a finite fill, where a whole row is masked"
             raise Decline(text, term.at, advice="Fill with -inf.")
+
+
+def _laid_out(build: Builder, term: Term, heads: fx.Node, batch: list[Any]) -> Term:
+    """ALiBi is added while batch and heads are one dim, and the mask after they are apart again."""
+    if same_shape(val(term.at).shape, val(heads).shape) or val(term.node).dim() <= 2:
+        return term
+    last = build.sizes(term.node)[-2:]
+    spread = build(aten.expand.default, term.node, [*build.sizes(term.at)[:-2], *last])
+    return replace(term, node=build.reshape(spread, [*batch, *last]))
 
 
 def _batched(build: Builder, operand: fx.Node, batch: list[Any]) -> fx.Node:

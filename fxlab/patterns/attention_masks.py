@@ -20,6 +20,7 @@ from fxlab.patterns.nodes import ADD, DIV, MUL, aten, calls
 
 # After exp, a score this far down is zero in every dtype.
 _MASKED_OUT = -1e4
+_ABSORBS = -1e30  # adding a score to this changes nothing
 _FILLS = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 
 
@@ -46,6 +47,7 @@ class Term:
 class Scores:
     scale: float = 1.0
     terms: list[Term] = field(default_factory=list)
+    on_queries: list[tuple[Any, fx.Node]] = field(default_factory=list)  # scales that are known only at run time
 
     def multiply(self, factor: float, at: fx.Node) -> None:
         if self.terms and factor <= 0:
@@ -82,19 +84,33 @@ def read_scores(path: list[fx.Node]) -> Scores:
             text = f"mixed dtypes: {node.name} turns the {val(previous).dtype} scores into {val(node).dtype}"
             raise Decline(text, node, advice="Give the mask the dtype of the scores.")
         if calls(node, *MUL, *DIV):
-            factor = number_in(nodes.other_operand(node, previous))
-            if not factor:
+            operand = nodes.other_operand(node, previous)
+            if factor := number_in(operand):
+                scores.multiply(factor if calls(node, *MUL) else 1 / factor, node)
+            elif isinstance(operand, fx.Node) and not getattr(val(operand), "ndim", 0) and not scores.terms:
+                scores.on_queries.append((node.target, operand))
+            else:
                 raise Decline(f"{node.name} scales the scores by a tensor, and SDPA takes only a number", node)
-            scores.multiply(factor if calls(node, *MUL) else 1 / factor, node)
         elif calls(node, *ADD, aten.sub.Tensor):
             require_no_alpha(node)
-            if any(term.fill not in (None, -math.inf) and term.fill > -1e9 for term in scores.terms):  # type: ignore[operator]
-                raise Decline(f"{node.name} adds to scores that were filled with a small number", node)
             if nodes.is_tensor(bias := nodes.other_operand(node, previous)):  # a number shifts no softmax
                 scores.terms.append(Term(bias, node, -1.0 if calls(node, aten.sub.Tensor) else 1.0))
         else:
             scores.terms.append(_read_mask(node, previous))
+    _check_fills(scores.terms)
     return scores
+
+
+def _check_fills(terms: list[Term]) -> None:
+    """SDPA adds its mask, which equals filling only if the score is lost in the sum or the position drops out."""
+    fills = [(term, term.fill * term.factor) for term in terms if term.fill not in (None, -math.inf)]  # type: ignore[operator]
+    for term, fill in fills:
+        if fill > _MASKED_OUT:
+            text = f"{term.at.name} leaves {fill:g} in the scores, which does not mask them out"
+            raise Decline(text, term.at, cause="constant", advice="Fill with -inf.")
+        if fill > _ABSORBS and (len(fills) > 1 or term is not terms[-1]):
+            text = f"{term.at.name} fills with {fill:g}, so a wholly masked row depends on how the masks combine"
+            raise Decline(text, term.at, advice="Fill with -inf, or with the dtype's minimum.")
 
 
 def _read_mask(node: fx.Node, scores: fx.Node) -> Term:
@@ -103,8 +119,8 @@ def _read_mask(node: fx.Node, scores: fx.Node) -> Term:
     else:
         mask, keeps = node.args[0], node.args[1] is scores
         fill = number_in(node.args[2 if keeps else 1])
-    if fill is None or not fill <= _MASKED_OUT:
-        text = f"{node.name} fills the scores with {'a tensor' if fill is None else fill}, which does not mask them out"
+    if fill is None or math.isnan(fill):
+        text = f"{node.name} fills the scores with a tensor, which does not mask them out"
         raise Decline(text, node, cause="constant", advice="Fill with -inf.")
     return Term(mask, node, fill=fill, keeps=keeps)
 
@@ -178,7 +194,8 @@ def build_mask(build: Builder, terms: list[Term], dtype: torch.dtype) -> fx.Node
             total = bias if total is None else build(aten.add.Tensor, total, bias)
             continue
         # Filling makes the scores of a fully masked row equal. Adding does so only if the sum rounds to the fill.
-        fill = term.fill if term.fill == -math.inf else torch.finfo(dtype).min / 2
+        fill, lowest = term.fill * term.factor, torch.finfo(dtype).min
+        fill = lowest / 2 if fill > _ABSORBS else fill if fill >= lowest else -math.inf
         options = {"dtype": dtype, "device": val(term.node).device}
         kept = total or build(aten.scalar_tensor.default, 0.0, **options)
         filled = build(aten.scalar_tensor.default, fill, **options)

@@ -11,7 +11,7 @@ from torch import fx
 
 from fxlab._torch import graphs
 from fxlab._torch.graphs import value_of as val
-from fxlab._torch.shapes import same_shape, size_hint
+from fxlab._torch.shapes import same_shape, size_hint, size_terms
 from fxlab.patterns.constants import add_constant
 from fxlab.patterns.nodes import RESHAPES, aten, calls, is_pure, is_tensor, reshapes_behind, same_layout
 
@@ -97,7 +97,7 @@ class Builder:
         for earlier in self.graph.nodes:
             if earlier is self._at:
                 break
-            if isinstance(val(earlier), torch.SymInt) and val(earlier).node.expr == size.node.expr:
+            if isinstance(val(earlier), torch.SymInt) and size_terms(val(earlier)) == size_terms(size):
                 return earlier
         return self(aten.sym_size.int, node, dim % val(node).dim())
 

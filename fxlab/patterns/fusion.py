@@ -10,7 +10,7 @@ from torch import fx
 from fxlab._torch import matcher
 from fxlab._torch.expressions import AnyOf
 from fxlab._torch.graphs import value_of as val
-from fxlab._torch.shapes import same_shape
+from fxlab._torch.shapes import same_shape, same_size
 from fxlab.observe.describe import argument_text
 from fxlab.observe.evidence import Refusal
 from fxlab.observe.names import Identity, identity_of_function
@@ -50,6 +50,8 @@ def fusion(
     def define(check: Callable[[matcher.Match], Plan]) -> Rule:
         def guard(match: matcher.Match) -> bool:
             try:
+                if any(is_tensor(node) and same_size(val(node).numel(), 0) for node in _with_inputs(match.nodes)):
+                    raise Decline
                 match.fxlab_plan = check(match)
                 refuse_unread_keywords(match)
             except Decline as decline:
@@ -65,6 +67,10 @@ def fusion(
         return Rule(identity, tuple(entries))
 
     return define
+
+
+def _with_inputs(nodes: list[fx.Node]) -> list[fx.Node]:
+    return [near for node in nodes for near in (node, *node.all_input_nodes)]
 
 
 def refuse_unread_keywords(match: matcher.Match) -> None:

@@ -29,13 +29,13 @@ def _product(a: Polynomial, b: Polynomial) -> Polynomial:
     return result
 
 
-def _polynomial(node: Any, x: fx.Node, unit: fx.Node | None = None, depth: int = 0) -> Polynomial | None:
-    """`node` as a polynomial in `x`, with the node `unit` read as 1, or None if it is not one."""
-    if node is x or node is unit or is_number(node):
-        return {1: 1.0} if node is x else {0: 1.0 if node is unit else node}
+def _polynomial(node: Any, x: fx.Node, known: dict[fx.Node, float], depth: int = 0) -> Polynomial | None:
+    """`node` as a polynomial in `x`, with the `known` nodes read as those numbers, or None if it is not one."""
+    if node is x or node in known or is_number(node):
+        return {1: 1.0} if node is x else {0: known.get(node, node)}
     if depth == _MOST_DEPTH or not calls(node, *ADD, *MUL, *DIV, aten.pow.Tensor_Scalar):
         return None
-    a, b = (_polynomial(operand, x, unit, depth + 1) for operand in node.args[:2])
+    a, b = (_polynomial(operand, x, known, depth + 1) for operand in node.args[:2])
     if a is None or b is None:
         return None
     if calls(node, *ADD):
@@ -66,11 +66,15 @@ def gelu(match: Match) -> Plan:
     for node in candidates:
         if calls(node, *ADD, *MUL, *DIV, aten.pow.Tensor_Scalar) and len(candidates) < 32:
             candidates += node.all_input_nodes
-    x = next((node for node in candidates if _close(_polynomial(result, node, gate), {1: 0.5})), None)
+
+    def is_half_the_gate_times(node: fx.Node) -> bool:
+        return all(_close(_polynomial(result, node, {gate: value}), {1: value / 2}) for value in (1.0, 2.0, 3.0))
+
+    x = next(filter(is_half_the_gate_times, candidates), None)
     if x is None:
         raise Decline
     require_floats(x)
-    if not _close(found := _polynomial(inner, x), _INNER):
+    if not _close(found := _polynomial(inner, x, {}), _INNER):
         terms = " + ".join(f"{c:.6g}·x^{p}" for p, c in sorted(found.items())) if found else "not a polynomial in x"
         text = f"the argument of tanh is {terms}, and GELU's is {_INNER[1]:.6g}·x^1 + {_INNER[3]:.6g}·x^3"
         raise Decline(text, inner, cause="constant", advice="Use sqrt(2/π) and 0.044715.")

@@ -2,6 +2,7 @@
 
 import torch
 
+from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
 from fxlab.patterns.builder import Builder
 from fxlab.patterns.fusion import (
@@ -40,4 +41,6 @@ def mul_add(match: Match) -> Plan:
     require_floats(x, y)
     require_one_dtype(x, y)
     require_shape_kept(x, result)
+    if not abs(factor) <= torch.finfo(val(x).dtype).max:
+        raise Decline(f"the factor {factor} does not fit {val(x).dtype}, in which the scaled add takes it", result)
     return lambda: Builder.swap(result, MUL_ADD, x, float(factor), y)

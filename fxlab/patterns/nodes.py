@@ -85,12 +85,16 @@ def swaps_last_two(node: Any) -> bool:
     return permutation(node) == [*range(rank - 2), rank - 1, rank - 2]
 
 
+def moves_nothing(node: fx.Node, order: list[int]) -> bool:
+    """Whether putting a node's dims in this order only moves dims of size 1."""
+    moved = [dim for dim in order if not same_size(val(node).shape[dim], 1)]
+    return moved == sorted(moved)
+
+
 def keeps_order(node: Any) -> bool:
     """Whether a node has its input's elements in the same row-major order: a reshape or a copy, in any spelling."""
     if calls(node, *PERMUTES):
-        sizes = val(node.args[0]).shape
-        moved = [dim for dim in permutation(node) if not same_size(sizes[dim], 1)]
-        return moved == sorted(moved)
+        return moves_nothing(node.args[0], permutation(node))
     if calls(node, aten.expand.default, aten.slice.Tensor):
         return same_size(val(node).numel(), val(node.args[0]).numel())
     return calls(node, *_KEEP_ORDER)
@@ -105,8 +109,10 @@ def reshapes_behind(node: fx.Node) -> list[fx.Node]:
 
 
 def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Equal shapes, and equal strides wherever a stride matters."""
+    """Equal shapes and offsets, and equal strides wherever a stride matters."""
     if not same_shape(a.shape, b.shape) or a.layout != torch.strided or b.layout != torch.strided:
+        return False
+    if not same_size(a.storage_offset(), b.storage_offset()):
         return False
     return all(same_size(n, 1) or same_size(s, t) for n, s, t in zip(a.shape, a.stride(), b.stride(), strict=True))
 

@@ -67,6 +67,8 @@ def read_norm(match: Match) -> Norm:
     if result.target is RMS_NORM:
         return Norm(found["x"], found["weight"], found["eps"], result)
     require_floats(found["x"], found["scaled"])
+    if not val(found["x"]).dim():
+        raise Decline
     x, eps = nodes.before_upcasts(found["x"]), found.get("eps", 0.0)
     if nodes.before_upcasts(found["scaled"]) is not x:
         text = f"it scales {found['scaled'].name} by the root mean square of another tensor, {x.name}"

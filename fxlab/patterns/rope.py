@@ -9,7 +9,7 @@ from torch import fx
 from fxlab._torch.expressions import AnyOf, Through
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Ignored, Match
-from fxlab._torch.shapes import same_shape, same_size
+from fxlab._torch.shapes import assume_same_size, same_shape, same_size
 from fxlab.patterns import nodes
 from fxlab.patterns.builder import Builder
 from fxlab.patterns.fusion import (
@@ -56,13 +56,13 @@ def _half(node: Any) -> _Half | None:
     if calls(node, aten.slice.Tensor):
         given = nodes.arguments(node)
         source, start, width = given["self"], given["start"] or 0, val(given["self"]).shape[-1]
-        if nodes.is_last_dim(given["dim"], source) and same_size(2 * val(node).shape[-1], width):
+        if nodes.is_last_dim(given["dim"], source) and assume_same_size(2 * val(node).shape[-1], width):
             starts = {1: (0, val(node).shape[-1]), 2: (0, 1)}.get(given["step"], ())
-            index = next((i for i, wanted in enumerate(starts) if same_size(val(start), wanted)), None)
+            index = next((i for i, wanted in enumerate(starts) if assume_same_size(val(start), wanted)), None)
             return None if index is None else _Half(source, given["step"] == 2, index)
     if calls(node, operator.getitem) and calls(node.args[0], aten.split.Tensor, aten.split_with_sizes.default):
         given = nodes.arguments(node.args[0])
-        halves = len(val(node.args[0])) == 2 and same_size(2 * val(node).shape[-1], val(given["self"]).shape[-1])
+        halves = len(val(node.args[0])) == 2 and assume_same_size(2 * val(node).shape[-1], val(given["self"]).shape[-1])
         return _Half(given["self"], False, node.args[1]) if halves and nodes.is_last_dim(given["dim"], node) else None
     if calls(node, operator.getitem) and calls(node.args[0], aten.unbind.int):
         given, index = nodes.arguments(node.args[0]), node.args[1]

@@ -129,6 +129,25 @@ def test_an_input_on_both_sides_of_a_graph_break_is_one_input():
     assert [difference.cause for difference in miss.differences] == ["graph_break"] and miss.verified
 
 
+def test_a_graph_break_is_not_blamed_for_values_that_never_meet():
+    def model(a, b, c):
+        product = a @ b
+        torch._dynamo.graph_break()
+        return (a + c).relu(), product
+
+    pattern = fxlab.Pattern(lambda a, b, c: (a @ b + c).relu(), lambda a, b, c: a, [X, X, X], name="linear")
+    lab = fxlab.explore(model, (X, X + 1, X + 2), patterns=[pattern])
+    assert [miss.cause for miss in lab.explain("linear").misses] == ["missing_node"]
+    lab = fxlab.explore(lambda a, b, c: torch.addmm(c, a, b).relu(), (X, X + 1, X + 2), patterns=[pattern])
+    assert lab.explain("linear").misses[0].cause == "different_op"
+
+
+def test_two_outputs_that_should_share_an_input():
+    pattern = MultiOutputPattern([op("relu", op("add", x, y)), op("tanh", op("mul", x, KeywordArg("z")))])
+    miss = explain(pattern, lambda a, b, c, d: ((a + b).relu(), (d * c).tanh()), *(X + n for n in range(4))).misses[0]
+    assert (miss.cause, miss.verified) == ("repeated_input", True)
+
+
 def test_a_second_output_that_differs_is_found():
     shared = op("add", x, y, _users=2)
     pattern = MultiOutputPattern([op("relu", shared), op("exp", op("sin", shared))])

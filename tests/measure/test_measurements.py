@@ -134,6 +134,12 @@ def test_verify_names_a_wrong_pass(pipeline, problem):
     assert result.culprit == "planted" and problem in result.table.problem.iloc[0] and torch.equal(x, X)
 
 
+@pytest.mark.parametrize("fill", [-1e9, torch.finfo(torch.float32).min])
+def test_masked_values_hide_no_fault(fill):
+    wrong = fxlab.Pattern(lambda x: x.sin(), lambda x: x.cos(), [X], name="wrong")
+    assert fxlab.explore(lambda x: x.sin() + (x > 0) * fill, X, patterns=[wrong]).verify().culprit == "wrong"
+
+
 def test_rounding_random_ops_and_nan_raise_no_alarm():
     # The rewrite is exact, and eager loses most of its digits.
     exact = fxlab.Pattern(lambda x: x + 4096.0 - 4096.0, lambda x: x.neg().neg(), [X], name="exact")

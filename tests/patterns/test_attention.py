@@ -38,6 +38,13 @@ SCORES = {
     "where": lambda q, k, bias, keep: torch.where(keep, q @ k.mT, torch.finfo(q.dtype).min),
     "bias and mask": lambda q, k, bias, keep: (q @ k.mT * 0.3 + bias).masked_fill(keep == 0, -1e9),
     "a row all masked": lambda q, k, bias, keep: (q @ k.mT).masked_fill(~(keep & lower(6).tril(-1)), -1e9),
+    "two masks": lambda q, k, bias, keep: (
+        torch.where(lower(6), q @ k.mT, torch.finfo(q.dtype).min) + (torch.arange(6) < 2) * torch.finfo(q.dtype).min
+    ),
+    "learned scale": lambda q, k, bias, keep: q @ k.mT / bias[0, 0, 0].exp(),
+    "heads apart after the bias": lambda q, k, bias, keep: (
+        (q.flatten(0, 1) @ k.flatten(0, 1).mT + bias.repeat(2, 1, 1)[:, :1]).view(2, 4, 6, 6).masked_fill(~keep, -1e9)
+    ),
     "einsum": lambda q, k, bias, keep: torch.einsum("bhid,bhjd->bhij", q, k),
     "band, not causal": lambda q, k, bias, keep: (q @ k.mT).masked_fill(~lower(6).triu(-2), -math.inf),
 }
@@ -89,6 +96,26 @@ def test_a_provably_causal_mask_and_repeated_heads_are_passed_as_flags(dynamic):
     torch.testing.assert_close(lab(*other), model(*other))
 
 
+def test_einsum_with_heads_after_positions():
+    def model(q, k, v):
+        return torch.einsum("bhqk,bkhd->bqhd", torch.einsum("bqhd,bkhd->bhqk", q, k).softmax(-1), v)
+
+    assert fired(explored(model, *inputs()[:3], tolerance=1e-5)) == {"attention": 1}
+
+
+def test_symbolic_sizes_that_are_equal_and_a_symbolic_head_width():
+    def model(q, k, v, angles):
+        half = q.shape[-1] // 2
+        q = q * angles.cos() + torch.cat((-q[..., half:], q[..., :half]), -1) * angles.sin()
+        return (q @ k.mT / math.sqrt(q.size(-1))).softmax(-1) @ v
+
+    lab = explored(model, *(torch.randn(2, 2, 6, 8) for _ in range(4)), dynamic=True, tolerance=1e-5)
+    assert fired(lab) == {"attention": 1, "rope": 1}
+    for width in (12, 7):
+        other = [torch.randn(3, 3, 5, width) for _ in range(4)]
+        torch.testing.assert_close(lab(*other), model(*other))
+
+
 def test_a_causal_mask_that_is_an_input_stays_a_mask():
     q, k, v, bias, keep = inputs()
     lab = explored(attend(SCORES["boolean"]), q, k, v, bias, lower(6))
@@ -113,6 +140,16 @@ DECLINED = {
     "mixed dtypes": (lambda q, k, v, b, m: (q @ k.mT + b.double()).softmax(-1).float() @ v, "extra_check", "dtype"),
     "broadcast": (lambda q, k, v, b, m: (q[:1] @ k[:1].mT + m.float()).softmax(-1) @ v, "extra_check", "broadcast"),
     "small fill": (lambda q, k, v, b, m: (q @ k.mT).masked_fill(m, -2.0).softmax(-1) @ v, "constant", "-2"),
+    "fill, then temperature": (
+        lambda q, k, v, b, m: ((q @ k.mT).masked_fill(m, -1e4) / 1e4).softmax(-1) @ v,
+        "constant",
+        "leaves -1",
+    ),
+    "two small fills": (
+        lambda q, k, v, b, m: (q @ k.mT).masked_fill(m, -1e4).masked_fill(~lower(6), -1e9).softmax(-1) @ v,
+        "extra_check",
+        "wholly masked",
+    ),
     "scale per head": (lambda q, k, v, b, m: (q @ k.mT * b).softmax(-1) @ v, "extra_check", "tensor"),
 }
 

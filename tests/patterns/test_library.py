@@ -107,6 +107,22 @@ def test_a_float32_weight_after_the_cast_back_is_mixed_dtypes():
     assert not fired(lab) and "mixed dtypes" in str(lab.explain("rms_norm"))
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x, y, w: x.half() * 65536.0 + y.half(),
+        lambda x, y, w: 0.5 * x * ((gate := 1 + torch.tanh(C * (x + 0.044715 * x**3))) * gate),
+        lambda x, y, w: x[None, :, :0].mT @ y[None, :, :0],
+        lambda x, y, w: rms(w[0]) * w[1],
+        lambda x, y, w: (rms((a := x.sin()).unsafe_chunk(2)[0] + y[:1]) * w, a * 2),
+        lambda x, y, w: torch.view_as_complex(w[1:5].clone().view(2, 2)).abs(),
+        lambda x, y, w: w[1:].clone().as_strided((2,), (1,), 0).sin(),
+    ],
+)
+def test_near_things_keep_their_results(model):
+    explored(model, *inputs(), tolerance=1e-5)
+
+
 class Projections(nn.Module):
     def __init__(self):
         super().__init__()

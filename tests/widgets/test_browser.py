@@ -11,7 +11,7 @@ from support.hostile import NAME, Hostile
 import fxlab
 from fxlab import examples
 
-pytestmark = [pytest.mark.browser, pytest.mark.slow]
+pytestmark = [pytest.mark.browser, pytest.mark.slow, pytest.mark.xdist_group("browser")]
 SCREENSHOTS = Path(__file__).parents[2] / "screenshots"
 
 LLAMA = """import fxlab
