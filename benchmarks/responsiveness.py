@@ -128,7 +128,7 @@ def llama_4(_: torch.device) -> None:
 
 
 def llama_32(_: torch.device) -> None:
-    _llama(32, pairs=3)
+    _llama(32, pairs=2)
 
 
 def first_picture(_: torch.device) -> None:

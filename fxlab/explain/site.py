@@ -199,7 +199,7 @@ def _downstream(fits: Sequence[Fit], depth: int) -> list[fx.Node]:
 def _beside(fits: Sequence[Fit], reach: int = 24) -> list[fx.Node]:
     owned = {part.value for fit in fits for part in _walk(fit) if _owns_node(part)}
     earlier = later = fits[0].value
-    nodes = []
+    nodes: list[fx.Node] = []
     for _ in range(reach):
         earlier, later = earlier.prev, later.next
         nodes += (later, earlier)

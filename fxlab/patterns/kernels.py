@@ -133,8 +133,8 @@ def kernel_of(target: Any) -> Kernel | None:
     return vars(target).get("fxlab_kernel") if isinstance(target, graphs.OpOverload) else None
 
 
-def inline_references(graph: fx.Graph) -> None:
+def inline_references(graph: fx.Graph, keep: Callable[[fx.Node], bool] = lambda node: False) -> None:
     """Have fused ops call their references, so that whoever traces the graph next sees through them."""
     for node in graph.nodes:
-        if reference := reference_of(node.target):
+        if (reference := reference_of(node.target)) and not keep(node):
             graphs.retarget(node, node.op, reference)

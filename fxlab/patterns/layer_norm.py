@@ -2,7 +2,7 @@
 
 import operator
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, fx
 
 from fxlab._torch.matcher import Match
@@ -26,8 +26,11 @@ from fxlab.patterns.nodes import ADD, aten
 
 
 def _normalized(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    weight, bias = (None if parameter is None else wide(parameter) for parameter in (weight, bias))
-    return F.layer_norm(wide(x), x.shape[-1:], weight, bias, eps)
+    # Two passes over a row that is in cache beat the running variance that Inductor makes of F.layer_norm.
+    centred = wide(x) - wide(x).mean(-1, keepdim=True)
+    result = centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + eps)
+    result = result if weight is None else result * wide(weight)
+    return result if bias is None else result + wide(bias)
 
 
 @fused_op(name="add_layer_norm")
@@ -64,7 +67,8 @@ def _read_parameters(match: Match) -> tuple[fx.Node | None, fx.Node | None, floa
 def add_layer_norm(match: Match) -> Plan:
     """Finds `h = x + residual` followed by `layer_norm(h)`.
 
-    It becomes one generated kernel that returns both, which saves writing the sum out and reading it back.
+    It becomes one generated kernel that returns both, which saves reading the sum back. On a CPU that does not
+    pay, as torch's own layer norm is a better kernel: `ablate()` tells for your machine.
     """
     total = match.kwargs["x"]
     x, residual = read_residual_add(total, match.kwargs["weight"], match.kwargs["bias"])

@@ -7,10 +7,14 @@ import torch
 from torch import fx
 
 from fxlab._torch import dynamo, inductor
+from fxlab.passes.base import describe_pass
+from fxlab.passes.tune_linears import gains_from_tuning, tune_linears
 from fxlab.patterns.kernels import inline_references
 from fxlab.pipeline import Pipeline
 from fxlab.targets.aten import runnable
 from fxlab.targets.base import Build, Program, without_reinplacing
+
+_TUNE_LINEARS = describe_pass(tune_linears)
 
 
 @dataclass(frozen=True)
@@ -18,11 +22,11 @@ class Inductor:
     name = "inductor"
 
     def adapt(self, pipeline: Pipeline) -> Pipeline:
-        return without_reinplacing(pipeline)
+        return Pipeline([*without_reinplacing(pipeline), _TUNE_LINEARS])
 
     def build(self, gm: fx.GraphModule, build: Build) -> Program:
         # As opaque ops they would wall off the fusions that Inductor makes with their neighbours.
-        inline_references(gm.graph)
+        inline_references(gm.graph, keep=gains_from_tuning)
         module, sources = runnable(gm), list[str]()
         for device in {arg.device for arg in build.args if isinstance(arg, torch.Tensor)}:
             if missing := inductor.missing_compiler(device):

@@ -8,7 +8,9 @@ import importlib.util
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import graphviz
@@ -19,11 +21,21 @@ from fxlab.view.picture import Picture
 _SECONDS = 30
 _POINTS = 72
 
-# The pygraphviz wheel holds Graphviz as a library, with no `dot` program.
+# The pygraphviz wheel holds Graphviz as a library, with no `dot` program. Importing the whole package would take
+# longer than the layout, so this loads its extension module alone where that works.
 _BUNDLED_DOT = """
-import sys, pygraphviz
-for source in sys.stdin.read().split("digraph")[1:]:
-    sys.stdout.buffer.write(pygraphviz.AGraph(string="digraph" + source).draw(format="plain", prog="dot"))
+import os, sys
+sys.path += [sys.argv[1], os.path.dirname(sys.argv[1])]
+try:
+    import _graphviz as gv
+except ImportError:
+    from pygraphviz import _graphviz as gv
+context = gv.gvContextWithBuiltins()
+for name in sys.argv[2:]:
+    with open(name) as source:
+        graph = gv.agread(source, None)
+    gv.gvLayout(context, graph, b"dot")
+    sys.stdout.buffer.write(gv.gvRenderData(context, graph, b"plain")[1])
 """
 
 Point = tuple[float, float]
@@ -57,12 +69,15 @@ def lay_out(pictures: Sequence[Picture]) -> list[Layout]:
 
 @functools.lru_cache(maxsize=128)
 def _layouts(sources: tuple[str, ...]) -> list[Layout]:
-    try:
-        done = subprocess.run(
-            _command(), input="".join(sources), capture_output=True, text=True, timeout=_SECONDS + len(sources) / 10
-        )
-    except subprocess.TimeoutExpired:
-        raise RunError(f"Graphviz took over {_SECONDS} s to lay this graph out. Use the Code tab.") from None
+    with tempfile.TemporaryDirectory() as folder:
+        names = [str(index) for index in range(len(sources))]
+        for name, source in zip(names, sources, strict=True):
+            Path(folder, name).write_text(source)
+        try:
+            limit = _SECONDS + len(sources) / 10
+            done = subprocess.run([*_command(), *names], cwd=folder, capture_output=True, text=True, timeout=limit)
+        except subprocess.TimeoutExpired:
+            raise RunError(f"Graphviz took over {_SECONDS} s to lay this graph out. Use the Code tab.") from None
     results = done.stdout.split("stop\n")[:-1]
     if len(results) != len(sources):
         raise RunError(f"Graphviz failed: {done.stderr.strip()[-200:]}. Reinstall it, or pygraphviz.")
@@ -72,9 +87,10 @@ def _layouts(sources: tuple[str, ...]) -> list[Layout]:
 def _command() -> list[str]:
     if dot := shutil.which("dot"):
         return [dot, "-Tplain"]
-    if importlib.util.find_spec("pygraphviz") is None:
+    wheel = importlib.util.find_spec("pygraphviz")
+    if wheel is None or not wheel.submodule_search_locations:
         raise RunError("Drawing needs Graphviz. Run `pip install pygraphviz`, or put `dot` on PATH.")
-    return [sys.executable, "-P", "-c", _BUNDLED_DOT]
+    return [sys.executable, "-I", "-S", "-c", _BUNDLED_DOT, wheel.submodule_search_locations[0]]
 
 
 def _parse(plain: str) -> Layout:

@@ -3,8 +3,8 @@ import torch
 from support.graphs import explored
 
 import fxlab
-from fxlab.patterns import library  # noqa: F401  (defines the ops)
 from fxlab.patterns.kernels import Kernel, kernel_of, reference_of
+from fxlab.session import settings  # noqa: F401  (defines the ops)
 
 ops = torch.ops.fxlab
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -16,6 +16,7 @@ CALLS = {
     "ada_layer_norm": lambda x, y, w: (x, y, w, None, None, 1e-5),
     "silu_mul": lambda x, y, w: (x, y),
     "rope": lambda x, y, w: (x, y, w, False),
+    "tuned_linear": lambda x, y, w: (x[0].detach(), y[0].detach(), None),
     "mul_add": lambda x, y, w: (x, 0.5, y),
     "permute_matmul": lambda x, y, w: (x, y, None, False, True),
 }

@@ -2,11 +2,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support.graphs import explored, fired
+from support.graphs import explored, final_ops, fired
 
 import fxlab
 from fxlab import examples
 from fxlab._torch import inductor
+from fxlab.passes import tune_linears
 
 X = torch.randn(4, 8)
 
@@ -32,6 +33,17 @@ def test_inductor_fuses_a_fused_op_with_its_neighbours():
     assert code.count("async_compile.cpp_pybinding(") == 1 and "torch.ops.fxlab" not in code
     lab.target = "aten"
     assert list(lab.generated_code()) == ["silu_mul [4, 8]"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", [F.linear, inductor.onednn_linear])
+def test_large_linears_are_right_with_either_library(kernel, monkeypatch):
+    def model(x, weight, bias):
+        return F.linear(x, weight, bias[::2]), torch.addmm(bias[:256], x, weight), F.linear(x[:2], weight)
+
+    monkeypatch.setattr(tune_linears, "_faster_kernel", lambda *_: kernel)
+    lab = explored(model, *torch.randn(2, 256, 256), torch.randn(512), target="inductor", tolerance=1e-4)
+    assert [op for op in final_ops(lab) if "linear" in op or "mm" in op] == ["fxlab.tuned_linear"] * 2 + ["mm"]
 
 
 @pytest.mark.slow
