@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import itertools
+import shutil
 import statistics
 import subprocess
 import sys
@@ -38,6 +39,7 @@ HOOKS = (
     (sweep.Edit, "__init__", "rewrite"),
     (record, "trace_of"),
 )
+DOT_SECONDS = 30
 PATTERNS = ("attention", "rms_norm", "rope", "silu_mul", "add_rms_norm")
 
 
@@ -137,14 +139,20 @@ def first_picture(_: torch.device) -> None:
     def with_torchs_drawer() -> None:
         drawing = FxGraphDrawer(small._compiler.graphs[0].state.module(), "llama").get_dot_graph()
         drawing.set("nslimit", "2")
+        drawing.set("nslimit1", "2")
         draw = "import sys, pygraphviz; pygraphviz.AGraph(string=sys.stdin.read()).draw(format='svg', prog='dot')"
-        subprocess.run([sys.executable, "-c", draw], input=drawing.to_string(), text=True, check=True)
+        command = ["dot", "-Tsvg"] if shutil.which("dot") else [sys.executable, "-c", draw]
+        with contextlib.suppress(subprocess.TimeoutExpired):  # then the ratio is a lower bound
+            subprocess.run(
+                command, input=drawing.to_string(), text=True, check=True, capture_output=True, timeout=DOT_SECONDS
+            )
 
     theirs = timed(with_torchs_drawer)
     for what, draw in (("workbench", large._repr_mimebundle_), ("overview", large.trace.steps[0].before.to_svg)):
         layout._layouts.cache_clear()
         ours = timed(draw)
         figure = f"{1000 * ours:.0f} ms, {theirs / ours:.0f}× faster than {theirs:.1f} s"
+        figure += " (dot was stopped)" * (theirs > DOT_SECONDS)
         report(f"Llama-32 {what} against FxGraphDrawer on Llama-16", figure, "20×", theirs / ours >= 20)
 
 
