@@ -178,15 +178,15 @@ def _costs(layers: int) -> dict[str, float]:
     def toggling() -> float:
         graph.replayer.forget()
         graph._current.clear()
-        return timed(lambda: lab._compiler.trace(settings.switched("pattern", "rope", False)))
+        return timed(lambda: lab._compiler.trace(settings.switched("pattern", "rope", False)), time.process_time)
 
     def saving() -> float:
         with tempfile.TemporaryDirectory() as folder:
-            return timed(lambda: lab._compiler.trace(settings).save(Path(folder, "t")))
+            return timed(lambda: lab._compiler.trace(settings).save(Path(folder, "t")), time.process_time)
 
     costs: dict[str, float] = {"nodes": len(graph.state.snapshot.nodes)}
     for work in (recording, toggling, saving):
-        costs[f"{work.__name__}, time"] = min(work() for _ in range(3))
+        costs[f"{work.__name__}, CPU time"] = min(work() for _ in range(2))
         costs[f"{work.__name__}, memory"] = _allocated(work)
     return costs
 
@@ -195,7 +195,12 @@ def scaling(_: torch.device) -> None:
     small, large = _costs(8), _costs(80)
     for name in small:
         growth, met = large[name] / small[name], large[name] / small[name] <= large["nodes"] / small["nodes"]
-        report(f"From 8 to 80 layers, {name}", f"{growth:.1f}×", "as the nodes" * (name != "nodes"), met)
+        report(
+            f"From 8 to 80 layers, {name}",
+            f"{growth:.1f}× ({small[name]:.3g} to {large[name]:.3g})",
+            "as the nodes" * (name != "nodes"),
+            met,
+        )
 
 
 def many_toggles(_: torch.device) -> None:

@@ -47,9 +47,10 @@ class Explainer:
         return self._explained[name]
 
     def worth_saving(self) -> list[Explanation]:
-        """The nearest misses of all, each pattern that is not torch's own, and whatever was asked for so far."""
+        """The nearest misses of all, the user's patterns, fxlab's that never fired, and what was asked so far."""
         identities = {i.name: i for history in self._histories for sweep in history.sweeps for i, _ in sweep.entries}
-        own = [name for name, identity in identities.items() if not identity.is_torchs]
+        fired = {name for history in self._histories for name in history.rewritten}
+        own = [name for name, i in identities.items() if i.is_users or not (i.is_torchs or name in fired)]
         nearest = [miss.pattern for miss in self.explain(None).misses if miss.node]
         for name in list(dict.fromkeys(nearest + own))[:_MOST_SAVED]:
             self.explain(name)
@@ -108,12 +109,12 @@ class _Inquiry:
     def _search(self, trails: list[Trail]) -> list[Candidate]:
         if self._name:
             return find_candidates(trails, margin=0.7 if len(self._names) > 1 else 2.6)
-        # Of Inductor's hundreds of patterns, only those that one edit would mend are worth the search.
+        # Of the hundreds of built-in patterns, only those that one edit would mend are worth the search.
         by_pattern: dict[str, list[Trail]] = {}
         for trail in trails:
             identity = trail.spelling.identity
-            by_pattern.setdefault("" if identity.is_torchs else identity.name, []).append(trail)
-        searches = (find_candidates(same, 0.7, MOST_COST if name else 1.0) for name, same in by_pattern.items())
+            by_pattern.setdefault(identity.name if identity.is_users else "", []).append(trail)
+        searches = (find_candidates(same, 1.0, MOST_COST if name else 1.0) for name, same in by_pattern.items())
         return [candidate for found in searches for candidate in found]
 
     def _hold_sizes(self, scene: Scene) -> None:

@@ -93,6 +93,12 @@ class Trail:
         root = self.spelling.trees[0]
         if not isinstance(root, Op):
             return []
+        entry = self.spelling.entry
+        essential = getattr(entry, "fxlab_essential", ())
+        if essential and not any(target in self.scene.calls for target in essential):
+            return []
+        if getattr(entry, "fxlab_is_anchor", False):  # only exact matches count, users aside
+            return [node for node in self.spelling.roots(self.scene) if not self.was_no_site(node)]
         starts = dict.fromkeys(self.spelling.roots(self.scene))
         for target, nodes in self.scene.calls.items():
             if ops.kinship(root.target, target) >= 0.5:
@@ -102,6 +108,10 @@ class Trail:
                 for node in (node for fn in op.expr.fns_set for node in self.scene.calls.get(fn, ())):
                     starts.update(dict.fromkeys(filter(align.is_call, (node, *node.users))))
         return list(starts)
+
+    def was_no_site(self, node: fx.Node) -> bool:
+        event = self.events.get(node.name)
+        return bool(event and event.refusal and not event.refusal.text)
 
 
 @dataclass(eq=False)
@@ -134,7 +144,8 @@ def find_candidates(trails: Iterable[Trail], margin: float, most_cost: float = M
         budget = min(step, nearest + margin, most_cost)
         for trail in trails:
             rewritten = trail.history.rewritten.get(trail.spelling.identity.name, set())
-            for node in trail.starts if trail.least_cost <= budget else ():
+            exhausted = getattr(trail.spelling.entry, "fxlab_is_anchor", False) and step != _BUDGETS[0]
+            for node in trail.starts if trail.least_cost <= budget and not exhausted else ():
                 if (trail, node) in found or node.name in rewritten:
                     continue
                 if site := site_at(trail.spelling.trees, node, trail.scene.aligner, budget):
@@ -155,7 +166,7 @@ def _if_plausible(candidate: Candidate, rewritten: set[str]) -> Candidate | None
         return None
     if (essential := getattr(entry, "fxlab_essential", ())) and not any(n.target in essential for n in site.nodes):
         return None
-    if event and event.refusal and not event.refusal.text:
+    if event and candidate.trail.was_no_site(site.root):
         return None
     if candidate.trail.scene.earlier and not any(fit.kind == "bridge" for fit in site.fits):
         return None

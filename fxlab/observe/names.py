@@ -26,6 +26,10 @@ class Identity:
     def is_torchs(self) -> bool:
         return self.source.startswith("torch/")
 
+    @property
+    def is_users(self) -> bool:
+        return not self.source.startswith(("torch/", "fxlab/patterns/"))
+
 
 def source_of(function: Any) -> str:
     code = getattr(function_behind(function), "__code__", None)

@@ -117,7 +117,7 @@ def test_a_file_of_format_1_opens_whole():
 def test_a_saved_trace_has_its_explanations_and_refuses_others(lab, tmp_path):
     loaded = fxlab.load(lab.trace.save(tmp_path / "t", explain=["*_norm"]))
     assert loaded == lab.trace and loaded.steps[0].after is loaded.steps[1].before
-    for name in (None, "merge_linears", "*_norm"):
+    for name in (None, "merge_linears", "gelu", "*_norm"):
         assert loaded.explain(name) == lab.explain(name)
     with pytest.raises(fxlab.FxlabError, match="Save the live trace again"):
         loaded.explain("r*")
