@@ -1,8 +1,10 @@
 """Whether the timings can be trusted: false alarms, sensitivity, agreement with torch's timer, and ablation."""
 
 import contextlib
+import statistics
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -44,15 +46,20 @@ def intervals(device: torch.device) -> None:
 
 def agreement(device: torch.device) -> None:
     model, args = fxlab.examples.llama(length=256, device=str(device))
-    table = fxlab.explore(model, args).benchmark(seconds=4).table
-    for variant, function in (("eager", model), ("fxlab", torch.compile(model, backend="fxlab"))):
-        with torch.no_grad():
-            function(*args)
-            timer = Timer("f(*args)", globals={"f": function, "args": args}, num_threads=torch.get_num_threads())
-            ratio = table.median_ms[variant] / (1000 * timer.blocked_autorange(min_run_time=2).median)
-        report(
-            f"Median of {variant}, over torch.utils.benchmark's", f"{ratio:.3f}", "within 10%", abs(ratio - 1) <= 0.1
-        )
+    lab, ratios = fxlab.explore(model, args), defaultdict(list)
+    functions = {"eager": model, "fxlab": torch.compile(model, backend="fxlab")}
+    for _ in range(7):  # in turns, since a machine's speed drifts
+        table = lab.benchmark(seconds=1).table
+        for variant, function in functions.items():
+            with torch.no_grad():
+                function(*args)
+                timer = Timer("f(*args)", globals={"f": function, "args": args}, num_threads=torch.get_num_threads())
+                theirs = 1000 * timer.blocked_autorange(min_run_time=0.5).median
+            ratios[variant].append(table.median_ms[variant] / theirs)
+    for variant, found in ratios.items():
+        ratio = statistics.median(found)
+        figure = f"{ratio:.2f} ({min(found):.2f} to {max(found):.2f})"
+        report(f"Median of {variant}, over torch.utils.benchmark's", figure, "within 10%", abs(ratio - 1) <= 0.1)
 
 
 def ablation(device: torch.device) -> None:

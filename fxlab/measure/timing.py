@@ -21,7 +21,7 @@ Timer = Callable[[Run], float]
 
 _WARM_UP_RUNS = 2
 _FEWEST_ROUNDS, _MOST_ROUNDS = 12, 300
-_BLOCK_SECONDS = 0.003
+_BLOCK_SECONDS = 0.04  # a short call runs several times in a row, as the first after another variant finds caches cold
 _RESAMPLES = 2000
 
 
@@ -93,7 +93,8 @@ def time_interleaved(
     names = list(variants)
     progress("Warming up")
     estimates = slowest([min(once(name) for _ in range(_WARM_UP_RUNS)) for name in names])
-    calls = max(1, min(50, round(_BLOCK_SECONDS / max(max(estimates), 1e-9))))
+    block = min(_BLOCK_SECONDS, seconds / (_FEWEST_ROUNDS * len(names)))
+    calls = max(1, min(50, round(block / max(max(estimates), 1e-9))))
     rounds = min(max(int(seconds / max(calls * sum(estimates), 1e-9)), _FEWEST_ROUNDS), _MOST_ROUNDS)
     times: dict[str, list[float]] = {name: [] for name in names}
     order, collecting = random.Random(0), gc.isenabled()

@@ -29,19 +29,19 @@ def measure(costs, seed=0, drift=0.0, spikes=0.0, seconds=2.0):
 @pytest.mark.parametrize("noise", [{}, {"drift": 0.005}, {"spikes": 0.2}])
 def test_equal_variants_include_one_and_a_fifth_slower_does_not(noise):
     def intervals(cost):
-        runs = (measure({"a": 0.01, "b": cost}, seed, **noise)[0] for seed in range(40))
+        runs = (measure({"a": 0.1, "b": cost}, seed, seconds=20, **noise)[0] for seed in range(40))
         return [timing.speedup(times["a"], times["b"]) for times in runs]
 
-    assert sum(ratio.low <= 1 <= ratio.high for ratio in intervals(0.01)) >= 35
-    assert sum(ratio.high < 1 for ratio in intervals(0.012)) >= 38
+    assert sum(ratio.low <= 1 <= ratio.high for ratio in intervals(0.1)) >= 35
+    assert sum(ratio.high < 1 for ratio in intervals(0.12)) >= 38
 
 
 def test_the_first_call_is_left_out_variants_alternate_and_the_budget_holds():
-    times, calls = measure({"a": 0.02, "b": 0.01}, seconds=1.5)
-    assert max(times["a"]) < 0.03 and timing.speedup(times["a"], times["b"]).value == pytest.approx(2, rel=0.05)
+    times, calls = measure({"a": 0.2, "b": 0.1}, seconds=15)
+    assert max(times["a"]) < 0.3 and timing.speedup(times["a"], times["b"]).value == pytest.approx(2, rel=0.05)
     rounds = {tuple(calls[index : index + 2]) for index in range(4, len(calls), 2)}
     assert rounds == {("a", "b"), ("b", "a")}
-    assert sum(times["a"]) + sum(times["b"]) == pytest.approx(1.5, rel=0.15)
+    assert sum(times["a"]) + sum(times["b"]) == pytest.approx(15, rel=0.15)
 
 
 def test_state_is_restored_outside_the_timer():
