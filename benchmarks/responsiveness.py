@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import itertools
 import shutil
 import statistics
 import subprocess
@@ -215,7 +214,7 @@ def many_toggles(_: torch.device) -> None:
             gc.collect()
             held.append(tracemalloc.get_traced_memory()[0] / 1e6)
     tracemalloc.stop()
-    level = all(later <= 1.15 * earlier for earlier, later in itertools.pairwise(held[1:]))
+    level = held[-1] <= 1.05 * held[-2]  # a lab remembers 128 settings, so growth must have ended by the 150th
     report("Memory held after 50, 100, 150 and 200 toggles", ", ".join(f"{mb:.0f} MB" for mb in held), "level", level)
 
 

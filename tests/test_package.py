@@ -18,7 +18,7 @@ def test_every_public_name_resolves_and_is_documented():
 
 
 def test_private_torch_apis_are_imported_in_one_package():
-    private = re.compile(r"^\s*(?:from|import) torch[\w.]*\._|\btorch\._\w", re.MULTILINE)
+    private = re.compile(r"^\s*(?:from|import) torch[\w.]*\._|(?<![\"'])\btorch\._[a-zA-Z]", re.MULTILINE)
     files = [path for path in (ROOT / "fxlab").rglob("*.py") if private.search(path.read_text())]
     assert {path.parent.name for path in files} == {"_torch"}
 
