@@ -81,7 +81,7 @@ class Pattern:
         """The pattern for fxlab's pipeline: as it is after `tidy`, and as it is if that pass is switched off."""
         patterns = matcher.PatternMatcherPass()
         for clean_up in (tidy, None):
-            self._register(patterns, _Tracer(decompositions, clean_up))
+            self._register(patterns, _Tracer(decompositions, clean_up, self._replace))
         return Rule(self._identity, tuple(matcher.entries_of(patterns.patterns)))
 
     def _register(self, patterns: matcher.PatternMatcherPass, trace: Callable[..., fx.GraphModule]) -> None:
@@ -124,7 +124,8 @@ class Pattern:
 class _Tracer:
     """Traces as AOTAutograd does. The matcher asks again at every site, and the layers of a model ask alike."""
 
-    def __init__(self, decompositions: Decompositions, tidy: Tidy | None) -> None:
+    def __init__(self, decompositions: Decompositions, tidy: Tidy | None, replace: Callable[..., Any]) -> None:
+        self._replace = matcher.function_behind(replace)
         self._decompositions, self._tidy = dict(decompositions), tidy
         self._traced: dict[object, fx.GraphModule] = {}
 
@@ -139,12 +140,31 @@ class _Tracer:
                 function, args, run_functional_passes=False, get_decomp_fn=lambda: self._decompositions
             )
             gm.graph.eliminate_dead_code()
-            if self._tidy:
-                self._tidy(gm)
+            if self._tidy and matcher.function_behind(function) is not self._replace:
+                _tidy_as_inner_part(gm, self._tidy)
             if len(self._traced) == 64:
                 self._traced.clear()
             self._traced[key] = gm
         return self._traced[key]
+
+
+def _tidy_as_inner_part(gm: fx.GraphModule, tidy: Tidy) -> None:
+    """A copy that a graph returns is kept, but what a pattern returns lies inside a graph: `1 / x` ends in `* 1`."""
+    output = gm.graph.output_node()
+    readers: list[fx.Node] = []
+
+    def shield(result: fx.Node) -> fx.Node:
+        if not any(used.op == "call_function" for used in result.all_input_nodes):
+            return result  # nothing would be left of the pattern
+        with gm.graph.inserting_before(output):
+            readers.append(gm.graph.call_function(id, (result,)))
+        return readers[-1]
+
+    output.args = fx.map_arg(output.args, shield)
+    tidy(gm)
+    for reader in readers:
+        reader.replace_all_uses_with(reader.args[0])
+        gm.graph.erase_node(reader)
 
 
 def decomposition_table(decompositions: Any) -> dict[Any, Callable[..., Any]]:

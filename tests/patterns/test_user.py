@@ -82,6 +82,11 @@ def test_a_pattern_that_matches_its_own_result_stops_with_a_warning():
     assert next(step for step in lab.trace.steps if step.name == "fuse").rounds == (1,) * 10
 
 
+def test_a_pattern_that_ends_in_an_idle_op_matches_inside_a_graph_and_at_its_end():
+    inverse = fxlab.Pattern(lambda x: 1 / x.sqrt(), lambda x: x.rsqrt(), EXAMPLES[:1], name="inverse")
+    assert fired(explored(lambda x: 1 / (1 / x.exp().sqrt() + 2).sqrt(), X, patterns=[inverse])) == {"inverse": 2}
+
+
 def test_several_outputs():
     both = fxlab.Pattern(
         lambda x, y: ((s := x.sin()).exp() + y, s), lambda x, y: (y - -(s := x.sin()).exp(), s), EXAMPLES, name="both"
