@@ -5,20 +5,20 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fxlab.distributed.peers import Peers
 from fxlab.distributed.simulation import NOT_REAL, is_simulating
-from fxlab.errors import RunError, UsageError, WrongTypeError, unknown_name
+from fxlab.errors import RunError, UsageError
 from fxlab.measure.bench import Bench, observe
-from fxlab.observe.names import selects
 from fxlab.passes.freeze import NOT_IN_TRAINING
 from fxlab.patterns.library import resolve
 from fxlab.session.compilers import OtherBackend, OwnPipeline
 from fxlab.session.settings import Settings
+from fxlab.session.switches import Switches
 from fxlab.session.workload import Workload
 from fxlab.targets.choice import NAMES, resolve_target
 from fxlab.trace.explanation import Explanation
@@ -70,53 +70,6 @@ def explore(
     return Lab(workload, OwnPipeline(workload, settings, dynamic), settings)
 
 
-class Switches(MutableMapping[str, bool]):
-    """A lab's patterns or passes: assign True or False to a name, or to a glob."""
-
-    def __init__(self, lab: Lab, kind: str) -> None:
-        self._lab, self._kind = lab, kind
-
-    def _states(self) -> dict[str, bool]:
-        return {s.name: s.on for s in self._lab._compiler.switches(self._lab._settings) if s.kind == self._kind}
-
-    def __getitem__(self, name: str) -> bool:
-        if name not in (states := self._states()):
-            raise unknown_name(self._kind, name, states)
-        return states[name]
-
-    def __setitem__(self, name: str, on: bool) -> None:
-        self.update({name: on})
-
-    def update(self, other: Any = (), /, **more: bool) -> None:
-        """Set several switches, and run the passes once."""
-        with self._lab._lock:
-            settings, known = self._lab._settings, self._states()
-            for selector, on in dict(other, **more).items():
-                if on not in (True, False):
-                    raise WrongTypeError(f"A switch is True or False, not {on!r}.")
-                names = [name for name in known if selects(str(selector), {name}, "")]
-                if not names:
-                    raise unknown_name(self._kind, selector, known)
-                for name in names:
-                    settings = settings.switched(self._kind, name, bool(on))
-            self._lab._configure(settings)
-
-    def __delitem__(self, name: str) -> None:
-        raise UsageError(f"A switch cannot be deleted. Set {name!r} to False.")
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._states())
-
-    def __len__(self) -> int:
-        return len(self._states())
-
-    def __repr__(self) -> str:
-        return repr(self._states())
-
-    def _ipython_key_completions_(self) -> list[str]:
-        return list(self)
-
-
 class Lab:
     """Made by `explore`. Call it to run the model as it is configured now."""
 
@@ -133,11 +86,11 @@ class Lab:
 
     @property
     def patterns(self) -> Switches:
-        return Switches(self, "pattern")
+        return Switches("pattern", lambda: self._trace.switches, self._switch)
 
     @property
     def passes(self) -> Switches:
-        return Switches(self, "pass")
+        return Switches("pass", lambda: self._trace.switches, self._switch)
 
     @property
     def trace(self) -> Trace:
@@ -261,6 +214,13 @@ class Lab:
             finally:
                 if self._compiler.built_steps(self._settings) != built:
                     self._refresh()
+
+    def _switch(self, kind: str, changes: Mapping[str, bool]) -> None:
+        with self._lock:
+            settings = self._settings
+            for name, on in changes.items():
+                settings = settings.switched(kind, name, on)
+            self._configure(settings)
 
     def _configure(self, settings: Settings) -> None:
         """If a pass fails, the lab stays as it was."""

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import logging
-import os
-import warnings
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
@@ -26,7 +25,6 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "TorchDispatchMode",
-    "core_aten_decompositions",
     "get_decompositions",
     "pytree",
     "unset_fake_temporarily",
@@ -42,6 +40,14 @@ def value_of(node: Any) -> Any:
     if not isinstance(node, fx.Node):
         return node
     return node.meta.get("val", node.meta.get("example_value"))
+
+
+def attribute_of(node: fx.Node) -> Any:
+    """What a `get_attr` or `call_module` node names, or None if its module lacks that."""
+    try:
+        return operator.attrgetter(node.target)(node.graph.owning_module)
+    except AttributeError:
+        return None
 
 
 def fake_mode_of(graph: fx.Graph) -> FakeTensorMode | None:
@@ -186,30 +192,3 @@ def version_of(tensor: torch.Tensor) -> int:
 def storage_key(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory."""
     return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
-
-
-def group_size(name: str) -> int:
-    from torch.distributed.distributed_c10d import _resolve_process_group
-
-    return int(_resolve_process_group(name).size())
-
-
-def allocations(profile: Any) -> list[int]:
-    """The bytes of each allocation and release on the CPU that a profiler saw, in order. Releases are negative."""
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-
-
-@contextlib.contextmanager
-def profiling(**options: Any) -> Iterator[Any]:
-    """`torch.profiler.profile`, without the lines that Kineto prints at each start and stop."""
-    quiet = "KINETO_LOG_LEVEL" not in os.environ
-    try:
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*clears events at the end of each cycle")
-            with torch.profiler.profile(**options) as profile:
-                yield profile
-    finally:
-        if quiet:
-            del os.environ["KINETO_LOG_LEVEL"]

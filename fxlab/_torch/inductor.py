@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -108,12 +107,6 @@ def decompose_auto_functionalized(graph: fx.Graph) -> None:
     from torch._inductor.fx_passes.post_grad import decompose_auto_functionalized as decompose
 
     decompose(graph)
-
-
-def cache_folder() -> Path:
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    return Path(cache_dir())
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

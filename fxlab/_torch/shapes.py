@@ -13,7 +13,14 @@ from torch.utils._sympy.functions import FloorDiv
 
 from fxlab._torch.graphs import FakeTensorMode, value_of
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
 Assumptions = frozenset[tuple[Any, Any]]  # an expression in the sizes, and the value it was taken to have
+
+
+def expr_of(size: Any) -> Any:
+    """A size, symbolic or not, as a sympy expression."""
+    return size.node.expr if isinstance(size, SYMBOLIC) else sympy.sympify(size)
 
 
 def same_size(a: Any, b: Any) -> bool:
@@ -83,7 +90,7 @@ def assume_same_size(a: Any, b: Any) -> bool:
 
 
 def size_terms(size: torch.SymInt) -> Any:
-    """A symbolic size as a sympy expression."""
+    """A symbolic size as a sympy expression, with exact divisions carried out."""
     return _divided_out(size.node.expr)
 
 

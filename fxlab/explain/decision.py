@@ -38,7 +38,6 @@ class Decision:
     """Runs a function under a line tracer, and then says what made it return."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
         written = function_behind(function)
         self._code = getattr(written, "__code__", None) or getattr(type(written).__call__, "__code__", None)
         self._call: _Call | None = None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlab._torch import graphs
+from fxlab._torch.profiler import profiling
 from fxlab.measure.bench import Bench
 from fxlab.measure.results import Profile
 from fxlab.observe.state import GraphState
@@ -62,7 +62,7 @@ def _events(sandbox: Sandbox, runner: Runner) -> tuple[list[Any], bool]:
 
     with runner.context():
         run(2)
-        with graphs.profiling(activities=kinds) as profiler:
+        with profiling(activities=kinds) as profiler:
             run(_RUNS)
             if on_gpu:
                 torch.cuda.synchronize()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fxlab._torch import graphs
+from fxlab._torch import profiler
 
 Run = Callable[[], Any]
 Timer = Callable[[Run], float]
@@ -134,6 +134,6 @@ def peak_bytes(run: Run, device: torch.device) -> float:
         return float(torch.cuda.max_memory_allocated(device) - before)
     if device.type != "cpu":
         return math.nan
-    with graphs.profiling(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+    with profiler.profiling(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         run()
-    return float(max(itertools.accumulate(graphs.allocations(profile)), default=0))
+    return float(max(itertools.accumulate(profiler.allocations(profile)), default=0))

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxlab._torch.distributed import group_named
 from fxlab._torch.dynamo import Origin, input_position
-from fxlab._torch.graphs import HigherOrderOperator, OpOverload, OpOverloadPacket, group_size, is_view, value_of
-from fxlab._torch.shapes import size_hint
+from fxlab._torch.graphs import HigherOrderOperator, OpOverload, OpOverloadPacket, is_view, value_of
+from fxlab._torch.shapes import SYMBOLIC, size_hint
 from fxlab.trace.cost import format_bytes
 from fxlab.trace.paths import relative_path, without_paths
 from fxlab.trace.records import Node
@@ -19,9 +20,10 @@ from fxlab.trace.records import Node
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)[^\n]*\n?((?!\s*File ")[^\n]*)')
 _TORCH_FILE = re.compile(r"-packages[/\\]torch[/\\]")
 _PLAIN = (bool, int, float, complex, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
-_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _KINDS = {"placeholder": "input", "get_attr": "constant", "output": "output"}
 COLLECTIVE_NAMESPACES = ("_c10d_functional", "fxlab_dist")
+# The keys of `node.meta` under which passes leave facts for the viewer.
+PARTITION, NOTE, GROUP_SIZE, MOVED_BYTES = "fxlab_partition", "fxlab_note", "fxlab_group_size", "fxlab_moved_bytes"
 
 
 def target_text(target: Any) -> str:
@@ -49,7 +51,7 @@ def argument_text(value: Any) -> str:
         return repr(without_paths(str(value)))
     if isinstance(value, slice):
         return f"slice({argument_text([value.start, value.stop, value.step])[1:-1]})"
-    if isinstance(value, _SYMBOLS):
+    if isinstance(value, SYMBOLIC):
         return str(value)
     # Any other repr may hold tensor data or an address.
     return target_text(value) if callable(value) else f"<{type(value).__name__}>"
@@ -79,7 +81,7 @@ def _nbytes(value: Any) -> int:
 def _kind(node: fx.Node, value: Any) -> str:
     if node.op in _KINDS:
         return _KINDS[node.op]
-    if isinstance(value, (*_SYMBOLS, int, float)):
+    if isinstance(value, (*SYMBOLIC, int, float)):
         return "scalar"
     if node.target is operator.getitem or is_view(node.target):
         return "view"
@@ -94,11 +96,9 @@ def _kind(node: fx.Node, value: Any) -> str:
 
 def _collective_note(node: fx.Node, value: Any) -> str:
     group = next((arg for arg in reversed(node.args) if isinstance(arg, str)), "?")
-    try:
-        ranks = f" of {node.meta.get('fxlab_group_size') or group_size(group)} ranks"
-    except (RuntimeError, ValueError):  # the group has been destroyed
-        ranks = ""
-    moved = node.meta.get("fxlab_moved_bytes") or max(_nbytes(value), _nbytes(value_of(node.args[0])))
+    size = node.meta.get(GROUP_SIZE) or ((live := group_named(group)) and live.size())
+    ranks = f" of {size} ranks" if size else ""
+    moved = node.meta.get(MOVED_BYTES) or max(_nbytes(value), _nbytes(value_of(node.args[0])))
     return f"group {group}{ranks}, {format_bytes(moved)}"
 
 
@@ -122,7 +122,7 @@ class Describer:
             module = self._module(meta)
             if frame := _innermost_frame(meta.get("stack_trace") or ""):
                 source, source_text = f"{relative_path(frame[0])}:{frame[1]}", without_paths(frame[2].strip())
-        note = meta.get("fxlab_note", "")
+        note = meta.get(NOTE, "")
         if kind == "input":
             note = self._input_name(node)
         elif kind == "collective":
@@ -142,7 +142,7 @@ class Describer:
             source_text,
             kind,
             _nbytes(value),
-            meta.get("fxlab_partition", ""),
+            meta.get(PARTITION, ""),
             note,
         )
 

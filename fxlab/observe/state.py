@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fxlab._torch import graphs
-from fxlab.observe.describe import Describer
+from fxlab.observe.describe import PARTITION, Describer
 from fxlab.trace.records import Node, Snapshot
 
 _STALE_META = ("mutation_region_id",)
@@ -34,7 +34,7 @@ class _Entry(NamedTuple):
             and self.target is node.target
             and self.value is node.meta.get("val")
             and self.name == node.name
-            and self.record.partition == node.meta.get("fxlab_partition", "")
+            and self.record.partition == node.meta.get(PARTITION, "")
         )
 
 
@@ -117,9 +117,5 @@ class GraphState:
 
 
 def _entry(node: fx.Node, record: Node) -> _Entry:
-    attribute = None
-    if node.op in ("get_attr", "call_module"):
-        attribute = node.graph.owning_module
-        for part in node.target.split("."):
-            attribute = getattr(attribute, part, None)
+    attribute = graphs.attribute_of(node) if node.op in ("get_attr", "call_module") else None
     return _Entry(node, node.name, node.target, node.args, node.kwargs, node.meta.get("val"), attribute, record)

@@ -13,15 +13,9 @@ from fxlab._torch import graphs
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import same_shape, size_hint, size_terms
 from fxlab.patterns.constants import add_constant
-from fxlab.patterns.nodes import RESHAPES, aten, calls, is_pure, is_tensor, reshapes_behind, same_layout
+from fxlab.patterns.nodes import READ_STRIDES, RESHAPES, aten, calls, is_pure, is_tensor, reshapes_behind, same_layout
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "custom")
-_READ_STRIDES = (
-    aten.as_strided.default,
-    aten.as_strided_scatter.default,
-    aten.view.dtype,
-    aten.view_as_complex.default,
-)
 
 
 def fake_result(target: Any, args: Any, kwargs: Any, mode: graphs.FakeTensorMode) -> Any:
@@ -124,7 +118,7 @@ class Builder:
         before, queue = {changed: was}, sorted(changed.users)
         while queue:
             node = heapq.heappop(queue)
-            if node.op == "output" or calls(node, *_READ_STRIDES) or not is_pure(node):
+            if node.op == "output" or calls(node, *READ_STRIDES) or not is_pure(node):
                 if not calls(node, aten.scaled_dot_product_attention.default):
                     for used in before.keys() & set(node.all_input_nodes):
                         node.replace_input_with(used, Builder(node).with_layout_of(used, before[used]))

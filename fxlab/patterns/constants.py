@@ -1,6 +1,5 @@
 """Values that do not depend on the graph's inputs."""
 
-import operator
 from typing import Any
 
 import torch
@@ -10,14 +9,10 @@ from fxlab._torch import graphs
 from fxlab.patterns.nodes import is_pure
 
 
-def _stored(node: fx.Node) -> Any:
-    return operator.attrgetter(node.target)(node.graph.owning_module)
-
-
 def is_constant_given_inputs(node: fx.Node) -> bool:
     """Whether a node is a constant if all that it reads is."""
     if node.op == "get_attr":
-        return type(_stored(node)) in (torch.Tensor, torch.nn.Parameter)
+        return type(graphs.attribute_of(node)) in (torch.Tensor, torch.nn.Parameter)
     return node.op == "call_function" and is_pure(node) and getattr(node.target, "namespace", "") != "fxlab"
 
 
@@ -41,7 +36,7 @@ def evaluate(nodes: list[fx.Node]) -> dict[fx.Node, Any]:
     with graphs.real_tensors():
         for node in nodes:
             if node.op == "get_attr":
-                values[node] = _stored(node).detach()
+                values[node] = graphs.attribute_of(node).detach()
             else:
                 args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = node.target(*args, **kwargs)

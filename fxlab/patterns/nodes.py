@@ -19,6 +19,7 @@ PERMUTES = (aten.transpose.int, aten.permute.default, aten.t.default)
 ADD = (aten.add.Tensor, aten.add.Scalar)
 MUL = (aten.mul.Tensor, aten.mul.Scalar)
 DIV = (aten.div.Tensor, aten.div.Scalar)
+READ_STRIDES = (aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype, aten.view_as_complex.default)
 _KEEP_ORDER = (
     *RESHAPES,
     *(aten.clone.default, aten.alias.default, aten.detach.default, aten.expand.default, aten.slice.Tensor),

@@ -135,7 +135,7 @@ def _fill_in_values(gm: fx.GraphModule, mode: Any) -> None:
     """Hand-written passes seldom set meta["val"] on the nodes that they add, and later passes read it."""
     for node in gm.graph.nodes:
         if "val" not in node.meta and node.users and mode:
-            if node.op == "get_attr" and hasattr(stored := getattr(gm, node.target, None), "stride"):
+            if node.op == "get_attr" and hasattr(stored := graphs.attribute_of(node), "stride"):
                 node.meta["val"] = graphs.fake_like(stored, mode)
             elif node.op == "call_function" and not isinstance(node.target, graphs.HigherOrderOperator):
                 node.meta["val"] = fake_result(node.target, node.args, node.kwargs, mode)

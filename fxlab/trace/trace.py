@@ -85,7 +85,7 @@ class Trace:
             f"{', '.join(filter(None, saved)) or 'none'}. Save the live trace again with explain=[{name!r}]."
         )
 
-    def detached(self, explain: Iterable[str] = ()) -> Trace:
+    def _detached(self, explain: Iterable[str] = ()) -> Trace:
         """A copy of plain data alone, with the nearest misses and the patterns in `explain` worked out."""
         named = [self.explain(name) for name in ([explain] if isinstance(explain, str) else explain)]
         usual = self._explainer.worth_saving() if self._explainer else self.explanations
@@ -96,14 +96,14 @@ class Trace:
         """Write one file that `fxlab.load` opens. `explain` names more patterns to explain in it."""
         from fxlab.trace.file import save
 
-        return save(self.detached(explain), path)
+        return save(self._detached(explain), path)
 
     def to_html(self, path: str | os.PathLike[str], *, explain: Iterable[str] = ()) -> Path:
         """Write the viewer as one page that needs no kernel and no network."""
         from fxlab.trace.file import write_atomically
         from fxlab.widgets.page import page
 
-        return write_atomically(path, page(self.detached(explain)).encode())
+        return write_atomically(path, page(self._detached(explain)).encode())
 
     def dump(self, folder: str | os.PathLike[str]) -> Path:
         """Write each changed step's before and after, as code and as SVG."""
@@ -112,7 +112,7 @@ class Trace:
         return dump(self, Path(folder).expanduser())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self.detached() if self._explainer else self)
+        return vars(self._detached() if self._explainer else self)
 
     def __repr__(self) -> str:
         changed = sum(step.changed for step in self.steps)

@@ -62,7 +62,7 @@ def test_every_view_of_a_measured_lab_renders():
         widget.act(action)
         finish(widget)
     lab.benchmark(seconds=0.01), lab.benchmark(seconds=0.01), lab.ablate(seconds=0.01)
-    for view in Scenes(lab.trace.detached()).every_view():
+    for view in Scenes(lab.trace._detached()).every_view():
         widget.view = view
         assert widget.scene["view"] == view and not widget.status
     widget.view = "timing"

@@ -5,6 +5,7 @@ import operator
 from torch import fx
 
 from fxlab._torch.matcher import Match
+from fxlab.observe.describe import MOVED_BYTES
 from fxlab.patterns.add_rms_norm import ADD_RMS_NORM
 from fxlab.patterns.builder import Builder
 from fxlab.patterns.collectives import ops, reading
@@ -54,7 +55,7 @@ def drop_finalize(match: Match) -> Plan:
         for node in late:
             first.prepend(node)
         first.update_arg(1, list(dict.fromkeys([*first.args[1], *parameters])))
-        first.meta["fxlab_moved_bytes"] = checksum_bytes([first.args[0], *first.args[1]], first.args[3])
+        first.meta[MOVED_BYTES] = checksum_bytes([first.args[0], *first.args[1]], first.args[3])
         build = Builder(finalize)
         for taker in takers:
             build.replace(taker, shard)

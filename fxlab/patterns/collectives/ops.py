@@ -10,7 +10,8 @@ from torch import Tensor, fx
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import size_hint
 from fxlab.distributed import transfers
-from fxlab.distributed.groups import GROUP_SIZE, group_of
+from fxlab.distributed.groups import group_of
+from fxlab.observe.describe import GROUP_SIZE, MOVED_BYTES
 from fxlab.patterns.builder import Builder
 
 
@@ -36,7 +37,7 @@ def add_collective(build: Builder, target: Any, *args: Any, like: fx.Node, moved
     """A call on the group of the collective `like`. `moved` is the whole tensor's bytes, for the viewer."""
     name, size = group_of(like)
     node = build(target, *args, size, name)
-    node.meta.update({GROUP_SIZE: size, "fxlab_moved_bytes": moved})
+    node.meta.update({GROUP_SIZE: size, MOVED_BYTES: moved})
     return node
 
 

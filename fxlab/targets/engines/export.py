@@ -13,12 +13,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxlab._torch import graphs, onnx, shapes
 from fxlab._torch.graphs import value_of as val
+from fxlab._torch.shapes import SYMBOLIC, expr_of
 from fxlab.errors import RunError, brief
 from fxlab.observe.describe import target_text
 from fxlab.patterns.kernels import reference_of
 from fxlab.patterns.nodes import RESHAPES, aten
-from fxlab.targets.engines.part import Part, stored
-from fxlab.targets.engines.sizes import SYMBOLIC, Values, dim_with, evaluate, expr_of
+from fxlab.targets.engines.part import Part
+from fxlab.targets.engines.sizes import Values, dim_with, evaluate
 
 _TAG = re.compile(r"fx(\d+)_")  # how the name of each ONNX op says which node it came from
 _OUTPUT = re.compile(r"\boutput_(\d+)\b")
@@ -100,7 +101,7 @@ class _Writer:
             with mode:
                 carrier = torch.empty([self._value(node)], dtype=torch.bool)
             holders.append(self._input(input_name(len(holders)), carrier))
-        copies |= {node: self._constant(stored(node), self._value(node)) for node in part.constants}
+        copies |= {node: self._constant(graphs.attribute_of(node), self._value(node)) for node in part.constants}
         for node in part.arithmetic:
             size = self._value(node)
             if not isinstance(size, SYMBOLIC) or not expr_of(size).free_symbols:
@@ -160,7 +161,8 @@ class _Writer:
         copies = dict(zip(traced.graph.find_nodes(op="placeholder"), sources, strict=True))
         for node in traced.graph.nodes:
             if node.op == "get_attr":
-                copies[node] = self._constant(stored(node), graphs.fake_like(stored(node), self._mode))
+                tensor = graphs.attribute_of(node)
+                copies[node] = self._constant(tensor, graphs.fake_like(tensor, self._mode))
             elif node.op == "call_function":
                 inner = aten.reshape.default if node.target in RESHAPES else node.target
                 copies[node] = self._add(inner, _given(node, copies), val(node))

@@ -51,14 +51,14 @@ class Part:
         for node in (*self.constants, *self.nodes):
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in self.outputs))
-        return fx.GraphModule({node.target: stored(node) for node in self.constants}, graph)
+        return fx.GraphModule({node.target: graphs.attribute_of(node) for node in self.constants}, graph)
 
     def text(self) -> str:
         """All that decides the ONNX model: ops, edges, literals with their types, shapes, dtypes and constants."""
         order = (*self.tensors, *self.constants, *self.arithmetic, *self.nodes)
         numbers = {node: _Reference(index) for index, node in enumerate(order)}
         lines = [f"input {_type_text(node)}" for node in self.tensors]
-        lines += [f"constant {_type_text(node)} {_digest(stored(node))}" for node in self.constants]
+        lines += [f"constant {_type_text(node)} {_digest(graphs.attribute_of(node))}" for node in self.constants]
         for node in (*self.arithmetic, *self.nodes):
             if node in self.arithmetic and self.is_read(node):
                 lines.append(f"size {val(node)}")
@@ -71,10 +71,6 @@ class Part:
 class _Reference(int):
     def __repr__(self) -> str:
         return f"%{int(self)}"
-
-
-def stored(node: fx.Node) -> Any:
-    return functools.reduce(getattr, node.target.split("."), node.graph.owning_module)
 
 
 def _type_text(node: fx.Node) -> str:

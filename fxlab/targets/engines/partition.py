@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from torch import fx
 
 from fxlab._torch import graphs
+from fxlab.observe.describe import NOTE, PARTITION
 from fxlab.patterns import nodes
 from fxlab.targets.engines.interface import TORCH
 from fxlab.targets.engines.sizes import Sizes
 from fxlab.targets.engines.support import owner, with_items
-
-PARTITION, NOTE = "fxlab_partition", "fxlab_note"
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ import torch
 from torch import fx
 
 from fxlab._torch.graphs import value_of as val
+from fxlab._torch.shapes import SYMBOLIC
 from fxlab.passes.base import Context
 from fxlab.patterns import nodes
 from fxlab.patterns.builder import Builder
 from fxlab.patterns.nodes import aten, calls
-from fxlab.targets.engines.sizes import SYMBOLIC, dim_with
+from fxlab.targets.engines.sizes import dim_with
 
 _PLAIN_POOLING = {
     aten.max_pool2d_with_indices.default: aten.max_pool2d.default,

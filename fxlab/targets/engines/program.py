@@ -15,13 +15,13 @@ from torch import fx
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import size_hint
 from fxlab.errors import RunError
+from fxlab.observe.describe import PARTITION
 from fxlab.targets.aten import Aten
 from fxlab.targets.base import Build, Program, notify
 from fxlab.targets.engines.export import mentioned, untagged
 from fxlab.targets.engines.interface import TORCH, Run
 from fxlab.targets.engines.lowered import Built, Lowered, Site
 from fxlab.targets.engines.part import Part
-from fxlab.targets.engines.partition import PARTITION
 from fxlab.targets.engines.ranges import ranges_of
 from fxlab.targets.engines.sizes import Sizes, device_of, evaluate
 from fxlab.trace.cost import format_bytes

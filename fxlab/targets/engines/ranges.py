@@ -7,10 +7,11 @@ import torch
 from torch import fx
 
 from fxlab._torch.graphs import value_of as val
+from fxlab._torch.shapes import expr_of
 from fxlab.errors import UsageError, WrongTypeError
 from fxlab.patterns.nodes import is_tensor
 from fxlab.targets.engines.interface import Shape
-from fxlab.targets.engines.sizes import Values, expr_of, symbols_in
+from fxlab.targets.engines.sizes import Values, symbols_in
 
 Example = tuple[tuple[str, Shape], ...]  # the name of each input, if it was given, and its shape
 Ranges = dict[Any, tuple[int, int]]

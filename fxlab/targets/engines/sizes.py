@@ -9,23 +9,19 @@ from torch import fx
 
 from fxlab._torch import graphs, shapes
 from fxlab._torch.graphs import value_of as val
+from fxlab._torch.shapes import SYMBOLIC, expr_of
 from fxlab.patterns.nodes import aten
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 READS_SIZE = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default)
 
 Values = Mapping[Any, int]  # of each symbol
-
-
-def expr_of(size: Any) -> Any:
-    return size.node.expr if isinstance(size, SYMBOLIC) else sympy.sympify(size)
 
 
 def evaluate(size: Any, values: Values) -> Any:
     if not isinstance(size, SYMBOLIC):
         return size
     kind = int if isinstance(size, torch.SymInt) else float if isinstance(size, torch.SymFloat) else bool
-    return kind(size.node.expr.xreplace({symbol: sympy.Integer(value) for symbol, value in values.items()}))
+    return kind(expr_of(size).xreplace({symbol: sympy.Integer(value) for symbol, value in values.items()}))
 
 
 def tensors_of(*nodes: fx.Node) -> list[torch.Tensor]:
@@ -35,7 +31,7 @@ def tensors_of(*nodes: fx.Node) -> list[torch.Tensor]:
 def symbols_in(*nodes: fx.Node) -> set[Any]:
     leaves = [leaf for node in nodes for leaf in graphs.pytree.tree_leaves(val(node))]
     sizes = [size for leaf in leaves for size in (leaf.shape if isinstance(leaf, torch.Tensor) else [leaf])]
-    return {symbol for size in sizes if isinstance(size, SYMBOLIC) for symbol in size.node.expr.free_symbols}
+    return {symbol for size in sizes if isinstance(size, SYMBOLIC) for symbol in expr_of(size).free_symbols}
 
 
 def dim_with(size: Any, tensors: Sequence[fx.Node]) -> tuple[fx.Node, int] | None:

@@ -12,7 +12,7 @@ from fxlab._torch.graphs import value_of as val
 from fxlab.errors import RunError
 from fxlab.observe.describe import target_text
 from fxlab.patterns import nodes
-from fxlab.patterns.nodes import aten, calls
+from fxlab.patterns.nodes import calls
 from fxlab.targets.engines.cache import Cache, key_of
 from fxlab.targets.engines.export import export, untagged
 from fxlab.targets.engines.interface import Adapter
@@ -21,7 +21,6 @@ from fxlab.targets.engines.sizes import Sizes, device_of, dim_with, tensors_of
 from fxlab.trace.paths import without_paths
 
 _EXPORTED_NAMESPACES = ("aten", "prims", "fxlab", "torchvision")
-_READ_MEMORY = (aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype, aten.view_as_complex.default)
 # The exporter fills in the further results of these with stand-ins, or gives them another meaning.
 _FIRST_RESULT_ONLY = ("scaled_dot_product", "batch_norm", "group_norm", "layer_norm", "embedding_bag", "max_pool")
 _VERDICTS_KEPT = 4096
@@ -78,7 +77,7 @@ class Support:
             return f"no ONNX form: the exporter has none for {name}"
         if graphs.is_random(node.target) and nodes.arguments(node).get("dropout_p") != 0:
             return "it draws random numbers, and an engine would not follow torch's seed"
-        if node.target in _READ_MEMORY:
+        if node.target in nodes.READ_STRIDES:
             return "it reads memory as torch lays it out"
         if nodes.arguments(node).get("divisor_override") is not None:
             return "no ONNX form: the exporter ignores divisor_override"
@@ -142,6 +141,6 @@ def _tied_to_memory(graph: fx.Graph) -> dict[fx.Node, str]:
             tied[node] = "it is a view of a tensor that is written to"
         elif any(user.op == "output" for user in users) and (base.op == "placeholder" or sharers[base] > 1):
             tied[node] = "it is a returned view, which must share memory with an input or another output"
-        elif any(user.target in _READ_MEMORY for user in users):
+        elif any(user.target in nodes.READ_STRIDES for user in users):
             tied[node] = "it is a view whose strides a later op reads"
     return tied
