@@ -1,6 +1,7 @@
 """Dynamo and AOTAutograd: capturing graphs, and knowing where a graph came from."""
 
 import contextlib
+import functools
 import inspect
 import re
 import sys
@@ -112,9 +113,27 @@ def unwrap_compiled(model: Any) -> Any:
 
 
 def input_position(placeholder: fx.Node) -> int | None:
-    """Which input of Dynamo's graph an input of AOTAutograd's graph is."""
-    description = placeholder.meta.get("desc")
-    return int(description.idx) if type(description).__name__ == "PlainAOTInput" else None
+    """Which input of Dynamo's graph an input of AOTAutograd's graph is, or is a tensor inside of."""
+    description, attributes = _unwrapped_input(placeholder)
+    is_input = type(description).__name__ == "PlainAOTInput"
+    is_tensor_or_whole = not attributes or isinstance(placeholder.meta.get("val"), torch.Tensor)
+    return int(description.idx) if is_input and is_tensor_or_whole else None
+
+
+def input_value(placeholder: fx.Node, dynamo_inputs: Sequence[Any]) -> Any:
+    """The value of an input that has an `input_position`."""
+    description, attributes = _unwrapped_input(placeholder)
+    return functools.reduce(getattr, attributes, dynamo_inputs[description.idx])
+
+
+def _unwrapped_input(placeholder: fx.Node) -> tuple[Any, list[str]]:
+    """AOTAutograd takes a tensor subclass, such as a DTensor, apart into its attributes."""
+    description: Any = placeholder.meta.get("desc")
+    attributes: list[str] = []
+    while type(description).__name__ == "SubclassGetAttrAOTInput":
+        attributes.insert(0, description.attr)
+        description = description.base
+    return description, attributes
 
 
 def compile_key() -> object:

@@ -63,7 +63,8 @@ class Backend:
                         self.graphs.remove(old)
                         break
                 if not part:
-                    graph.weights = {position: real_inputs[outer] for position, outer in graph.weight_positions.items()}
+                    inputs = aten.graph.find_nodes(op="placeholder")
+                    graph.weights = {at: dynamo.input_value(inputs[at], real_inputs) for at in graph.weight_positions}
                 if self._replay_at_capture:
                     graph.replay(self.settings)
                 self.graphs.append(graph)

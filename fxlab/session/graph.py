@@ -38,12 +38,11 @@ class CapturedGraph:
         self._symbols = shapes.size_symbols(gm.graph)
         inputs, written = gm.graph.find_nodes(op="placeholder"), written_bases(gm.graph)
         self._written = [position for position, node in enumerate(inputs) if node in written]
-        # For each weight, its position here and among the inputs of Dynamo's graph.
-        self.weight_positions = {
-            position: outer
+        self.weight_positions = [
+            position
             for position, node in enumerate(inputs)
-            if (outer := dynamo.input_position(node)) in describer.origin.weights and node not in written
-        }
+            if dynamo.input_position(node) in describer.origin.weights and node not in written
+        ]
         self.weights: dict[int, torch.Tensor] = {}
         self._frozen = Recent[Hashable](_REPLAYS_KEPT)
         self._current = Recent[Replay](_REPLAYS_KEPT)

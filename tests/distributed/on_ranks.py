@@ -141,6 +141,9 @@ def other_routes():
     with torch.inference_mode():
         backend = fxlab.backend()
         found["backend"] = distance(torch.compile(model, backend=backend)(x), expected), collectives(backend)
+    dtensor_model, x, expected = sharded(MLP, by_dtensor, 2)
+    lab = fxlab.explore(dtensor_model, x, freeze=True)
+    found["frozen DTensors"] = distance(lab(x), expected), collectives(lab)
     model, x, _ = sharded(MLP, by_hand, 2)
     lab, (longer,) = fxlab.explore(model, x, dynamic=True), own_inputs((3, 7, 16))
     found["dynamic"] = distance(lab(longer), model(longer).detach()), collectives(lab)

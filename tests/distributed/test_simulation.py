@@ -67,6 +67,15 @@ def test_dtensor_inputs_and_gradients():
     assert collectives(lab) == ["all_gather_matmul", "matmul_reduce_scatter"] * 2
 
 
+def test_dtensor_parameters_have_their_names_and_can_be_frozen():
+    with simulate(2):
+        lab = fxlab.explore(by_dtensor(MLP()), torch.randn(2, 4, 16), freeze=True)
+    final = lab.trace.steps[-1].after.nodes
+    read = {name for node in final for name in node.inputs}
+    inputs = {node.label: node.name in read for node in final if node.kind == "input" and node.dtype}
+    assert {"up.weight", "down.weight"} <= set(inputs) and [name for name in inputs if inputs[name]] == ["x"]
+
+
 @pytest.mark.parametrize(
     ("size", "rank", "words"),
     [(0, 0, "1 or more"), ("2", 0, "Pass an int"), (True, 0, "Pass an int"), (2, 2, "0 to 1")],
