@@ -119,7 +119,7 @@ class _Inquiry:
 
     def _hold_sizes(self, scene: Scene) -> None:
         """Questions about symbolic sizes must leave no guard behind."""
-        mode = next((v.fake_mode for v in map(graphs.value_of, scene.nodes.values()) if hasattr(v, "fake_mode")), None)
+        mode = scene.fake_mode
         if id(mode) not in self._modes:
             self._modes.add(id(mode))
             self._stack.enter_context(shapes.noting_assumptions(mode))
@@ -211,7 +211,7 @@ class _Inquiry:
                 distance = group[0].distance + (unseen + 0.1 * (not miss.verified)) / (site.credit + 1)
                 distance, first = misses.get(key, (distance, replace(miss, sites=0)))
                 misses[key] = (distance, replace(first, sites=first.sites + miss.sites))
-        return [miss for _, miss in sorted(misses.values(), key=lambda pair: pair[0])]
+        return [_with_inputs_named(miss) for _, miss in sorted(misses.values(), key=lambda pair: pair[0])]
 
     def _absent(self) -> Miss:
         assert self._name is not None
@@ -231,6 +231,16 @@ def _without_numbering(difference: Difference) -> tuple[str, str]:
     """A difference with the numbers taken off node names, so that it reads the same in every layer."""
     text = re.sub(r"\b(?:arg\d+_1|primals_\d+)\b|(?<=[a-z])_\d+\b| \([\w.]+\)", "", difference.text)
     return difference.cause, text
+
+
+def _with_inputs_named(miss: Miss) -> Miss:
+    """`arg3_1` as the model's author knows it. This comes after grouping, since each layer's weights have own names."""
+    names = {node.name: node.label for node in miss.site_nodes if node.kind == "input"}
+
+    def named(text: str) -> str:
+        return re.sub(r"[\w′]+", lambda word: names.get(word[0], word[0]), text)
+
+    return replace(miss, differences=tuple(replace(d, text=named(d.text)) for d in miss.differences))
 
 
 def _likeness(candidate: Candidate) -> object:

@@ -48,6 +48,10 @@ class Scene:
         return self.copy()
 
     @cached_property
+    def fake_mode(self) -> Any:
+        return graphs.fake_mode_of(next(iter(self.nodes.values())).graph)
+
+    @cached_property
     def calls(self) -> dict[Any, list[fx.Node]]:
         by_target: dict[Any, list[fx.Node]] = {}
         for node in filter(is_call, self.nodes.values()):

@@ -260,3 +260,12 @@ def test_why_stock_inductor_leaves_llamas_attention_alone():
     known = trace.explain("_sfdp_pattern_5").misses[0]
     assert known.verified and {d.cause for d in known.differences} == {"different_op", "extra_node"}
     assert all(word in str(known) for word in ("div", "mul", "clone"))
+
+
+def test_inputs_are_called_as_in_the_model():
+    def model(left, right):
+        return left.sin() * right
+
+    pattern = fxlab.Pattern(lambda x: x.sin() * x, lambda x: x, [X], name="twice")
+    (difference,) = fxlab.explore(model, (X, X + 1), patterns=[pattern]).explain("twice").misses[0].differences
+    assert difference.text.endswith("the graph has left and right")
