@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fxlab import distributed, examples
-    from fxlab.errors import FxlabError
+    from fxlab.errors import FxlabError, FxlabWarning
     from fxlab.lab import Lab, explore
     from fxlab.patterns.user import Pattern
     from fxlab.pipeline import Pipeline
@@ -26,6 +26,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Explanation",
     "FxlabError",
+    "FxlabWarning",
     "Lab",
     "Lowering",
     "Miss",
@@ -46,6 +47,7 @@ __all__ = [
 _HOMES = {
     "Explanation": "trace.explanation",
     "FxlabError": "errors",
+    "FxlabWarning": "errors",
     "Lab": "lab",
     "Lowering": "targets.engines.settings",
     "Miss": "trace.explanation",

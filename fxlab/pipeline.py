@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
@@ -20,6 +21,8 @@ from fxlab.passes.from_torch import dead_code, decompose_auto_functionalized
 from fxlab.passes.fuse import fuse, fuse_frozen
 from fxlab.passes.recover import recover
 from fxlab.passes.reinplace import reinplace
+
+_FOUND_BY_NAME = ("freeze", "reinplace")
 
 
 class Pipeline:
@@ -76,6 +79,12 @@ class Pipeline:
     def _insert(self, index: int, new_pass: Pass) -> Pipeline:
         return Pipeline([*self._passes[:index], new_pass, *self._passes[index:]])
 
+    def __getitem__(self, name: str) -> Pass:
+        return self._passes[self._index(name)]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
     def __iter__(self) -> Iterator[Pass]:
         return iter(self._passes)
 
@@ -85,7 +94,9 @@ class Pipeline:
 
 def _as_pass(item: Any, name: str | None = None) -> Pass:
     if isinstance(item, Pass):
-        return item
+        if name not in (None, item.name) and item.name in _FOUND_BY_NAME:
+            raise UsageError(f"Settings and targets find the pass {item.name} by its name. Leave name= out.")
+        return replace(item, name=name) if name else item
     if isinstance(item, PatternMatcherPass):
         return Pass(name or item.pass_name or "pattern_matcher", lambda gm, _: item.apply(gm))
     if not callable(item):

@@ -83,7 +83,8 @@ def trace_svg(trace: Trace, heading: str) -> str:
     lines = [heading, *[f"{step.name} failed: {step.error}"] * bool(step.error)]
     found = changes(step)
     if not found or any(node.partition for node in step.after.nodes):
-        return _still(lines, {f"{step.graph} after {step.name}": Folding(step.after).picture()})
+        title = f"{step.graph} after {step.name}" if step.changed else step.graph
+        return _still(lines, {title: Folding(step.after).picture()})
     facts = (step.name, f"{found[0].title} ×{len(found[0].sites)}", found[0].module, saving(found[0].sites[0]))
     before, after = change_pictures(found[0].sites[0])
     return _still([*lines, " · ".join(filter(None, facts))], {"before": before, "after": after})

@@ -176,3 +176,15 @@ def test_observers_see_each_pass_and_a_failure_keeps_the_trace():
         ("simplify", False),
         ("broken", True),
     ]
+
+
+def test_a_pipelines_own_pass_can_run_again_under_another_name():
+    default = fxlab.Pipeline.default()
+    twice = default.insert_before("fuse", default["cse"], name="cse_early")
+    assert "cse_early" in twice and "cse_early" not in default
+    lab = fxlab.explore(lambda x: x.sin() + x.sin(), X, pipeline=twice)
+    assert [step.name for step in lab.trace.steps if step.changed and "cse" in step.name] == ["cse_early"]
+    with pytest.raises(KeyError, match="Did you mean 'cse'"):
+        default["cs"]
+    with pytest.raises(fxlab.FxlabError, match="by its name"):
+        default.insert_before("fuse", default["freeze"], name="freeze_early")
