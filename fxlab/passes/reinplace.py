@@ -16,20 +16,27 @@ def reinplace(gm: fx.GraphModule, context: Context) -> None:
 
     That is safe only if the graph itself made that input, and nothing reads it afterwards, even through a view.
     """
-    for node in gm.graph.find_nodes(op="call_function", target=ADD_RMS_NORM):
-        x, y, weight, eps = node.args
-        users = list(node.users)
-        if not all(nodes.calls(user, operator.getitem) for user in users):
-            continue
-        for kept, spent in ((y, x), (x, y)):
+    # All are judged first: once the layers share one buffer, each judgement would have to look at every layer.
+    choices = {node: _spent_operand(node) for node in gm.graph.find_nodes(op="call_function", target=ADD_RMS_NORM)}
+    for node, position in choices.items():
+        if position is not None:
+            kept, spent = node.args[1 - position], node.args[position]
+            results = (Builder(node)(ADD_RMS_NORM_IN_PLACE, kept, spent, *node.args[2:]), spent)
+            for user in list(node.users):
+                user.replace_all_uses_with(results[user.args[1]])
+                gm.graph.erase_node(user)
+            gm.graph.erase_node(node)
+
+
+def _spent_operand(node: fx.Node) -> int | None:
+    """The position of the summand that may be overwritten."""
+    x, y, weight, _ = node.args
+    if all(nodes.calls(user, operator.getitem) for user in node.users):
+        for position, (spent, kept) in enumerate(((x, y), (y, x))):
             apart = all(nodes.base_of(other) is not nodes.base_of(spent) for other in (kept, weight) if other)
             if apart and _is_spent(spent, node) and val(kept).is_contiguous():
-                results = (Builder(node)(ADD_RMS_NORM_IN_PLACE, kept, spent, weight, eps), spent)
-                for user in users:
-                    user.replace_all_uses_with(results[user.args[1]])
-                    gm.graph.erase_node(user)
-                gm.graph.erase_node(node)
-                break
+                return position
+    return None
 
 
 def _is_spent(operand: fx.Node, reader: fx.Node) -> bool:

@@ -1,3 +1,5 @@
+import cProfile
+
 import pytest
 import torch
 from support.graphs import aten, double_negation, explored, final_ops, fired, negated_twice
@@ -115,6 +117,24 @@ def test_add_rms_norm_works_in_place_only_where_that_is_safe(model, in_place):
     lab = explored(model, X, y)
     assert fired(lab)["add_rms_norm"] == 1 and ("fxlab.add_rms_norm_" in final_ops(lab)) == in_place
     torch.testing.assert_close((X, y), before)
+
+
+def test_a_residual_is_overwritten_layer_after_layer_at_a_cost_that_grows_with_the_layers():
+    def calls(layers):
+        def model(x):
+            residual = x.cos()
+            for _ in range(layers):
+                residual = residual + x.sin()
+                x = NORM(residual)
+            return x
+
+        lab, profile = explored(model, X), cProfile.Profile()
+        lab.passes.update({"reinplace": False, "dead_code": False})  # a new setting, so that only reinplace runs next
+        profile.runcall(lab.passes.update, {"reinplace": True})
+        assert final_ops(lab).count("fxlab.add_rms_norm_") == layers and lab.verify().ok
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(40) < 10 * calls(4)
 
 
 def test_pipelines_are_immutable_and_take_functions_and_matcher_passes():
