@@ -1,6 +1,7 @@
 """What looking costs: recording, toggling, explaining, drawing and saving, each against a compile in the same run."""
 
 import contextlib
+import cProfile
 import functools
 import gc
 import shutil
@@ -163,7 +164,14 @@ def _allocated(work: Callable[[], Any]) -> int:
     return peak
 
 
-def _costs(layers: int) -> dict[str, float]:
+def _calls(work: Callable[[], Any]) -> int:
+    profile = cProfile.Profile()
+    profile.runcall(work)
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+def _jobs(layers: int) -> tuple[int, dict[str, Callable[[], float]]]:
+    """The node count, and jobs that return their CPU time."""
     model, inputs = zoo.llama(layers)
     lab = fxlab.explore(model, (), inputs)
     (graph,), settings = lab._compiler.graphs, lab._settings
@@ -180,26 +188,27 @@ def _costs(layers: int) -> dict[str, float]:
         return timed(lambda: lab._compiler.trace(settings.switched("pattern", "rope", False)), time.process_time)
 
     def saving() -> float:
+        trace = lab._compiler.trace(settings)
         with tempfile.TemporaryDirectory() as folder:
-            return timed(lambda: lab._compiler.trace(settings).save(Path(folder, "t")), time.process_time)
+            return timed(lambda: trace.save(Path(folder, "t")), time.process_time)
 
-    costs: dict[str, float] = {"nodes": len(graph.state.snapshot.nodes)}
-    for work in (recording, toggling, saving):
-        costs[f"{work.__name__}, CPU time"] = min(work() for _ in range(2))
-        costs[f"{work.__name__}, memory"] = _allocated(work)
-    return costs
+    return len(graph.state.snapshot.nodes), {job.__name__: job for job in (recording, toggling, saving)}
 
 
 def scaling(_: torch.device) -> None:
-    small, large = _costs(8), _costs(80)
+    (few, small), (many, large) = _jobs(8), _jobs(80)
+    report("From 8 to 80 layers, nodes", f"{many / few:.1f}× ({few} to {many})")
     for name in small:
-        growth, met = large[name] / small[name], large[name] / small[name] <= large["nodes"] / small["nodes"]
-        report(
-            f"From 8 to 80 layers, {name}",
-            f"{growth:.1f}× ({small[name]:.3g} to {large[name]:.3g})",
-            "as the nodes" * (name != "nodes"),
-            met,
-        )
+        pair = (small[name], large[name])
+        turns = [[job() for job in pair] for _ in range(5)]
+        costs = {
+            "CPU time": [statistics.median(times) for times in zip(*turns, strict=True)],
+            "function calls": list(map(_calls, pair)),
+            "memory": list(map(_allocated, pair)),
+        }
+        for what, (low, high) in costs.items():
+            figure = f"{high / low:.1f}× ({low:.3g} to {high:.3g})"
+            report(f"From 8 to 80 layers, {name}, {what}", figure, "as the nodes", high / low <= many / few)
 
 
 def many_toggles(_: torch.device) -> None:

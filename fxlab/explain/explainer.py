@@ -13,6 +13,7 @@ from fxlab.explain.diagnose import diagnose
 from fxlab.explain.scene import Scene
 from fxlab.explain.search import MOST_COST, Candidate, Spelling, Trail, find_candidates
 from fxlab.explain.wording import Wording, op_name
+from fxlab.observe.collector import collector_paused
 from fxlab.observe.evidence import History, Sweep
 from fxlab.observe.hooks import unobserved
 from fxlab.observe.names import selects
@@ -23,6 +24,8 @@ from fxlab.trace.paths import without_paths
 _MOST_MISSES = 8
 _MOST_DIAGNOSES = 16
 _MOST_SAVED = 24
+
+_Scenes = dict[tuple[str, int], Scene]
 
 
 class Explainer:
@@ -35,14 +38,18 @@ class Explainer:
     def explain(self, name: str | None) -> Explanation:
         if name is not None and not isinstance(name, str):
             raise WrongTypeError(f"explain takes a pattern's name, not a {type(name).__name__}. Pass a string.")
+        return self._explain(name, {})
+
+    def _explain(self, name: str | None, scenes: _Scenes) -> Explanation:
         if name not in self._explained:
             with (
                 unobserved(),
+                collector_paused(),  # what a search makes stays in use until its end
                 graphs.unset_fake_temporarily(),
                 graphs.quiet_fake_errors(),
                 contextlib.ExitStack() as stack,
             ):
-                inquiry = _Inquiry(self._histories, name or None, stack)
+                inquiry = _Inquiry(self._histories, name or None, scenes, stack)
                 self._explained[name] = inquiry.run() if inquiry.tried or not name else self._never_tried(name)
         return self._explained[name]
 
@@ -51,9 +58,10 @@ class Explainer:
         identities = {i.name: i for history in self._histories for sweep in history.sweeps for i, _ in sweep.entries}
         fired = {name for history in self._histories for name in history.rewritten}
         own = [name for name, i in identities.items() if i.is_users or not (i.is_torchs or name in fired)]
-        nearest = [miss.pattern for miss in self.explain(None).misses if miss.node]
+        scenes: _Scenes = {}  # copying the graphs is most of the work, so these questions share the copies
+        nearest = [miss.pattern for miss in self._explain(None, scenes).misses if miss.node]
         for name in list(dict.fromkeys(nearest + own))[:_MOST_SAVED]:
-            self.explain(name)
+            self._explain(name, scenes)
         return list(self._explained.values())
 
     def _never_tried(self, name: str) -> Explanation:
@@ -68,11 +76,14 @@ class Explainer:
 
 
 class _Inquiry:
-    """One question. Its graph copies are dropped when it has been answered."""
+    """One question. It adds the graph copies that it needs to `scenes`."""
 
-    def __init__(self, histories: list[History], name: str | None, stack: contextlib.ExitStack) -> None:
-        self._histories, self._name, self._stack = histories, name, stack
-        self._scenes: dict[tuple[str, int], Scene] = {}
+    def __init__(
+        self, histories: list[History], name: str | None, scenes: _Scenes, stack: contextlib.ExitStack
+    ) -> None:
+        self._histories, self._name, self._scenes, self._stack = histories, name, scenes, stack
+        for scene in scenes.values():
+            scene.forget_alignments()
         self._modes: set[int] = set()
         self._notes: list[Miss] = []
         spellings: dict[int, Spelling] = {}

@@ -62,6 +62,9 @@ class Scene:
     def aligner(self) -> Aligner:
         return Aligner(self.bridges)
 
+    def forget_alignments(self) -> None:
+        vars(self).pop("aligner", None)
+
     @cached_property
     def bridges(self) -> dict[fx.Node, list[fx.Node]]:
         """For each input, the values of the earlier graph that it can be. Python stands between the two graphs."""

@@ -1,6 +1,5 @@
 """Timing variants against each other, and saying how sure the ratios are."""
 
-import gc
 import itertools
 import math
 import platform
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 
 from fxlab._torch import profiler
+from fxlab.observe.collector import collector_paused
 
 Run = Callable[[], Any]
 Timer = Callable[[Run], float]
@@ -97,16 +97,12 @@ def time_interleaved(
     calls = max(1, min(50, round(block / max(max(estimates), 1e-9))))
     rounds = min(max(int(seconds / max(calls * sum(estimates), 1e-9)), _FEWEST_ROUNDS), _MOST_ROUNDS)
     times: dict[str, list[float]] = {name: [] for name in names}
-    order, collecting = random.Random(0), gc.isenabled()
-    gc.disable()
-    try:
+    order = random.Random(0)
+    with collector_paused():
         for index in range(rounds):
             progress(f"Timing, round {index + 1} of {rounds}")
             for name in order.sample(names, len(names)):
                 times[name].append(statistics.median(once(name) for _ in range(calls)))
-    finally:
-        if collecting:
-            gc.enable()
     return {name: slowest(values) for name, values in times.items()}
 
 
