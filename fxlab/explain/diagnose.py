@@ -32,6 +32,7 @@ class Diagnosis:
     verified: bool = False
     proof: str = ""
     is_site: bool = True
+    arguments: dict[str, str] = field(default_factory=dict)  # by node: what the second trace wants there
 
 
 def diagnose(entry: matcher.PatternEntry, site: Site, scene: Scene, event: Event | None) -> Diagnosis:
@@ -201,6 +202,7 @@ class _Attempt:
             self._note("retrace", text, advice)
             return self._stop("no trial is possible, as the pattern itself changes with the inputs.")
         # Literals of a traced pattern are first compared here.
+        self._diagnosis.arguments |= Wording(site, self._scene).arguments_wanted()
         for fit, difference in zip(site.findings, differences, strict=False):
             owner = next((node for node in site.nodes if node.name == difference.node), None)
             follows = self._stood_in and isinstance(fit.tree, Literal) and _is_shape_or_dtype(fit.tree.value)

@@ -20,6 +20,7 @@ from fxlab.observe.names import selects
 from fxlab.observe.state import GraphState
 from fxlab.trace.explanation import Difference, Explanation, Miss
 from fxlab.trace.paths import without_paths
+from fxlab.trace.records import with_inputs_named
 
 _MOST_MISSES = 8
 _MOST_DIAGNOSES = 16
@@ -245,13 +246,9 @@ def _without_numbering(difference: Difference) -> tuple[str, str]:
 
 
 def _with_inputs_named(miss: Miss) -> Miss:
-    """`arg3_1` as the model's author knows it. This comes after grouping, since each layer's weights have own names."""
-    names = {node.name: node.label for node in miss.site_nodes if node.kind == "input"}
-
-    def named(text: str) -> str:
-        return re.sub(r"[\w′]+", lambda word: names.get(word[0], word[0]), text)
-
-    return replace(miss, differences=tuple(replace(d, text=named(d.text)) for d in miss.differences))
+    """This comes after grouping, since each layer's weights have names of their own."""
+    named = (replace(d, text=with_inputs_named(d.text, miss.site_nodes)) for d in miss.differences)
+    return replace(miss, differences=tuple(named))
 
 
 def _likeness(candidate: Candidate) -> object:
@@ -293,7 +290,7 @@ def _miss(candidate: Candidate, sites: int) -> Miss | None:
         record.where,
         trail.history.label,
         trail.sweep.step,
-        wording.pattern_nodes(),
+        wording.pattern_nodes(diagnosis.arguments),
         wording.site_nodes([difference.node for difference in differences]),
         wording.links(),
     )

@@ -17,7 +17,7 @@ from fxlab.explain.align import Aligner, is_call
 from fxlab.observe.state import GraphState
 from fxlab.trace.records import Node
 
-_EARLIER = "′"  # marks the nodes of the earlier of two joined graphs
+EARLIER = "′"  # marks the nodes of the earlier of two joined graphs
 
 
 class Scene:
@@ -32,7 +32,7 @@ class Scene:
         if self.earlier:
             attributes |= self.earlier.state.attributes()
             for node in self.earlier.state.copy_into(graph):
-                graphs.rename(node, node.name + _EARLIER)
+                graphs.rename(node, node.name + EARLIER)
             graph.erase_node(graph.output_node())
         self.state.copy_into(graph)
         if self.earlier:  # each capture has a fake mode of its own, and they do not mix
@@ -82,7 +82,7 @@ class Scene:
         unnamed = [node for node in results if node not in named]
         sources = {node: [variables[node.note]] if node.note in variables else unnamed for node in inputs}
         return {
-            self.nodes[node.name]: [self.nodes[old.name + _EARLIER] for old in olds if old.type == node.type]
+            self.nodes[node.name]: [self.nodes[old.name + EARLIER] for old in olds if old.type == node.type]
             for node, olds in sources.items()
         }
 
@@ -97,15 +97,15 @@ class Scene:
         return {ops.stem(node.label) for node in self.state.snapshot.nodes if node.op.startswith("call")}
 
     def record(self, node: fx.Node) -> Node:
-        if self.earlier and node.name.endswith(_EARLIER):
-            record = self.earlier.state.snapshot.by_name[node.name.removesuffix(_EARLIER)]
-            return record._replace(name=node.name, inputs=tuple(name + _EARLIER for name in record.inputs))
+        if self.earlier and node.name.endswith(EARLIER):
+            record = self.earlier.state.snapshot.by_name[node.name.removesuffix(EARLIER)]
+            return record._replace(name=node.name, inputs=tuple(name + EARLIER for name in record.inputs))
         return self.state.snapshot.by_name.get(node.name) or self.state.describer(node)
 
     def place(self, node: fx.Node) -> tuple[str, str]:
         """The graph and the name under which the trace has this node."""
-        if self.earlier and node.name.endswith(_EARLIER):
-            return self.earlier.label, node.name.removesuffix(_EARLIER)
+        if self.earlier and node.name.endswith(EARLIER):
+            return self.earlier.label, node.name.removesuffix(EARLIER)
         return self.label, node.name
 
     def lowered(self, decompositions: dict[Any, Any]) -> Scene | None:

@@ -5,10 +5,10 @@ from typing import Any
 from torch import fx
 
 from fxlab._torch import matcher
-from fxlab._torch.graphs import OpOverload
+from fxlab._torch.graphs import OpOverload, is_view
 from fxlab.explain import ops
 from fxlab.explain.align import NOTHING, Fit, is_call
-from fxlab.explain.scene import Scene
+from fxlab.explain.scene import EARLIER, Scene
 from fxlab.explain.site import AGREEING, Site
 from fxlab.explain.tree import Hole, Items, Literal, Op, Tree
 from fxlab.observe.describe import argument_text, arguments_text, target_text
@@ -42,9 +42,12 @@ def _sketch(tree: Tree) -> str:
     return argument_text(tree.value) if isinstance(tree, Literal) else getattr(tree, "name", "") or "*"
 
 
+def _arguments(op: Op) -> str:
+    return ", ".join([*map(_sketch, op.args), *(f"{name}={_sketch(tree)}" for name, tree in op.kwargs.items())])
+
+
 def _signature(op: Op) -> str:
-    parts = [*map(_sketch, op.args), *(f"{name}={_sketch(tree)}" for name, tree in op.kwargs.items())]
-    return f"{op_name(op.target)}({', '.join(parts)})"
+    return f"{op_name(op.target)}({_arguments(op)})"
 
 
 class Wording:
@@ -96,7 +99,7 @@ class Wording:
             text = f"{_value(value)} stands between {_value(inner.value)} and {user}, where the pattern has nothing"
             return self._difference("extra_node", text, _advice_on_extra(value), fit, value)
         if fit.kind == "bridge":
-            earlier, source = self._scene.earlier, _value(fit.children[0].value)
+            earlier, source = self._scene.earlier, _value(fit.children[0].value).replace(EARLIER, "")
             assert earlier is not None
             reason = earlier.state.describer.origin.graph_break
             text = f"{source} is in {earlier.label} and {user} is in {self._scene.label}; Dynamo broke at: {reason}"
@@ -157,8 +160,14 @@ class Wording:
         index = next(i for i, child in enumerate(parent.children) if child is fit) - len(parent.tree.args)
         return f"{list(parent.tree.kwargs)[index]}=" if index >= 0 else ""
 
-    def pattern_nodes(self) -> tuple[Node, ...]:
-        """The pattern in the spelling that came nearest."""
+    def arguments_wanted(self) -> dict[str, str]:
+        """For each node of the site that has the pattern's op, the arguments that the pattern has there."""
+        return {
+            f.value.name: _arguments(f.tree) for f in self._site.fits if isinstance(f.tree, Op) and f.kind == "same"
+        }
+
+    def pattern_nodes(self, retraced: dict[str, str]) -> tuple[Node, ...]:
+        """The pattern in the spelling that came nearest. A traced one has its literals only in `retraced`."""
         nodes = []
         for fit in self._site.fits:
             name = self._names[id(fit)]
@@ -167,8 +176,8 @@ class Wording:
             elif isinstance(fit.tree, Op) and fit.kind not in ("extra", "bridge"):
                 inputs = tuple(name for child in fit.children for name in self._drawn_as(child))
                 target = matcher.extract_target(fit.value) if fit.kind in AGREEING else fit.tree.target
-                arguments = _signature(fit.tree).partition("(")[2][:-1]
-                kind = "view" if ops.stem(target) in ops.RESHAPES else "compute"
+                arguments = (fit.kind in AGREEING and retraced.get(fit.value.name)) or _arguments(fit.tree)
+                kind = "view" if is_view(target) or ops.stem(target) in ops.RESHAPES else "compute"
                 nodes.append(Node(name, fit.tree.expr.op, target_text(target), arguments, inputs, kind=kind))
         return tuple(nodes)
 

@@ -16,6 +16,7 @@ class Context:
     rules: Sequence[Rule] = ()
     weights: Mapping[int, torch.Tensor] = field(default_factory=dict)  # by position among the graph's inputs
     training: bool = False
+    input_names: Sequence[str] = ()
 
 
 @dataclass(frozen=True, eq=False)

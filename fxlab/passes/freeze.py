@@ -4,6 +4,7 @@ from torch import fx
 
 from fxlab._torch import graphs
 from fxlab.errors import UsageError
+from fxlab.observe.describe import NOTE
 from fxlab.passes.base import Context
 from fxlab.patterns.constants import add_constant
 
@@ -30,4 +31,5 @@ def freeze(gm: fx.GraphModule, context: Context) -> None:
         if node.users:
             with gm.graph.inserting_before(min(node.users)), graphs.real_tensors():
                 constant = add_constant(gm.graph, weight.detach(), f"frozen_{position}", graphs.value_of(node))
+            constant.meta[NOTE] = context.input_names[position]
             node.replace_all_uses_with(constant)

@@ -82,7 +82,8 @@ class CapturedGraph:
         return history
 
     def context(self, settings: Settings) -> Context:
-        return Context(settings.rules, self.weights, self.training)
+        names = [node.note for node in self.state.snapshot.nodes if node.kind == "input"]
+        return Context(settings.rules, self.weights, self.training, names)
 
     def for_call(self, settings: Settings, args: Sequence[Any]) -> tuple[CapturedGraph, Replay]:
         """This graph, or a copy for these sizes if a pass took something for granted that they contradict."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -31,10 +33,9 @@ class Node(NamedTuple):
     @property
     def label(self) -> str:
         """The op without its usual namespace and overload: `aten.add.Tensor` reads `add`."""
-        if self.op == "placeholder":
-            return ".".join((self.note or self.name).split(".")[-2:])
-        if self.op == "get_attr":
-            return self.name
+        if self.op in ("placeholder", "get_attr"):
+            parts = (self.note or self.name).split(".")
+            return ".".join(parts[-3 if parts[-2:][0].isdigit() else -2 :])  # a bare index names nothing
         return short_target(self.target)
 
     @property
@@ -46,7 +47,8 @@ class Node(NamedTuple):
 
     @property
     def where(self) -> str:
-        return ", ".join(part for part in (self.module, self.source.rpartition("/")[2]) if part)
+        module = f"module {self.module}" if self.module[:1].isdigit() else self.module
+        return ", ".join(part for part in (module, self.source.rpartition("/")[2]) if part)
 
     @property
     def line(self) -> str:
@@ -62,6 +64,12 @@ class Node(NamedTuple):
 
     def computes_as(self, other: Node) -> bool:
         return self is other or (self.target, self.args, self.partition) == (other.target, other.args, other.partition)
+
+
+def with_inputs_named(text: str, nodes: Iterable[Node]) -> str:
+    """`text` with each input among `nodes`, such as `arg3_1`, as the model's author knows it."""
+    labels = {node.name: node.label for node in nodes if node.kind == "input"}
+    return re.sub(r"[\w′]+", lambda word: labels.get(word[0], word[0]), text)
 
 
 def short_target(target: str) -> str:

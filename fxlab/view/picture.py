@@ -100,7 +100,7 @@ def draw_nodes(
 
 def _box(chain: list[Node], role: str, is_context: bool) -> Box:
     last = chain[-1]
-    labels = [node.label for node in chain]
+    labels = [node.label.removeprefix("fxlab_dist.") for node in chain]
     title = " › ".join(labels) if len(labels) < 3 else f"{labels[0]} › … › {labels[-1]}"
     small = last.kind in ("view", "assert", "scalar") and not is_context
     detail = "" if small else last.note.rpartition(";")[0] or last.note if last.kind == "collective" else last.type

@@ -114,13 +114,14 @@ class Scenes:
 
     def _change(self, index: int, number: str, node: str = "") -> _Scene:
         step, found = self.steps[index], self.changes(index)
+        if not step.changed:  # a switch has emptied the step that was on show
+            scene = self._whole(index, "0", "")
+            scene.data["caption"] = f"{step.name} changed nothing"
+            return scene
         if not found:
             count = len(moved(step.before, step.after))
             reordered = f"{step.name} only moved {count} nodes: see the whole graph, or the Code tab."
-            other = (
-                f"{step.name} changed only the nodes' metadata." if step.changed else f"{step.name} changed nothing."
-            )
-            return _Scene({"message": reordered if count else other})
+            return _Scene({"message": reordered if count else f"{step.name} changed only the nodes' metadata."})
         chosen = min(int(number), len(found) - 1)
         site = next((site for site in found[chosen].sites if node in site.matched), found[chosen].sites[0])
         listed = [found[n] if n != chosen else Change(found[n].title, (site,)) for n in range(len(found))]
@@ -226,7 +227,8 @@ class Scenes:
                 continue
             step = self.steps[index]
             yield from (f"code/{index}", f"index/{index}")
-            yield from (f"change/{index}/{n}" for n in range(min(max(len(self.changes(index)), 1), _MOST_CHANGES)))
+            count = min(max(len(self.changes(index)), step.changed), _MOST_CHANGES)
+            yield from (f"change/{index}/{n}" for n in range(count))
             foldings = [self._folding(snapshot) for snapshot in (step.before, step.after)]
             for scope in dict.fromkeys(scope for folding in foldings for scope in folding.scopes()):
                 yield from (f"whole/{index}/{page}/{scope}" for page in range(max(f.pages(scope) for f in foldings)))

@@ -1,9 +1,14 @@
 """Pictures of one site: a change before and after, or a pattern beside the place where it missed."""
 
+from collections.abc import Collection
+from dataclasses import replace
+
 from fxlab.trace.cost import format_bytes, predicted
 from fxlab.trace.explanation import Miss
-from fxlab.trace.records import Rewrite, Step
+from fxlab.trace.records import Node, Rewrite, Step, with_inputs_named
 from fxlab.view.picture import Picture, draw_nodes
+
+_IN_THE_ARGUMENTS = ("constant", "operand_order", "arguments")
 
 
 def change_pictures(site: Rewrite) -> tuple[Picture, Picture]:
@@ -50,12 +55,22 @@ def miss_pictures(miss: Miss) -> tuple[Picture, Picture]:
     """Nodes that agree carry the same number on both sides."""
     kernels = {node.name for node in miss.pattern_nodes if node.kind == "compute"}
     pairs = [pair for pair in miss.links if pair[0] in kernels]
-    wanted = dict.fromkeys((d.pattern_node for d in miss.differences if d.pattern_node), "differs")
-    found = dict.fromkeys((d.node for d in miss.differences), "differs")
     holes = {node.name for node in miss.pattern_nodes if node.kind == "input"}
+    # Where the op agrees, only the arguments can show what differs.
+    linked = {name: drawn for drawn, name in miss.links}
+    alike = {d.node: d.pattern_node or linked.get(d.node, "") for d in miss.differences if d.cause in _IN_THE_ARGUMENTS}
+    wanted = dict.fromkeys(filter(None, (*(d.pattern_node for d in miss.differences), *alike.values())), "differs")
+    found = dict.fromkeys((d.node for d in miss.differences), "differs")
     read = {name for hole, name in miss.links if hole in holes} - found.keys()
     left = draw_nodes(
         miss.pattern_nodes, wanted, context=holes, badges={p: str(i) for i, (p, _) in enumerate(pairs, 1)}
     )
     right = draw_nodes(miss.site_nodes, found, context=read, badges={g: str(i) for i, (_, g) in enumerate(pairs, 1)})
+    _show_arguments(left, miss.pattern_nodes, alike.values())
+    _show_arguments(right, miss.site_nodes, alike)
     return left, right
+
+
+def _show_arguments(picture: Picture, nodes: tuple[Node, ...], names: Collection[str]) -> None:
+    texts = {node.name: f"({with_inputs_named(node.args, nodes)})" for node in nodes if node.name in names}
+    picture.boxes = [replace(box, detail=texts.get(box.key, box.detail)) for box in picture.boxes]

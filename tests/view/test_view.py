@@ -13,6 +13,7 @@ from fxlab import examples
 from fxlab.view import layout
 from fxlab.view.folding import PAGE_NODES, Folding
 from fxlab.view.scenes import Scenes
+from fxlab.view.sites import miss_pictures
 
 
 def titles(snapshot, scope=""):
@@ -91,3 +92,28 @@ def test_layout_needs_no_system_graphviz_and_has_a_time_limit(lab, monkeypatch):
     monkeypatch.setattr(subprocess, "run", too_slow)
     with pytest.raises(fxlab.FxlabError, match="took over"):
         lab.trace.steps[-1].after.to_svg()
+
+
+def test_a_step_that_a_switch_has_emptied_shows_its_graph():
+    lab = fxlab.explore(lambda x: torch.nn.functional.silu(x) * x.cos(), torch.ones(4))
+    view = Scenes(lab.trace).first_view()
+    lab.patterns["silu_mul"] = False
+    (scene,) = Scenes(lab.trace).render(view)
+    assert scene["caption"] == "fuse changed nothing" and "silu" in scene["panes"][0]["nodes"]
+
+
+def test_a_miss_in_the_arguments_shows_them_on_both_sides():
+    pattern = fxlab.Pattern(lambda x: x.sin() * 2.0 - x, lambda x: x, [torch.ones(2)], name="mine")
+    lab = fxlab.explore(lambda y: y - y.sin() * 3.0, torch.ones(4), patterns=[pattern])
+    pictures = miss_pictures(lab.explain("mine").misses[0])
+    assert [[box.detail for box in picture.boxes if "differs" in box.roles] for picture in pictures] == [
+        ["(sin(…), 2.0)", "(mul(…), x)"],
+        ["(sin, 3.0)", "(y, mul)"],
+    ]
+
+
+def test_frozen_weights_keep_their_names():
+    lab = fxlab.explore(*examples.convnet(side=8, width=4, device="cpu"), freeze=True)
+    first = next(step for step in lab.trace.steps if step.rewrites).rewrites[-1]
+    assert {"0.0.weight", "0.1.running_mean"} <= {node.label for node in first.removed}
+    assert "module 0.0" in {node.where for node in first.removed}

@@ -5,7 +5,7 @@ import { picturePanes } from "./panes.js";
 export function graphTab(app, scene) {
   const { step } = app.local;
   const row = app.outline.steps[step];
-  const whole = scene.view.startsWith("whole/");
+  const whole = "scope" in scene;
   const choose = (wantsWhole) => () => {
     app.local.whole = wantsWhole;
     app.go(wantsWhole ? `whole/${step}/0/` : `change/${step}/0`);
