@@ -1,6 +1,7 @@
 """FX graphs, operators and fake tensors."""
 
 import contextlib
+import ctypes
 import functools
 import logging
 import operator
@@ -187,6 +188,17 @@ def is_random(target: Any) -> bool:
 def version_of(tensor: torch.Tensor) -> int:
     """A count that rises with each in-place write. Inference tensors keep none."""
     return -1 if tensor.is_inference() else int(tensor._version)
+
+
+def first_bytes(tensor: torch.Tensor) -> bytes:
+    """A sample that shows writes which the version misses: fused optimisers', batch norm's, and those to `.data`.
+
+    On a GPU there is none, as reading it would make each call wait for the device.
+    """
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_cpu or tensor.layout != torch.strided:
+        return b""
+    count = min(tensor.numel(), 64 if tensor.is_contiguous() else 1)
+    return ctypes.string_at(tensor.data_ptr(), count * tensor.itemsize) if tensor.data_ptr() else b""
 
 
 def storage_key(tensor: torch.Tensor) -> int:

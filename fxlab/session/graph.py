@@ -60,7 +60,8 @@ class CapturedGraph:
         if settings.freezes:
             # Dynamo runs one graph for all layers that look alike, and training changes weights in place.
             key = tuple(
-                (graphs.storage_key(w), w.storage_offset(), graphs.version_of(w)) for w in self.weights.values()
+                (graphs.storage_key(w), w.storage_offset(), graphs.version_of(w), graphs.first_bytes(w))
+                for w in self.weights.values()
             )
             places = tuple(part[:2] for part in key)
             if self._frozen.recall(places) not in (None, key):  # what was made from the old values is of no more use

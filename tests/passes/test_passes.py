@@ -75,6 +75,21 @@ def test_frozen_weights_follow_changes_and_layers_that_share_a_graph():
         torch.testing.assert_close(lab(X), model(X))
 
 
+@pytest.mark.parametrize("change", ["fused optimiser", "running statistics", ".data"])
+def test_frozen_weights_follow_writes_that_torch_does_not_count(change):
+    model, image = nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)).eval(), torch.randn(2, 2, 3, 3)
+    lab = explored(model, image, freeze=True)
+    if change == "fused optimiser":
+        model(image).sum().backward()
+        torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+    elif change == "running statistics":
+        model.train()(image * 3 + 1)
+        model.eval()
+    else:
+        model[0].weight.data.mul_(2)
+    torch.testing.assert_close(lab(image), model(image))
+
+
 def test_freezing_refuses_under_autograd():
     model = nn.Linear(8, 8)
     with pytest.raises(fxlab.FxlabError, match="no gradients"):
