@@ -35,9 +35,20 @@ def test_attention_with_grouped_heads_and_a_row_that_is_all_masked(dtype):
     assert_close(lab_of(model, args, require_full=True)(*args), model(*args))
 
 
-def test_an_argument_that_the_exporter_ignores():
-    pool, image = nn.AvgPool2d(2, divisor_override=3), X[None, None]
-    assert_close(lab_of(pool, image, min_block_size=1)(image), pool(image))
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: nn.functional.avg_pool2d(x[None, None], 2, divisor_override=3),
+        lambda x: torch.atan2(x.relu(), -x.abs()),
+        lambda x: x[0].scatter_reduce(0, torch.tensor([1, 1, 2]), x[1, :3], "mean"),
+        lambda x: x[0].scatter_reduce(0, torch.tensor([1, 1]), x[1], "sum"),
+        lambda x: x[0].scatter_add(0, torch.tensor([1, 1]), x[1]),
+    ],
+)
+def test_what_the_exporter_gets_wrong_stays_in_torch(model):
+    lab = lab_of(model, X, min_block_size=1)
+    assert lab.partitions().reason.str.contains("the exporter").any()
+    assert_close(lab(X), model(X))
 
 
 def test_a_mutated_input():

@@ -9,6 +9,7 @@ from torch import fx
 
 from fxlab._torch import graphs
 from fxlab._torch.graphs import value_of as val
+from fxlab._torch.shapes import same_shape
 from fxlab.errors import RunError
 from fxlab.observe.describe import target_text
 from fxlab.patterns import nodes
@@ -79,8 +80,8 @@ class Support:
             return "it draws random numbers, and an engine would not follow torch's seed"
         if node.target in nodes.READ_STRIDES:
             return "it reads memory as torch lays it out"
-        if nodes.arguments(node).get("divisor_override") is not None:
-            return "no ONNX form: the exporter ignores divisor_override"
+        if fault := _exporter_fault(node):
+            return f"no ONNX form: the exporter {fault}"
         further = [item for item in with_items(node)[1:] if item.args[1] and item.users]
         if further and node.target.namespace == "aten" and any(word in name for word in _FIRST_RESULT_ONLY):
             return "no ONNX form: only its first result has one, and another is used"
@@ -121,6 +122,21 @@ class Support:
                 message = self._engine.rejects(model)
                 verdicts[key] = message and one_line(f"{self._engine.name} rejects it: {message}")
         return verdicts[key]
+
+
+def _exporter_fault(node: fx.Node) -> str:
+    """Calls that the exporter accepts, and gets wrong."""
+    given, name = nodes.arguments(node), node.target.overloadpacket.__name__
+    if given.get("divisor_override") is not None:
+        return "ignores divisor_override"
+    if name == "atan2":
+        return "gives the wrong sign where an operand is zero"
+    if name == "scatter_reduce" and given["reduce"] == "mean":
+        return "does not average in a scatter"
+    scatters = name.startswith("scatter") and nodes.is_tensor(given.get("src"))
+    if scatters and not same_shape(val(given["src"]).shape, val(given["index"]).shape):
+        return "needs src and index to have one shape"
+    return ""
 
 
 def _is_size_of_input(node: fx.Node) -> bool:
