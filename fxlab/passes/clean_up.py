@@ -21,7 +21,8 @@ def clean_up(gm: fx.GraphModule, context: Context | None = None) -> None:
 
     These are metadata asserts, detaches, views to the same shape, splits into one piece, and copies that change
     neither dtype nor layout: a clone, a cast, `x * 1` or a `cat` with empty tensors. A copy stays if it is
-    returned or written to, or if its source is. Symbolic sizes are read from the inputs, where they block no match.
+    returned or written to, or if its source is. A row's maximum need not be subtracted before a softmax, which does
+    that itself. Symbolic sizes are read from the inputs, where they block no match.
     """
     graph = gm.graph
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
@@ -32,7 +33,7 @@ def clean_up(gm: fx.GraphModule, context: Context | None = None) -> None:
         if node.op != "call_function" or not nodes.is_tensor(node):
             continue
         _join_permutes(node)
-        source, copied = _viewed_whole(node), _copied_whole(node)
+        source, copied = _viewed_whole(node) or _shifted_for_softmax(node), _copied_whole(node)
         if copied and not nodes.escapes(node) and nodes.base_of(copied) not in written:
             source = copied
         if source is not None:
@@ -60,6 +61,20 @@ def _viewed_whole(node: fx.Node) -> fx.Node | None:
         # Autograd tells a returned tensor from its detached twin by their being two objects.
         return None if any(user.op == "output" for user in node.users) else node.args[0]
     return None
+
+
+def _shifted_for_softmax(node: fx.Node) -> fx.Node | None:
+    if not calls(node, aten.sub.Tensor) or node.kwargs or not node.users:
+        return None
+    x, top = node.args
+    if calls(top, operator.getitem) and calls(top.args[0], aten.max.dim) and top.args[1] == 0:
+        top = top.args[0]
+    if not calls(top, aten.amax.default, aten.max.dim) or top.args[0] is not x or not val(x).dim():
+        return None
+    given = nodes.arguments(top)
+    dims = [dim % val(x).dim() for dim in ([given["dim"]] if top.target is aten.max.dim else given["dim"])]
+    undone = all(calls(user, aten._softmax.default) and [user.args[1] % val(x).dim()] == dims for user in node.users)
+    return x if undone and given["keepdim"] else None
 
 
 def _copied_whole(node: fx.Node) -> fx.Node | None:

@@ -56,11 +56,12 @@ def read_residual_add(total: Any, *parameters: Any) -> tuple[fx.Node, fx.Node]:
     return x, residual
 
 
-def replace_with_pair(normed: fx.Node, total: fx.Node, target: Any, *args: Any) -> None:
-    """Put one op that returns the norm and the sum in place of both."""
+def replace_with_pair(normed: fx.Node, total: fx.Node, target: Any, *args: Any, like: fx.Node | None = None) -> None:
+    """Put one op that returns the norm and the sum in place of both. The norm gets the shape of `like`."""
     build = Builder(normed)
     pair = build(target, *args)
-    build.replace(normed, build.item(pair, 0))
+    result = build.item(pair, 0)
+    build.replace(normed, result if like in (None, total) else build.reshape(result, build.sizes(like)))
     build.finish()
     if total.users:
         build = Builder(pair.next)

@@ -14,7 +14,17 @@ from fxlab._torch.shapes import same_shape, same_size
 from fxlab.patterns import nodes
 from fxlab.patterns.attention_masks import Scores, Term, build_mask, is_causal, past_score_ops, read_scores
 from fxlab.patterns.builder import Builder
-from fxlab.patterns.fusion import Decline, Plan, fusion, inputs, op, past_casts, past_reshapes, require_one_dtype
+from fxlab.patterns.fusion import (
+    Decline,
+    Plan,
+    fusion,
+    inputs,
+    op,
+    past_casts,
+    past_reshapes,
+    require_no_rounding,
+    require_one_dtype,
+)
 from fxlab.patterns.nodes import DIV, MUL, aten, calls
 
 _q, _k, _v, _dim = inputs("q k v dim")
@@ -40,6 +50,7 @@ def attention(match: Match) -> Plan:
         text = f"the softmax is over axis {found['dim']}, and attention normalises over the keys, the last dim"
         raise Decline(text, softmax, cause="constant")
     require_one_dtype(found["q"], found["k"], found["v"])
+    require_no_rounding(match, found["q"])
     scores = read_scores(found["scores"])
     rows, columns = val(product).shape[-2:]
     for node in (softmax, result.args[0], *(term.at for term in scores.terms)):

@@ -195,7 +195,8 @@ def build_mask(build: Builder, terms: list[Term], dtype: torch.dtype) -> fx.Node
             continue
         # Filling makes the scores of a fully masked row equal. Adding does so only if the sum rounds to the fill.
         fill, lowest = term.fill * term.factor, torch.finfo(dtype).min
-        fill = lowest / 2 if fill > _ABSORBS else fill if fill >= lowest else -math.inf
+        overflowed = fill < torch.finfo(val(term.at).dtype).min
+        fill = -math.inf if overflowed else lowest / 2 if fill > _ABSORBS else max(fill, lowest)
         options = {"dtype": dtype, "device": val(term.node).device}
         kept = total or build(aten.scalar_tensor.default, 0.0, **options)
         filled = build(aten.scalar_tensor.default, fill, **options)

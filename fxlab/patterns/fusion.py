@@ -14,7 +14,7 @@ from fxlab._torch.shapes import same_shape, same_size
 from fxlab.observe.describe import argument_text
 from fxlab.observe.evidence import Refusal
 from fxlab.observe.names import Identity, identity_of_function
-from fxlab.patterns.nodes import is_cast, is_tensor, keeps_order
+from fxlab.patterns.nodes import holds, is_cast, is_tensor, keeps_order
 
 Plan = Callable[[], None]
 
@@ -101,6 +101,14 @@ def require_one_dtype(*nodes: fx.Node) -> None:
             raise Decline(text, node, advice="Give them one dtype.")
         if val(node).device != val(nodes[0]).device:
             raise Decline(f"{nodes[0].name} and {node.name} are on different devices", node)
+
+
+def require_no_rounding(match: matcher.Match, operand: fx.Node) -> None:
+    """A fusion drops the casts that it looks through. One to less than the operand's precision is there on purpose."""
+    for cast in filter(is_cast, match.nodes):
+        if not holds(val(cast).dtype, val(operand).dtype):
+            text = f"{cast.name} rounds to {val(cast).dtype}, and the fused op would keep {val(operand).dtype} there"
+            raise Decline(text, cast, cause="extra_node", advice="Remove that cast, if the rounding is not wanted.")
 
 
 def require_shape_kept(x: fx.Node, result: fx.Node) -> None:

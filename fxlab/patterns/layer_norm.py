@@ -5,7 +5,9 @@ import operator
 import torch
 from torch import Tensor, fx
 
+from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
+from fxlab._torch.shapes import same_shape
 from fxlab.patterns.add_rms_norm import read_residual_add, replace_with_pair
 from fxlab.patterns.builder import Builder
 from fxlab.patterns.fusion import (
@@ -22,7 +24,7 @@ from fxlab.patterns.fusion import (
     wide,
 )
 from fxlab.patterns.kernels import fused_op
-from fxlab.patterns.nodes import ADD, aten
+from fxlab.patterns.nodes import ADD, aten, reshapes_behind
 
 
 def _normalized(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
@@ -70,10 +72,13 @@ def add_layer_norm(match: Match) -> Plan:
     It becomes one generated kernel that returns both, which saves reading the sum back. On a CPU that does not
     pay, as torch's own layer norm is a better kernel: `ablate()` tells for your machine.
     """
-    total = match.kwargs["x"]
+    normed_input = match.kwargs["x"]
+    total = reshapes_behind(normed_input)[-1]  # some models flatten the rows first
     x, residual = read_residual_add(total, match.kwargs["weight"], match.kwargs["bias"])
-    parameters = _read_parameters(match)
-    return lambda: replace_with_pair(match.output_node(), total, ADD_LAYER_NORM, x, residual, *parameters)
+    if not same_shape(val(total).shape[-1:], val(normed_input).shape[-1:]):
+        raise Decline(f"{normed_input.name} cuts the sum into other rows", normed_input, cause="extra_node")
+    arguments = (x, residual, *_read_parameters(match))
+    return lambda: replace_with_pair(match.output_node(), total, ADD_LAYER_NORM, *arguments, like=normed_input)
 
 
 @fusion(*both_orders(aten.add.Tensor, _scaled, _shift), essential=[aten.native_layer_norm.default])

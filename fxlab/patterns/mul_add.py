@@ -20,8 +20,14 @@ from fxlab.patterns.kernels import fused_op
 from fxlab.patterns.nodes import MUL, aten, is_number
 
 
+def _scaled_add(x: torch.Tensor, factor: float, y: torch.Tensor) -> torch.Tensor:
+    if x.is_cpu and x.itemsize < 4:  # there, add would round its alpha to half precision
+        return torch.addcmul(y, x, x.new_ones(()), value=factor)
+    return torch.add(y, x, alpha=factor)
+
+
 # An op of its own and not a bare `add(alpha=)`, which other people's patterns for `add` would wrongly match.
-@fused_op(name="mul_add", native=lambda x, factor, y: torch.add(y, x, alpha=factor))
+@fused_op(name="mul_add", native=_scaled_add)
 def MUL_ADD(x: torch.Tensor, factor: float, y: torch.Tensor) -> torch.Tensor:
     return y + x * factor
 
@@ -42,5 +48,5 @@ def mul_add(match: Match) -> Plan:
     require_one_dtype(x, y)
     require_shape_kept(x, result)
     if not abs(factor) <= torch.finfo(val(x).dtype).max:
-        raise Decline(f"the factor {factor} does not fit {val(x).dtype}, in which the scaled add takes it", result)
+        raise Decline(f"the factor {factor} does not fit {val(x).dtype}", result)
     return lambda: Builder.swap(result, MUL_ADD, x, float(factor), y)

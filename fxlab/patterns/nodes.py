@@ -63,8 +63,15 @@ def is_cast(node: Any) -> bool:
     return bool(source.device == result.device and source.is_floating_point() and result.is_floating_point())
 
 
+def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    """Whether every value of one floating-point type is a value of another."""
+    a, b = torch.finfo(wide), torch.finfo(narrow)
+    return a.eps <= b.eps and a.max >= b.max
+
+
 def before_upcasts(node: fx.Node) -> fx.Node:
-    while is_cast(node) and torch.promote_types(val(node.args[0]).dtype, val(node).dtype) == val(node).dtype:
+    """The 8-bit types are for storage: no op computes on them, so their casts stay."""
+    while is_cast(node) and val(node.args[0]).itemsize > 1 and holds(val(node).dtype, val(node.args[0]).dtype):
         node = node.args[0]
     return node
 

@@ -1,6 +1,7 @@
 """RMSNorm, and how the patterns that build on it read one."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -21,12 +22,13 @@ from fxlab.patterns.fusion import (
     op,
     past_casts,
     require_floats,
+    require_no_rounding,
     require_one_dtype,
     require_shape_kept,
     wide,
 )
 from fxlab.patterns.kernels import fused_op
-from fxlab.patterns.nodes import ADD, aten
+from fxlab.patterns.nodes import ADD, DIV, aten
 
 
 def normalized(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:
@@ -39,8 +41,12 @@ def RMS_NORM(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.
     return normalized(x, weight, eps)
 
 
-_x, _scaled, _dims, _eps, _weight = inputs("x scaled dims eps weight")
-_mean_square = op(aten.mean.dim, AnyOf(op(aten.pow.Tensor_Scalar, _x, 2), op(aten.mul.Tensor, _x, _x)), _dims, True)
+_x, _scaled, _dims, _count, _eps, _weight = inputs("x scaled dims count eps weight")
+_square = AnyOf(op(aten.pow.Tensor_Scalar, _x, 2), op(aten.mul.Tensor, _x, _x))
+_REDUCTIONS = (aten.mean.dim, aten.sum.dim_IntList)
+_mean_square = AnyOf(
+    op(aten.mean.dim, _square, _dims, True), op(DIV, op(aten.sum.dim_IntList, _square, _dims, True), _count)
+)
 _shifted = AnyOf(either_order(ADD, _mean_square, _eps), _mean_square)
 _root = AnyOf(op(aten.sqrt.default, _shifted), op(aten.pow.Tensor_Scalar, _shifted, 0.5))
 _inverse_root = AnyOf(
@@ -70,17 +76,22 @@ def read_norm(match: Match) -> Norm:
     if not val(found["x"]).dim():
         raise Decline
     x, eps = nodes.before_upcasts(found["x"]), found.get("eps", 0.0)
-    if nodes.before_upcasts(found["scaled"]) is not x:
-        text = f"it scales {found['scaled'].name} by the root mean square of another tensor, {x.name}"
-        raise Decline(text, found["scaled"], cause="repeated_input")
+    scaled, weight = _without_weight(found["scaled"], x)
+    if nodes.before_upcasts(scaled) is not x:
+        text = f"it scales {scaled.name} by the root mean square of another tensor, {x.name}"
+        raise Decline(text, scaled, cause="repeated_input")
+    require_no_rounding(match, x)
+    mean = next(node for node in match.nodes if node.target in _REDUCTIONS)
     if not found["dims"] or len(found["dims"]) != 1 or not nodes.is_last_dim(found["dims"][0], x):
-        mean = next(node for node in match.nodes if node.target is aten.mean.dim)
         text = f"the mean is over axis {found['dims']}, and the fused kernel normalises the last dim only"
         raise Decline(text, mean, cause="constant", advice="Move that axis last.")
+    if "count" in found and not _is_width(found["count"], x):
+        text = f"{mean.name} is divided by {found['count']}, which is not the number of its terms"
+        raise Decline(text, mean, cause="constant")
     if not nodes.is_number(eps):
         raise Decline(f"eps is the tensor {eps.name}, not a number", eps, advice="Make it a Python float.")
 
-    weight, was_cast_back = None, False
+    was_cast_back = False
     while user := nodes.only_user(result):
         if nodes.is_cast(user) and val(user).dtype == val(x).dtype:
             result, was_cast_back = user, True
@@ -89,10 +100,23 @@ def read_norm(match: Match) -> Norm:
         else:
             break
     if val(result).dtype != val(x).dtype and not was_cast_back:
-        x = found["scaled"]  # then this is a norm of the wide tensor
+        x = scaled  # then this is a norm of the wide tensor
     if val(result).dtype != val(x).dtype:
         require_one_dtype(x, weight or result, result)
     return Norm(x, weight, float(eps), result)
+
+
+def _is_width(count: Any, x: fx.Node) -> bool:
+    return not nodes.is_tensor(count) and same_size(val(count), val(x).shape[-1])
+
+
+def _without_weight(scaled: fx.Node, x: fx.Node) -> tuple[fx.Node, fx.Node | None]:
+    """`weight * x * rsqrt(…)` applies the weight first."""
+    for operand in scaled.all_input_nodes if nodes.only_user(scaled) else ():
+        is_x = nodes.is_tensor(operand) and nodes.before_upcasts(operand) is x
+        if is_x and (weight := _weight_in(scaled, operand)):
+            return operand, weight
+    return scaled, None
 
 
 def _weight_in(user: fx.Node, normed: fx.Node) -> fx.Node | None:
@@ -105,7 +129,7 @@ def _weight_in(user: fx.Node, normed: fx.Node) -> fx.Node | None:
     return factor if is_vector and value.is_floating_point() else None
 
 
-@fusion(*WRITTEN_OUT, essential=[aten.mean.dim, aten.sum.dim_IntList])
+@fusion(*WRITTEN_OUT, essential=_REDUCTIONS)
 def rms_norm(match: Match) -> Plan:
     """Finds `x * rsqrt(mean(x², -1) + eps) * weight`, with or without casts to float32 and back.
 

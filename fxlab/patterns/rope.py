@@ -23,6 +23,7 @@ from fxlab.patterns.fusion import (
     past_casts,
     past_reshapes,
     require_floats,
+    require_no_rounding,
     require_one_dtype,
     require_shape_kept,
     wide,
@@ -58,7 +59,8 @@ def _half(node: Any) -> _Half | None:
         source, start, width = given["self"], given["start"] or 0, val(given["self"]).shape[-1]
         if nodes.is_last_dim(given["dim"], source) and assume_same_size(2 * val(node).shape[-1], width):
             starts = {1: (0, val(node).shape[-1]), 2: (0, 1)}.get(given["step"], ())
-            index = next((i for i, wanted in enumerate(starts) if assume_same_size(val(start), wanted)), None)
+            start = start + width if isinstance(start, int) and start < 0 else val(start)
+            index = next((i for i, wanted in enumerate(starts) if assume_same_size(start, wanted)), None)
             return None if index is None else _Half(source, given["step"] == 2, index)
     if calls(node, operator.getitem) and calls(node.args[0], aten.split.Tensor, aten.split_with_sizes.default):
         given = nodes.arguments(node.args[0])
@@ -95,10 +97,13 @@ _rotated = Through(
     lambda n: (*past_reshapes(n), *past_casts(n)), AnyOf(*_join(op(aten.neg.default, _x2), _x1)), "rotated"
 )
 _BY_CHANNEL = both_orders(aten.add.Tensor, op(_mul, _a, _b), either_order(_mul, _rotated, _sin))
-_BY_PAIR = _join(
-    op(aten.sub.Tensor, op(_mul, _x1, _cos), op(_mul, _x2, _sin)),
-    either_order(aten.add.Tensor, either_order(_mul, _x2, _cos), either_order(_mul, _x1, _sin)),
-)
+# Each half may be sliced anew for its second use.
+_x1_again, _x2_again = inputs("x1_again x2_again")
+_second = either_order(aten.add.Tensor, either_order(_mul, _x2_again, _cos), either_order(_mul, _x1_again, _sin))
+_BY_PAIR = [
+    *_join(op(aten.sub.Tensor, op(_mul, _x1, _cos), op(_mul, _x2, _sin)), _second),
+    *_join(op(aten.sub.Tensor, op(_mul, _cos, _x1), op(_mul, _sin, _x2)), _second),
+]
 
 
 @fusion(*_BY_CHANNEL, *_BY_PAIR, essential=[aten.cat.default, aten.stack.default])
@@ -114,6 +119,12 @@ def rope(match: Match) -> Plan:
         raise Decline(
             f"{found['x1'].name} and {found['x2'].name} are not the paired channels of one tensor", found["x1"]
         )
+    for name, half in (("x1_again", first), ("x2_again", second)):
+        again = _half(found[name]) if name in found else half
+        if not (again and _same_tensor(again.source, half.source) and again[1:] == half[1:]):
+            raise Decline(
+                f"{found[name]} is not the half that a rotation has there", found[name], cause="repeated_input"
+            )
     if (first.member, second.member) != (0, 1):
         raise Decline("it rotates the other way", found["x1"], cause="operand_order", advice="Negate sin in its place.")
     join = found["rotated"][-1] if "rotated" in found else result
@@ -129,8 +140,9 @@ def rope(match: Match) -> Plan:
         require_shape_kept(x, result)
     else:
         require_shape_kept(found["x1"], result.args[0][0])
-    require_floats(x, cos, sin)
+    require_floats(x, cos, sin, first.source)
     require_one_dtype(x, cos, sin, result)
+    require_no_rounding(match, nodes.before_upcasts(first.source))
     for table in (cos, sin):
         if not val(table).dim():
             raise Decline(f"{table.name} is a single number, not a table of angles", table)

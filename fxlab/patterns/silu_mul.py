@@ -28,10 +28,13 @@ def SILU_MUL(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
 
 
 _gate, _up = inputs("gate up")
-_silu = AnyOf(op(aten.silu.default, _gate), either_order(aten.mul.Tensor, _gate, op(aten.sigmoid.default, _gate)))
+_mul, _sigmoid = aten.mul.Tensor, op(aten.sigmoid.default, _gate)
+_silu = AnyOf(op(aten.silu.default, _gate), either_order(_mul, _gate, _sigmoid))
+# In `up * gate * sigmoid(gate)` the sigmoid comes last, so the order of the first two cannot be left open.
+_SIGMOID_LAST = [op(_mul, product, _sigmoid) for product in both_orders(_mul, _up, _gate)]
 
 
-@fusion(*both_orders(aten.mul.Tensor, _silu, _up))
+@fusion(*both_orders(_mul, _silu, _up), *_SIGMOID_LAST)
 def silu_mul(match: Match) -> Plan:
     """Finds `silu(gate) * up`, also with SiLU written as `gate * sigmoid(gate)`.
 

@@ -45,6 +45,8 @@ SCORES = {
     "heads apart after the bias": lambda q, k, bias, keep: (
         (q.flatten(0, 1) @ k.flatten(0, 1).mT + bias.repeat(2, 1, 1)[:, :1]).view(2, 4, 6, 6).masked_fill(~keep, -1e9)
     ),
+    "less the maximum": lambda q, k, bias, keep: (s := q @ k.mT + bias) - s.amax(-1, keepdim=True).detach(),
+    "less max.values": lambda q, k, bias, keep: (s := q @ k.mT) - s.max(3, keepdim=True).values,
     "einsum": lambda q, k, bias, keep: torch.einsum("bhid,bhjd->bhij", q, k),
     "band, not causal": lambda q, k, bias, keep: (q @ k.mT).masked_fill(~lower(6).triu(-2), -math.inf),
 }
@@ -139,6 +141,11 @@ DECLINED = {
     "alpha": (lambda q, k, v, b, m: torch.add(q @ k.mT, b, alpha=2).softmax(-1) @ v, "arguments", "alpha=2"),
     "mixed dtypes": (lambda q, k, v, b, m: (q @ k.mT + b.double()).softmax(-1).float() @ v, "extra_check", "dtype"),
     "broadcast": (lambda q, k, v, b, m: (q[:1] @ k[:1].mT + m.float()).softmax(-1) @ v, "extra_check", "broadcast"),
+    "quantised": (
+        lambda q, k, v, b, m: (q @ k.mT).softmax(-1).to(torch.float8_e4m3fn).float() @ v,
+        "extra_node",
+        "float8",
+    ),
     "small fill": (lambda q, k, v, b, m: (q @ k.mT).masked_fill(m, -2.0).softmax(-1) @ v, "constant", "-2"),
     "fill, then temperature": (
         lambda q, k, v, b, m: ((q @ k.mT).masked_fill(m, -1e4) / 1e4).softmax(-1) @ v,
@@ -167,3 +174,11 @@ def test_gemma_2_is_soft_capped():
     model, tokens = zoo.gemma2()
     (miss,) = fxlab.explore(model, (), tokens).explain("attention").misses
     assert (miss.cause, miss.sites, miss.verified) == ("extra_node", 2, True) and "tanh" in str(miss)
+
+
+def test_a_wholly_masked_row_with_a_fill_that_only_float32_holds():
+    def model(q, k, v, keep):
+        return (q @ k.mT).float().masked_fill(~keep, torch.finfo(torch.float32).min).softmax(-1).to(v.dtype) @ v
+
+    lab = explored(model, *inputs(torch.bfloat16)[:3], lower(6).tril(-1), tolerance=0.05)
+    assert fired(lab) == {"attention": 1}

@@ -29,6 +29,11 @@ def by_pair(x, cos, sin, interleaved):
     return torch.stack(pair, -1).flatten(-2) if interleaved else torch.cat(pair, -1)
 
 
+def sliced_inline(x, cos, sin, other=None):
+    other = x if other is None else other
+    return torch.cat((cos * x[..., :4] - sin * x[..., 4:], cos * other[..., 4:] + sin * x[..., :4]), -1)
+
+
 FIRES = [
     ("rms_norm", lambda x, y, w: w * rms(x.float()).to(x.dtype)),
     ("rms_norm", lambda x, y, w: (rms(x.float(), 1e-3) * (1 + w.float())).to(x.dtype)),
@@ -36,6 +41,13 @@ FIRES = [
     ("rms_norm", lambda x, y, w: (x * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + 1e-5)).to(x.dtype)),
     ("rms_norm", lambda x, y, w: rms(x) * y),
     ("rms_norm", lambda x, y, w: F.rms_norm(x, (8,), w, 1e-5)),
+    ("rms_norm", lambda x, y, w: w * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * w),
+    ("rms_norm", lambda x, y, w: x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) / x.shape[-1] + 1e-6) * w),
+    ("add_layer_norm", lambda x, y, w: F.layer_norm(h := (x + y).reshape(-1, 8), (8,)) + h),
+    ("silu_mul", lambda x, y, w: y * x * x.sigmoid()),
+    ("silu_mul", lambda x, y, w: x * y * x.sigmoid()),
+    ("rope", lambda x, y, w: x * y + torch.cat((-x[..., -4:], x[..., :-4]), -1) * w),
+    ("rope", lambda x, y, w: sliced_inline(x, y[..., :4], y[..., 4:])),
     ("add_rms_norm", lambda x, y, w: (rms(h := x + y) * w, h)),
     ("add_rms_norm", lambda x, y, w: ((h := x + y).cos(), rms(h) * (w + 1))),
     ("add_layer_norm", lambda x, y, w: F.layer_norm(h := x + y, (8,), w, w) + h),
@@ -78,6 +90,10 @@ DECLINES = [
     ("add_rms_norm", lambda x, y, w: rms(x + y[:1]), "broadcast"),
     ("add_rms_norm", lambda x, y, w: rms(x + y.bfloat16()), "mixed dtypes"),
     ("add_rms_norm", lambda x, y, w: rms(h := x + y) * h[0, 0], "computed from the sum"),
+    ("rms_norm", lambda x, y, w: x * x.pow(2).mean(-1, keepdim=True).rsqrt().bfloat16().float(), "rounds to"),
+    ("rms_norm", lambda x, y, w: x * (x.pow(2).sum(-1, keepdim=True) / 7).rsqrt(), "number of its terms"),
+    ("rope", lambda x, y, w: x * y + torch.cat((-x[..., 4:], x[..., :4]), -1).half().float() * y, "rounds to"),
+    ("add_layer_norm", lambda x, y, w: F.layer_norm((x + y).view(-1, 4), (4,)), "other rows"),
     ("add_layer_norm", lambda x, y, w: F.layer_norm(x + y, (8, 8)), "axis"),
     ("ada_layer_norm", lambda x, y, w: F.layer_norm(x[:, :1], (8,)) * (1 + y) + y, "broadcast"),
     ("ada_layer_norm", lambda x, y, w: F.layer_norm(x, (8,)) * (2 + y) + y, "2"),
@@ -114,6 +130,11 @@ def test_a_float32_weight_after_the_cast_back_is_mixed_dtypes():
         lambda x, y, w: 0.5 * x * ((gate := 1 + torch.tanh(C * (x + 0.044715 * x**3))) * gate),
         lambda x, y, w: x[None, :, :0].mT @ y[None, :, :0],
         lambda x, y, w: rms(w[0]) * w[1],
+        lambda x, y, w: rms(x.to(torch.float8_e4m3fn).float()),
+        lambda x, y, w: sliced_inline(x, y[..., :4], y[..., 4:], other=y),
+        lambda x, y, w: (x - x.amax(1, keepdim=True)).softmax(-1),
+        lambda x, y, w: (x[0] - x[0].amax(-1)).softmax(-1),
+        lambda x, y, w: ((shifted := x - x.amax(-1, keepdim=True)).softmax(-1), shifted),
         lambda x, y, w: (rms((a := x.sin()).unsafe_chunk(2)[0] + y[:1]) * w, a * 2),
         lambda x, y, w: torch.view_as_complex(w[1:5].clone().view(2, 2)).abs(),
         lambda x, y, w: w[1:].clone().as_strided((2,), (1,), 0).sin(),
@@ -121,6 +142,11 @@ def test_a_float32_weight_after_the_cast_back_is_mixed_dtypes():
 )
 def test_near_things_keep_their_results(model):
     explored(model, *inputs(), tolerance=1e-5)
+
+
+def test_mul_add_keeps_its_factor_in_half_precision():
+    lab = explored(lambda x, y: x * 1e-8 + y, torch.full((64,), 6e4).half(), torch.zeros(64).half())
+    assert fired(lab) == {"mul_add": 1}
 
 
 class Projections(nn.Module):
