@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import runpy
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -15,7 +16,10 @@ from fxlab.errors import FxlabError, MissingFileError, PathError, UnknownNameErr
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    options = _parser().parse_args(words)
+    if options.run is _record and words[-len(options.args) - 1] == "--":  # argparse drops it, and Python would not
+        options.args.insert(0, "--")
     try:
         return int(options.run(options) or 0)
     except FxlabError as error:
@@ -59,7 +63,7 @@ def _record(options: argparse.Namespace) -> int:
     script, output = options.script, options.output.expanduser().absolute()
     if not script.is_file():
         raise MissingFileError(f"{script} is not a file. Name the Python script to run.")
-    if not output.parent.is_dir() or output.is_dir() or output == script.absolute():
+    if not output.parent.is_dir() or output.is_dir() or _same_file(output, script):
         raise PathError(f"Cannot write the trace to {options.output}. Name a new file in a folder that exists.")
     status, problems = 0, []
     try:
@@ -79,11 +83,16 @@ def _record(options: argparse.Namespace) -> int:
     return status or 2 * bool(problems)
 
 
+def _same_file(output: Path, source: Path) -> bool:
+    return output.expanduser().exists() and output.expanduser().samefile(source.expanduser())
+
+
 def _run_script(script: Path, args: list[str]) -> int:
     """Run it as `python script args` would, and return its exit status."""
     saved = sys.argv, list(sys.path)
     sys.argv = [str(script), *args]
     sys.path.insert(0, str(script.absolute().parent))
+    on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the trace is saved
     try:
         runpy.run_path(str(script), run_name="__main__")
     except SystemExit as stop:
@@ -96,6 +105,7 @@ def _run_script(script: Path, args: list[str]) -> int:
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     finally:
         sys.argv, sys.path[:] = saved
+        signal.signal(signal.SIGTERM, on_terminate)
     return 0
 
 
@@ -124,10 +134,11 @@ def _explain(options: argparse.Namespace) -> None:
 
 
 def _html(options: argparse.Namespace) -> None:
+    trace = fxlab.load(options.trace)
     output = options.output or options.trace.with_suffix(".html")
-    if output.absolute() == options.trace.absolute():
+    if _same_file(output, options.trace):
         raise PathError(f"The page would overwrite the trace {output}. Name another file with -o.")
-    print(fxlab.load(options.trace).to_html(output))
+    print(trace.to_html(output))
 
 
 def _compare(options: argparse.Namespace) -> None:

@@ -17,6 +17,7 @@ if __name__ == "__main__":
     print(sys.argv[1:])
     {ending}
 """
+TERMINATE = "import signal; signal.raise_signal(signal.SIGTERM)"
 
 
 @pytest.fixture
@@ -29,10 +30,12 @@ def script(tmp_path):
     return write
 
 
-@pytest.mark.parametrize(("ending", "status"), [("", 0), ("sys.exit(7)", 7), ("1 / 0", 1), ("sys.exit('no')", 1)])
+@pytest.mark.parametrize(
+    ("ending", "status"), [("", 0), ("sys.exit(7)", 7), ("1 / 0", 1), ("sys.exit('no')", 1), (TERMINATE, 143)]
+)
 def test_record_keeps_the_trace_and_the_exit_status(script, tmp_path, capsys, ending, status):
-    assert main(["record", "-o", str(tmp_path / "t"), script(ending), "-o", "--help"]) == status
-    assert capsys.readouterr().out == "['-o', '--help']\n"
+    assert main(["record", "-o", str(tmp_path / "t"), script(ending), "--", "-o", "--help"]) == status
+    assert capsys.readouterr().out == "['--', '-o', '--help']\n"
     assert fxlab.load(tmp_path / "t").rewrite_counts() == {"mul_add": 1}
 
 
@@ -42,6 +45,15 @@ def test_a_misspelt_name_is_an_error_but_the_run_is_saved(script, tmp_path, caps
     assert fxlab.load(tmp_path / "t").explain("mul_add").misses[0].cause == "not_run"
 
 
+def test_no_spelling_of_an_output_overwrites_the_input(script, tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "t").write_bytes(Path(FORMAT_1).read_bytes())
+    source = Path(script("")).read_text()
+    assert main(["record", "-o", str(tmp_path / "sub/../run.py"), str(tmp_path / "run.py")]) == 2
+    assert main(["html", str(tmp_path / "t"), "-o", str(tmp_path / "sub/../t")]) == 2
+    assert (tmp_path / "run.py").read_text() == source and fxlab.load(tmp_path / "t") == fxlab.load(FORMAT_1)
+
+
 def test_show_explain_compare_and_html(tmp_path, capsys):
     def output(*args):
         assert main(args) == 0
@@ -49,13 +61,15 @@ def test_show_explain_compare_and_html(tmp_path, capsys):
 
     assert "attention" in output("show", FORMAT_1) and "switched off" in output("explain", FORMAT_1, "rope")
     assert len(json.loads(output("show", FORMAT_1, "--json"))["steps"]) == 11
-    assert json.loads(output("explain", FORMAT_1, "rope", "--json"))["misses"][0]["cause"] == "not_run"
+    assert json.loads(output("explain", FORMAT_1, "fxlab:rope", "--json"))["misses"][0]["cause"] == "not_run"
     assert json.loads(output("compare", FORMAT_1, FORMAT_1, "--json"))["same"]
     output("html", FORMAT_1, "-o", str(tmp_path / "t.html"))
     assert (tmp_path / "t.html").read_text().startswith("<!doctype html>")
 
 
-@pytest.mark.parametrize("args", [["show", "nothing"], ["show", __file__], ["show", "."], ["record", "nothing.py"]])
+@pytest.mark.parametrize(
+    "args", [["show", "nothing"], ["show", __file__], ["show", "."], ["html", "."], ["record", "nothing.py"]]
+)
 def test_bad_input_gets_one_line(args):
     done = subprocess.run([sys.executable, "-m", "fxlab", *args], capture_output=True, text=True)
     assert done.returncode == 2 and done.stderr.startswith("fxlab: ") and done.stderr.count("\n") == 1

@@ -35,7 +35,7 @@ class Comparison:
         patterns = "The same patterns fire." if self.patterns.empty else f"Rewrites:\n{self.patterns.to_string()}"
         if not self.ops.empty:
             return f"{patterns}\n\nOps in the final graphs:\n{self.ops.to_string()}"
-        graphs = "have the same ops, wired or ordered otherwise: see .diff" if self.diff else "are the same"
+        graphs = "have the same ops, with other arguments, types or order: see .diff" if self.diff else "are the same"
         return f"{patterns}\n\nThe final graphs {graphs}."
 
 

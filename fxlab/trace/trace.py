@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -77,6 +78,8 @@ class Trace:
         saved = {explanation.pattern: explanation for explanation in self.explanations}
         if (name or "") in saved:
             return saved[name or ""]
+        if name and (bare := re.split(r"[:/.]", name)[-1]) and bare in saved:  # a file keeps no stages or modules
+            return saved[bare]
         patterns = {switch.name for switch in self.switches if switch.kind == "pattern"}
         if name and name not in patterns and "*" not in name:
             raise unknown_name("pattern", name, patterns)
