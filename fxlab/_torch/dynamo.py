@@ -7,7 +7,7 @@ import re
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch._dynamo.backends.registry import list_backends, lookup_backend
 from torch._dynamo.eval_frame import OptimizedModule, _debug_get_cache_entry_list, innermost_fn, reset_code
 from torch._dynamo.exc import RestartAnalysis, TensorifyScalarRestartAnalysis
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.logging_utils import get_aot_compilation_context
@@ -41,6 +42,9 @@ class Origin:
     graph_break: str = ""
     outputs: tuple[str, ...] = ()  # Dynamo names a node after the variable that it is assigned to
     variables: frozenset[str] = frozenset()
+    function: str = ""  # the same for all pieces of a function that Dynamo broke
+    resumes: bool = False  # whether this piece comes after a break
+    call: tuple[int, ...] = ()  # the same for all graphs of one call of a compiled model
 
     def path(self, expression: str) -> str:
         """`L['self']._modules['layers'][0]` as `named_modules()` spells it."""
@@ -56,9 +60,10 @@ class Origin:
 def origin_of(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Origin:
     """Call this while Dynamo is calling a backend."""
     try:
-        frame_locals = dict(InstructionTranslator.current_tx().output.root_tx.f_locals)
+        frame = InstructionTranslator.current_tx().output.root_tx
+        frame_locals, (function, resumes) = dict(frame.f_locals), _function_of(frame.f_code)
     except AttributeError:  # a backend called by hand
-        frame_locals = {}
+        frame_locals, function, resumes = {}, "", False
     roots = {f"L[{name!r}]": value for name, value in frame_locals.items()}
     for root, value in list(roots.items()):
         if type(value) in (tuple, list) and value:
@@ -76,9 +81,32 @@ def origin_of(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Origin:
     reason = getattr(gm, "compile_subgraph_reason", None)
     broke = str(reason.reason).strip().partition("\n")[0] if reason and reason.graph_break else ""
     results = fx.node.map_arg(gm.graph.output_node().args[0], lambda node: node.name)
-    return Origin(
-        origin.modules, tuple(names), frozenset(weights), broke, tuple(map(str, results or ())), frozenset(frame_locals)
+    return replace(
+        origin,
+        inputs=tuple(names),
+        weights=frozenset(weights),
+        graph_break=broke,
+        outputs=tuple(map(str, results or ())),
+        variables=frozenset(frame_locals),
+        function=function,
+        resumes=resumes,
+        call=_outermost_call(),
     )
+
+
+def _function_of(code: types.CodeType) -> tuple[str, bool]:
+    resumed = ContinueExecutionCache.generated_code_metadata.get(code)
+    original = resumed.code if resumed else code
+    return f"{original.co_filename}:{original.co_firstlineno}:{original.co_name}", bool(resumed)
+
+
+def _outermost_call() -> tuple[int, ...]:
+    """The compiled callable that the user called, and the instruction that called it."""
+    wrappers = [frame for frame in stack() if frame.f_globals.get("__name__") == OptimizedModule.__module__]
+    if not wrappers or not (caller := wrappers[-1].f_back):
+        return ()
+    names = wrappers[-1].f_locals
+    return id(names.get("fn", names.get("self"))), id(caller.f_code), caller.f_lasti
 
 
 def _plain_name(source: str) -> str:

@@ -16,6 +16,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.graph_module import _assign_attr
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -49,6 +50,11 @@ def attribute_of(node: fx.Node) -> Any:
         return operator.attrgetter(node.target)(node.graph.owning_module)
     except AttributeError:
         return None
+
+
+def set_attribute(gm: fx.GraphModule, target: str, value: Any) -> None:
+    """Make `target`, a dotted path, name `value`."""
+    _assign_attr(value, gm, target)
 
 
 def fake_mode_of(graph: fx.Graph) -> FakeTensorMode | None:

@@ -1,7 +1,9 @@
 """Causes that lie outside the site: another pass, another pattern, the graph's level, or a pattern that never ran."""
 
 import gc
+import itertools
 import types
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from fxlab._torch import matcher
@@ -13,6 +15,7 @@ from fxlab.observe.evidence import History, Moment
 from fxlab.observe.names import identify, selects, source_of
 from fxlab.observe.state import GraphState
 from fxlab.trace.explanation import Difference
+from fxlab.trace.records import BETWEEN_PASSES
 
 SceneOf = Callable[[History, GraphState], Scene]
 
@@ -42,6 +45,24 @@ def exact_sites_at_other_times(trail: Trail, scene_of: SceneOf) -> Iterator[Cand
                 yield Candidate(other, site)
 
 
+def sites_lost_before_lowering(
+    trail: Trail, scene_of: SceneOf, lowered: Callable[[Scene], list[Scene]]
+) -> Iterator[Candidate]:
+    """Sites that an ATen pattern would have had, but for a pass on the torch-level graph."""
+    if trail.scene.level != "aten":
+        return
+    spelling = trail.spelling
+    scenes = {id(moment.state.snapshot): scene_of(trail.history, moment.state) for moment in trail.history.moments}
+    for before, after in itertools.pairwise(scene for scene in scenes.values() if scene.level == "torch"):
+        for old, new in zip(lowered(before), lowered(after), strict=False):
+            # Lowering names nodes anew, so sites are told by their place in the model.
+            left = Counter(new.record(match.output_node()).where for match in spelling.matches(new))
+            for root in (match.output_node() for match in spelling.matches(old)):
+                left[where := old.record(root).where] -= 1
+                if left[where] < 0 and (site := site_at(spelling.trees, root, old.aligner, 0.0)):
+                    yield Candidate(Trail(spelling, old, trail.history, trail.sweep, "earlier_pass"), site)
+
+
 def _index_of(moments: list[Moment], state: GraphState) -> int:
     return max(index for index, moment in enumerate(moments) if moment.state is state)
 
@@ -58,10 +79,13 @@ def circumstance(candidate: Candidate) -> Difference | None:
         return wrong_level(trail.spelling, record.name, record.where)
     if trail.cause in ("earlier_pass", "later_pass"):
         moments = trail.history.moments
-        index = _index_of(moments, trail.scene.state)
+        index = _index_of(moments, trail.scene.lowered_from or trail.scene.state)
         if trail.cause == "later_pass":
             text = f"{trail.sweep.step} had already run when {moments[index].step} made this site"
             return difference("not_run", text, f"Run the pattern again after {moments[index].step}.")
+        if trail.scene.lowered_from:  # the pass knew these nodes by other names
+            lines = {trail.scene.record(node).where for node in site.nodes}
+            names = {node.name for node in trail.scene.lowered_from.snapshot.nodes if node.where in lines}
         return _earlier_pass(moments[index:], names, difference)
     if id(trail.spelling.entry) in trail.sweep.off:
         return difference("not_run", f"the pattern was switched off in {trail.sweep.step}", "Switch it on.")
@@ -84,13 +108,18 @@ def _earlier_pass(moments: list[Moment], names: set[str], difference: Callable[.
     what = (
         f"removed {gone[0].name} ({gone[0].label})"
         if gone
-        else f"changed {edited[0].name}"
+        else f"changed {edited[0].name} to {after[edited[0].name].target}({after[edited[0].name].args})"
         if edited
         else "gave it a user"
     )
     by = [event.pattern for event in culprit.events if event.outcome == "rewrote" and event.nodes & names]
     who = f"{culprit.step} (its pattern {by[0]})" if by else culprit.step
     advice = f"Run the pattern before {culprit.step}, or write it for what that leaves."
+    if culprit.step == BETWEEN_PASSES:
+        who, advice = (
+            f"code outside any pass {who}",
+            "Write the pattern for what that leaves, or run it a stage earlier.",
+        )
     return difference(
         "earlier_pass", f"it matched here until {who} {what}", advice, *[n.name for n in gone + edited][:1]
     )

@@ -102,11 +102,16 @@ def _lines_of(node: Any) -> range:
     return range(node.lineno, node.end_lineno + 1)
 
 
+def _is_compiled_as(body: ast.expr, code: types.CodeType) -> bool:
+    return (body.lineno, body.end_lineno, body.col_offset, body.end_col_offset) in code.co_positions()
+
+
 def _deciding(call: _Call, raised: bool) -> tuple[int, ast.expr | None, range]:
     nodes, last = _parsed("".join(linecache.getlines(call.code.co_filename))), call.lines[-1]
     candidates: list[ast.expr] = []
     if call.code.co_name == "<lambda>":
         candidates = [node.body for node in nodes if isinstance(node, ast.Lambda) and last in _lines_of(node)]
+        candidates.sort(key=lambda body: not _is_compiled_as(body, call.code))  # a line can hold several
     elif not raised:
         returned = [n.value for n in nodes if isinstance(n, ast.Return) and n.value and last in _lines_of(n)]
         # A constant, or the graph handed back as it is, says less than the condition that led there.
@@ -141,7 +146,7 @@ def _deciding_operand(expression: ast.expr, names: dict[str, Any]) -> ast.expr:
 
 
 def _values(expression: ast.AST, names: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    compound = ast.Compare | ast.BoolOp | ast.UnaryOp | ast.BinOp | ast.Tuple | ast.List
+    compound = ast.Compare | ast.BoolOp | ast.UnaryOp | ast.BinOp | ast.Tuple | ast.List | ast.GeneratorExp
     if isinstance(expression, ast.expr) and not isinstance(expression, compound | ast.Constant):
         text = ast.unparse(expression)
         with contextlib.suppress(Exception):

@@ -1,5 +1,6 @@
 """From a site to a proven account: remove its differences on a copy, ask the matcher, and follow what it says."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -107,6 +108,8 @@ class _Attempt:
     def run(self, structural: list[Difference]) -> Diagnosis:
         self._diagnosis.differences = structural
         ran_handler = self._event is not None and self._event.outcome in ("declined", "raised")
+        if ran_handler:
+            _give_own_attributes([self._copy[node.name] for node in self._site.nodes])
         follow = {
             "skipped": self._skipped,
             "structure": self._structure,
@@ -228,6 +231,16 @@ class _Attempt:
         text = f"the handler {outcome.function} {verb} {outcome.detail}".strip(" ,")
         self._note("declined", text, "Meet that condition, or teach the handler this case.")
         return self._stop("no trial is possible, as a handler cannot be made to go on. It does the same on a copy.")
+
+
+def _give_own_attributes(site: list[fx.Node]) -> None:
+    """A copy shares its weights with the model, and a handler may write to those at its site."""
+    near = dict.fromkeys(used for node in site for used in (node, *node.all_input_nodes))
+    for node in (node for node in near if node.op in ("get_attr", "call_module")):
+        if isinstance(value := graphs.attribute_of(node), torch.Tensor | torch.nn.Module):
+            with graphs.real_tensors():
+                own = value.clone() if isinstance(value, torch.Tensor) and not value.is_leaf else copy.deepcopy(value)
+            graphs.set_attribute(node.graph.owning_module, node.target, own)
 
 
 def _is_shape_or_dtype(value: Any) -> bool:

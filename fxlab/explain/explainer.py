@@ -3,21 +3,22 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
-from fxlab._torch import graphs, inductor, matcher, shapes
+from fxlab._torch import graphs, inductor, shapes
 from fxlab.errors import WrongTypeError, unknown_name
 from fxlab.explain import circumstances, ops
 from fxlab.explain.diagnose import diagnose
 from fxlab.explain.scene import Scene
-from fxlab.explain.search import MOST_COST, Candidate, Spelling, Trail, find_candidates
+from fxlab.explain.search import MOST_COST, Candidate, Trail, find_candidates
+from fxlab.explain.trails import Scenes, Trails, has_gradients
+from fxlab.explain.tree import ops_in
 from fxlab.explain.wording import Wording, op_name
 from fxlab.observe.collector import collector_paused
-from fxlab.observe.evidence import History, Sweep
+from fxlab.observe.evidence import History
 from fxlab.observe.hooks import unobserved
 from fxlab.observe.names import selects
-from fxlab.observe.state import GraphState
 from fxlab.trace.explanation import Difference, Explanation, Miss
 from fxlab.trace.paths import without_paths
 from fxlab.trace.records import with_inputs_named
@@ -25,8 +26,6 @@ from fxlab.trace.records import with_inputs_named
 _MOST_MISSES = 8
 _MOST_DIAGNOSES = 16
 _MOST_SAVED = 24
-
-_Scenes = dict[tuple[str, int], Scene]
 
 
 class Explainer:
@@ -41,7 +40,7 @@ class Explainer:
             raise WrongTypeError(f"explain takes a pattern's name, not a {type(name).__name__}. Pass a string.")
         return self._explain(name, {})
 
-    def _explain(self, name: str | None, scenes: _Scenes) -> Explanation:
+    def _explain(self, name: str | None, scenes: Scenes) -> Explanation:
         if name not in self._explained:
             with (
                 unobserved(),
@@ -50,8 +49,9 @@ class Explainer:
                 graphs.quiet_fake_errors(),
                 contextlib.ExitStack() as stack,
             ):
-                inquiry = _Inquiry(self._histories, name or None, scenes, stack)
-                self._explained[name] = inquiry.run() if inquiry.tried or not name else self._never_tried(name)
+                trails = Trails(self._histories, name or None, scenes)
+                inquiry = _Inquiry(self._histories, name or None, trails, stack)
+                self._explained[name] = inquiry.run() if trails.tried or not name else self._never_tried(name)
         return self._explained[name]
 
     def worth_saving(self) -> list[Explanation]:
@@ -59,7 +59,7 @@ class Explainer:
         identities = {i.name: i for history in self._histories for sweep in history.sweeps for i, _ in sweep.entries}
         fired = {name for history in self._histories for name in history.rewritten}
         own = [name for name, i in identities.items() if i.is_users or not (i.is_torchs or name in fired)]
-        scenes: _Scenes = {}  # copying the graphs is most of the work, so these questions share the copies
+        scenes: Scenes = {}  # copying the graphs is most of the work, so these questions share the copies
         nearest = [miss.pattern for miss in self._explain(None, scenes).misses if miss.node]
         for name in list(dict.fromkeys(nearest + own))[:_MOST_SAVED]:
             self._explain(name, scenes)
@@ -77,41 +77,26 @@ class Explainer:
 
 
 class _Inquiry:
-    """One question. It adds the graph copies that it needs to `scenes`."""
+    """One question."""
 
-    def __init__(
-        self, histories: list[History], name: str | None, scenes: _Scenes, stack: contextlib.ExitStack
-    ) -> None:
-        self._histories, self._name, self._scenes, self._stack = histories, name, scenes, stack
-        for scene in scenes.values():
-            scene.forget_alignments()
+    def __init__(self, histories: list[History], name: str | None, trails: Trails, stack: contextlib.ExitStack) -> None:
+        self._histories, self._name, self._trails, self._stack = histories, name, trails, stack
         self._modes: set[int] = set()
-        self._notes: list[Miss] = []
-        spellings: dict[int, Spelling] = {}
-        self.tried: list[tuple[Spelling, History, Sweep]] = []
-        for history in histories:
-            for sweep in history.sweeps:
-                for identity, entry in sweep.entries:
-                    wanted = selects(name, identity.aliases, sweep.stage) if name else id(entry) not in sweep.off
-                    if wanted:
-                        self.tried.append((spellings.setdefault(id(entry), Spelling(identity, entry)), history, sweep))
-        self._names = {spelling.identity.name for spelling in spellings.values()}
-
-    def _scene(self, history: History, state: GraphState) -> Scene:
-        return self._scenes.setdefault((history.label, id(state)), Scene(history.label, state))
 
     def run(self) -> Explanation:
-        trails = list(self._trails())
+        trails = list(self._trails)
         for trail in trails:
             self._hold_sizes(trail.scene)
         candidates = self._search(trails)
-        first = {(t.spelling, t.history.label): t for t in reversed(trails) if not t.cause and not t.scene.earlier}
+        first = {(t.spelling, t.history.label): t for t in reversed(trails) if not t.cause and not t.scene.is_joined}
         for trail in first.values():
             rewritten = trail.history.rewritten.get(trail.spelling.identity.name, set())
-            others = circumstances.exact_sites_at_other_times(trail, self._scene)
+            others = circumstances.exact_sites_at_other_times(trail, self._trails.scene)
             candidates += [other for other in others if not rewritten & {node.name for node in other.site.nodes}]
-        misses = self._diagnose(self._grouped(candidates)) or self._notes[:1]
-        events = [e for h in self._histories for s in h.sweeps for e in s.events if e.pattern in self._names]
+            if self._name:
+                candidates += circumstances.sites_lost_before_lowering(trail, self._trails.scene, self._trails.lowered)
+        misses = self._diagnose(self._grouped(candidates)) or self._trails.notes[:1]
+        events = [e for h in self._histories for s in h.sweeps for e in s.events if e.pattern in self._trails.names]
         rewrote = sum(event.outcome == "rewrote" for event in events)
         warnings = tuple(dict.fromkeys(event.warning for event in events if event.warning))
         if not misses and not rewrote and self._name:
@@ -120,7 +105,7 @@ class _Inquiry:
 
     def _search(self, trails: list[Trail]) -> list[Candidate]:
         if self._name:
-            return find_candidates(trails, margin=0.7 if len(self._names) > 1 else 2.6)
+            return find_candidates(trails, margin=0.7 if len(self._trails.names) > 1 else 2.6)
         # Of the hundreds of built-in patterns, only those that one edit would mend are worth the search.
         by_pattern: dict[str, list[Trail]] = {}
         for trail in trails:
@@ -135,50 +120,6 @@ class _Inquiry:
         if id(mode) not in self._modes:
             self._modes.add(id(mode))
             self._stack.enter_context(shapes.noting_assumptions(mode))
-
-    def _trails(self) -> Iterator[Trail]:
-        seen = set()
-        previous: dict[Spelling, list[Scene]] = {}
-        for spelling, history, sweep in self.tried:
-            scene = self._scene(history, sweep.state)
-            has_gradients = "tangents_1" in sweep.state.snapshot.by_name
-            if (spelling, scene) in seen or not spelling.ops or (spelling.needs_gradients and not has_gradients):
-                continue
-            seen.add((spelling, scene))
-            if spelling.level and scene.level and spelling.level != scene.level:
-                if self._name or not spelling.identity.is_torchs:
-                    yield from self._at_other_level(Trail(spelling, scene, history, sweep))
-                continue
-            if not self._name and len(spelling.ops) < 2 and spelling.identity.is_torchs:
-                continue  # Inductor's one-op handlers look at every view and decline: no one counts that a miss
-            yield Trail(spelling, scene, history, sweep)
-            graphs_before = previous.setdefault(spelling, [])
-            if not any(earlier.label == scene.label for earlier in graphs_before):
-                for earlier in graphs_before[-2:]:
-                    if earlier.state.describer.origin.graph_break and "backward" not in earlier.label + scene.label:
-                        key = (f"{earlier.label}+{scene.label}", id(scene.state))
-                        joined = self._scenes.setdefault(key, Scene(scene.label, scene.state, earlier))
-                        yield Trail(spelling, joined, history, sweep)
-                graphs_before.append(scene)
-
-    def _at_other_level(self, trail: Trail) -> Iterator[Trail]:
-        """The same computation at the pattern's level, where there is a way to get it."""
-        spelling = trail.spelling
-        if spelling.level == "aten":
-            scenes = []
-            for index, table in enumerate((matcher.select_decomp_table(), dict[object, object]())):
-                key = (f"{trail.scene.label} lowered {index}", id(trail.scene.state))
-                if lowered := self._scenes.get(key) or trail.scene.lowered(table):
-                    scenes.append(self._scenes.setdefault(key, lowered))
-        else:
-            earlier = (self._scene(trail.history, moment.state) for moment in trail.history.moments)
-            scenes = [scene for scene in earlier if scene.level == "torch"][-1:]
-        for scene in scenes:
-            yield Trail(spelling, scene, trail.history, trail.sweep, "wrong_level")
-        if not scenes and spelling.share_in(trail.scene) > 0.5:
-            proof = "no trial is possible, as the trace has no graph at the pattern's level."
-            reason = circumstances.wrong_level(spelling)
-            self._notes.append(Miss(spelling.identity.name, "wrong_level", (reason,), proof=proof))
 
     def _grouped(self, candidates: list[Candidate]) -> list[list[Candidate]]:
         """The nearest account of each site, with sites that miss alike together."""
@@ -227,11 +168,21 @@ class _Inquiry:
 
     def _absent(self) -> Miss:
         assert self._name is not None
-        if all(id(spelling.entry) in sweep.off for spelling, _, sweep in self.tried):
-            reason = Difference("not_run", f"the pattern was switched off in {self.tried[0][2].step}", "Switch it on.")
+        if all(id(spelling.entry) in sweep.off for spelling, _, sweep in self._trails.tried):
+            reason = Difference(
+                "not_run", f"the pattern was switched off in {self._trails.tried[0][2].step}", "Switch it on."
+            )
             return Miss(self._name, "not_run", (reason,), proof="no trial is possible, as no site comes near it.")
-        spelling = self.tried[0][0]
-        stems = set().union(*(self._scene(history, sweep.state).stems for _, history, sweep in self.tried))
+        spelling = self._trails.tried[0][0]
+        stems = set().union(
+            *(self._trails.scene(history, sweep.state).stems for _, history, sweep in self._trails.tried)
+        )
+        if all(s.needs_gradients and not has_gradients(sweep) for s, _, sweep in self._trails.tried) and all(
+            ops.stem(op.target) in stems for op in ops_in(spelling.trees[:1])
+        ):
+            text = "the pattern was traced together with its backward pass, and the graphs that it met have none"
+            reason = Difference("missing_node", text, "Register it with fwd_only too, or apply it to a joint graph.")
+            return Miss(self._name, "missing_node", (reason,), proof="no trial is possible without gradients.")
         wanted = list(dict.fromkeys(op_name(op.target) for op in reversed(spelling.ops)))
         lacking = list(dict.fromkeys(op_name(op.target) for op in spelling.ops if ops.stem(op.target) not in stems))
         detail = f"has no {', '.join(lacking[:5])}" if lacking else "has them, but not put together in that way"

@@ -1,8 +1,7 @@
-"""Graphs to search: a recorded state, two states joined across a graph break, or a state lowered to ATen."""
+"""Graphs to search: a recorded state, or such a state lowered to ATen."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from functools import cached_property
 from typing import Any
@@ -17,31 +16,24 @@ from fxlab.explain.align import Aligner, is_call
 from fxlab.observe.state import GraphState
 from fxlab.trace.records import Node
 
-EARLIER = "′"  # marks the nodes of the earlier of two joined graphs
-
 
 class Scene:
     """A private graph that is only read. Trials run on further copies."""
 
-    def __init__(self, label: str, state: GraphState, earlier: Scene | None = None) -> None:
-        self.label, self.state, self.earlier = label, state, earlier
+    is_joined = False
+
+    def __init__(self, label: str, state: GraphState, lowered_from: GraphState | None = None) -> None:
+        self.label, self.state, self.lowered_from = label, state, lowered_from
 
     def copy(self) -> dict[str, fx.Node]:
         """A fresh graph, by node name."""
-        graph, attributes = fx.Graph(), self.state.attributes()
-        if self.earlier:
-            attributes |= self.earlier.state.attributes()
-            for node in self.earlier.state.copy_into(graph):
-                graphs.rename(node, node.name + EARLIER)
-            graph.erase_node(graph.output_node())
-        self.state.copy_into(graph)
-        if self.earlier:  # each capture has a fake mode of its own, and they do not mix
-            mode = graphs.new_fake_mode()
-            for node in graph.nodes:
-                if isinstance(value := graphs.value_of(node), graphs.FakeTensor):
-                    node.meta["val"] = graphs.fake_like(value, mode)
-        graphs.lazy_module(attributes, graph)  # the graph keeps its owner alive
+        graph = fx.Graph()
+        graphs.lazy_module(self._fill(graph), graph)  # the graph keeps its owner alive
         return {node.name: node for node in graph.nodes}
+
+    def _fill(self, graph: fx.Graph) -> dict[str, Any]:
+        self.state.copy_into(graph)
+        return self.state.attributes()
 
     @cached_property
     def nodes(self) -> dict[str, fx.Node]:
@@ -67,24 +59,7 @@ class Scene:
 
     @cached_property
     def bridges(self) -> dict[fx.Node, list[fx.Node]]:
-        """For each input, the values of the earlier graph that it can be. Python stands between the two graphs."""
-        if self.earlier is None:
-            return {}
-        before, origin = self.earlier.state.snapshot, self.earlier.state.describer.origin
-        results = [before.by_name[name] for name in before.nodes[-1].inputs]
-        variables = {node.note: node for node in before.nodes if node.kind == "input"}
-        if len(results) >= len(origin.outputs):  # under autograd, saved values follow
-            for name, node in zip(origin.outputs, results, strict=False):
-                variables |= dict.fromkeys((name, re.sub(r"_\d+$", "", name)), node)
-        inputs = [node for node in self.state.snapshot.nodes if node.kind == "input" and node.dtype]
-        named = {variables[name] for name in variables.keys() & self.state.describer.origin.variables}
-        # A variable's name says which value it is. For a temporary, only the type is left to go by.
-        unnamed = [node for node in results if node not in named]
-        sources = {node: [variables[node.note]] if node.note in variables else unnamed for node in inputs}
-        return {
-            self.nodes[node.name]: [self.nodes[old.name + EARLIER] for old in olds if old.type == node.type]
-            for node, olds in sources.items()
-        }
+        return {}
 
     @cached_property
     def level(self) -> str:
@@ -96,16 +71,14 @@ class Scene:
     def stems(self) -> set[str]:
         return {ops.stem(node.label) for node in self.state.snapshot.nodes if node.op.startswith("call")}
 
+    def part_of(self, node: fx.Node) -> Scene:
+        return self
+
     def record(self, node: fx.Node) -> Node:
-        if self.earlier and node.name.endswith(EARLIER):
-            record = self.earlier.state.snapshot.by_name[node.name.removesuffix(EARLIER)]
-            return record._replace(name=node.name, inputs=tuple(name + EARLIER for name in record.inputs))
         return self.state.snapshot.by_name.get(node.name) or self.state.describer(node)
 
     def place(self, node: fx.Node) -> tuple[str, str]:
         """The graph and the name under which the trace has this node."""
-        if self.earlier and node.name.endswith(EARLIER):
-            return self.earlier.label, node.name.removesuffix(EARLIER)
         return self.label, node.name
 
     def lowered(self, decompositions: dict[Any, Any]) -> Scene | None:
@@ -122,7 +95,7 @@ class Scene:
                 aten = make_fx(run, decompositions)(*inputs)
         except Exception:
             return None
-        return Scene(self.label, GraphState.of(aten.graph, self.state.describer))
+        return Scene(self.label, GraphState.of(aten.graph, self.state.describer), self.state)
 
 
 def _has_level(target: str) -> bool:

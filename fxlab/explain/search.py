@@ -77,7 +77,7 @@ class Trail:
 
     @cached_property
     def events(self) -> dict[str, Event]:
-        if self.scene.state is not self.sweep.state or self.scene.earlier:
+        if self.scene.state is not self.sweep.state or self.scene.is_joined:
             return {}
         return {event.root: event for event in self.sweep.events if event.entry is self.spelling.entry}
 
@@ -168,6 +168,7 @@ def _if_plausible(candidate: Candidate, rewritten: set[str]) -> Candidate | None
         return None
     if event and candidate.trail.was_no_site(site.root):
         return None
-    if candidate.trail.scene.earlier and not any(fit.kind == "bridge" for fit in site.fits):
+    scene = candidate.trail.scene
+    if scene.is_joined and (scene.place(site.root)[0] != scene.label or all(f.kind != "bridge" for f in site.fits)):
         return None
     return candidate

@@ -69,7 +69,7 @@ def try_at(
         return verdict
 
     def trace(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if function is parts["replace_fn"]:
+        if function is parts["replace_fn"] and outcome.stage == "guard":
             return fx.GraphModule({}, fx.Graph())  # the pattern has matched by now
         try:
             return parts["trace_fn"](function, *args, **kwargs)

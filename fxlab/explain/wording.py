@@ -8,7 +8,8 @@ from fxlab._torch import matcher
 from fxlab._torch.graphs import OpOverload, is_view
 from fxlab.explain import ops
 from fxlab.explain.align import NOTHING, Fit, is_call
-from fxlab.explain.scene import EARLIER, Scene
+from fxlab.explain.joined import PRIME
+from fxlab.explain.scene import Scene
 from fxlab.explain.site import AGREEING, Site
 from fxlab.explain.tree import Hole, Items, Literal, Op, Tree
 from fxlab.observe.describe import argument_text, arguments_text, target_text
@@ -99,10 +100,11 @@ class Wording:
             text = f"{_value(value)} stands between {_value(inner.value)} and {user}, where the pattern has nothing"
             return self._difference("extra_node", text, _advice_on_extra(value), fit, value)
         if fit.kind == "bridge":
-            earlier, source = self._scene.earlier, _value(fit.children[0].value).replace(EARLIER, "")
-            assert earlier is not None
+            source = fit.children[0].value
+            earlier, later = self._scene.part_of(source), self._scene.part_of(value)
             reason = earlier.state.describer.origin.graph_break
-            text = f"{source} is in {earlier.label} and {user} is in {self._scene.label}; Dynamo broke at: {reason}"
+            text = f"{_value(source)} is in {earlier.label} and {user} is in {later.label}; ".replace(PRIME, "")
+            text += f"Dynamo broke at: {reason}" if reason else "Dynamo could not trace the code between them"
             advice = "Move what breaks the graph away from these ops; fullgraph=True shows where it is."
             return self._difference("graph_break", text, advice, fit, fit.children[0].value)
         if isinstance(tree, Hole):
@@ -119,6 +121,8 @@ class Wording:
             if isinstance(tree.value, OpOverload):  # the op inside auto_functionalized
                 return self._difference("different_op", text, "Call the pattern's op.", owner, owner.value)
             advice = "Use the same value, or let the pattern accept any (a KeywordArg, or `scalars`)."
+            if isinstance(tree.value, float) and isinstance(value, fx.Node):
+                advice = "That is not a literal. With dynamic shapes a float is one only if specialize_float is set."
             return self._difference("constant", text, advice, owner, owner.value)
         if not isinstance(tree, Op):
             if fit.kind == "swapped":
@@ -139,9 +143,10 @@ class Wording:
                 advice = "Casts to the same dtype vanish in tracing: register the pattern for this dtype too."
             return self._difference("missing_node", text, advice, fit, owner.value if before else value)
         if fit.kind == "different":
-            found = target_text(matcher.extract_target(value))
+            found = "Tensor." * (value.op == "call_method") + target_text(matcher.extract_target(value))
             text = f"the pattern wants {target_text(op.target)}, and the graph has {found} at {value.name}"
-            advice = f"Write {wanted} in the model, or add a spelling with {short_target(found)}."
+            names = (wanted, short_target(found)) if wanted != short_target(found) else (target_text(op.target), found)
+            advice = f"Write {names[0]} in the model, or add a spelling with {names[1]}."
             if "auto_functionalized" in found and "auto_functionalized" in wanted:
                 advice = "Inductor's setting enable_auto_functionalized_v2 chooses between them: set it to match."
             return self._difference("different_op", text, advice, fit, value)

@@ -212,6 +212,7 @@ class Recorder:
         try:
             yield
         finally:
+            watched.hand_back()
             patterns.patterns = table
             current.rewrites += watched.rewrites
             current.rounds.append(len(watched.rewrites))

@@ -86,12 +86,15 @@ class GraphState:
         return gm, GraphState(gm.graph, self.describer, entries, self.snapshot)
 
     def restore(self, graph: fx.Graph) -> None:
-        """Undo whatever happened to `graph` since this state."""
+        """Undo whatever happened to `graph` since this state, and to which objects its module holds."""
+        attributes = self.attributes()
         for node in graph.nodes:
             node.args, node.kwargs = (), {}
         for node in reversed(graph.nodes):
             graph.erase_node(node)
-        self.copy_into(graph)
+        for node in self.copy_into(graph):
+            if node.op in ("get_attr", "call_module") and graphs.attribute_of(node) is not attributes[node.target]:
+                graphs.set_attribute(graph.owning_module, node.target, attributes[node.target])
         graph.owning_module.recompile()
 
     def attributes(self) -> dict[str, Any]:

@@ -37,6 +37,14 @@ class WatchedPatterns(defaultdict[Any, list[PatternEntry]]):
             self._watched[key] = [self._watch(e) for e in entries if id(original(e)) not in self._sweep.off]
         return self._watched[key]
 
+    def hand_back(self) -> None:
+        """Give the pass the entries that its handlers registered during this sweep."""
+        for key, watched in self._watched.items():
+            known = {id(original(entry)) for entry in self._source[key]}
+            for index, entry in enumerate(watched):
+                if id(original(entry)) not in known:
+                    self._source[key].insert(index and len(self._source[key]), entry)
+
     def _watch(self, entry: PatternEntry) -> PatternEntry:
         identity = self._identities.get(id(original(entry)))
         if identity is None:  # registered by a handler, during this sweep

@@ -27,7 +27,7 @@ def record(disable: Iterable[str] = ()) -> Iterator[Trace]:
     `disable` names patterns and passes to leave out. Dynamo's in-memory code is dropped on entry, so that models
     compiled before are compiled again, and on exit if anything was disabled. Disk caches are bypassed, never cleared.
     """
-    names = [disable] if isinstance(disable, str) else list(disable)
+    names = [disable] if isinstance(disable, str) or not isinstance(disable, Iterable) else list(disable)
     if not all(isinstance(name, str) for name in names):
         raise WrongTypeError("disable takes the names of patterns and passes. Pass a list of strings.")
     recorder, trace = Recorder(names), Trace()

@@ -7,15 +7,18 @@ import pytest
 import torch
 from support import zoo
 from support.graphs import aten, double_negation, negated_twice, traced
+from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import config as inductor_config
 from torch._inductor.pattern_matcher import (
     Arg,
     CallFunction,
+    CallModuleVarArgs,
     KeywordArg,
     ListOf,
     MultiOutputPattern,
     PatternMatcherPass,
     fwd_only,
+    joint_fwd_bwd,
     register_graph_pattern,
     register_lowering_pattern,
     register_replacement,
@@ -116,30 +119,6 @@ def test_other_programs_of_the_same_kinds(pattern, model, causes):
     miss = explain(pattern, model).misses[0]
     assert [difference.cause for difference in miss.differences] == causes
     assert miss.verified
-
-
-def test_an_input_on_both_sides_of_a_graph_break_is_one_input():
-    def model(t):
-        gate = t.sigmoid()
-        torch._dynamo.graph_break()
-        return gate * t + 1
-
-    swish = fxlab.Pattern(lambda t: t.sigmoid() * t, lambda t: t, [X], name="swish")
-    miss = fxlab.explore(model, X, patterns=[swish]).explain("swish").misses[0]
-    assert [difference.cause for difference in miss.differences] == ["graph_break"] and miss.verified
-
-
-def test_a_graph_break_is_not_blamed_for_values_that_never_meet():
-    def model(a, b, c):
-        product = a @ b
-        torch._dynamo.graph_break()
-        return (a + c).relu(), product
-
-    pattern = fxlab.Pattern(lambda a, b, c: (a @ b + c).relu(), lambda a, b, c: a, [X, X, X], name="linear")
-    lab = fxlab.explore(model, (X, X + 1, X + 2), patterns=[pattern])
-    assert [miss.cause for miss in lab.explain("linear").misses] == ["missing_node"]
-    lab = fxlab.explore(lambda a, b, c: torch.addmm(c, a, b).relu(), (X, X + 1, X + 2), patterns=[pattern])
-    assert lab.explain("linear").misses[0].cause == "different_op"
 
 
 def test_two_outputs_that_should_share_an_input():
@@ -269,3 +248,64 @@ def test_inputs_are_called_as_in_the_model():
     pattern = fxlab.Pattern(lambda x: x.sin() * x, lambda x: x, [X], name="twice")
     (difference,) = fxlab.explore(model, (X, X + 1), patterns=[pattern]).explain("twice").misses[0].differences
     assert difference.text.endswith("the graph has left and right")
+
+
+def test_a_pass_before_lowering_that_took_the_site_away():
+    def fast_tanh(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.tanh):
+            node.target = torch.sin
+
+    patterns = PatternMatcherPass()
+    fxlab.Pattern(lambda t: t.tanh().exp(), lambda t: t + 1, [X], name="mine").register(patterns)
+
+    def backend(gm, inputs):
+        GraphTransformObserver(gm, "fast_tanh").apply_graph_pass(fast_tanh)
+        gm.recompile()
+        return aot_autograd(fw_compiler=lambda graph, _: (patterns.apply(graph), graph)[1])(gm, inputs)
+
+    with fxlab.record() as trace:
+        torch.compile(lambda t: torch.tanh(t.cos()).exp(), backend=backend)(X)
+    miss = trace.explain("mine").misses[0]
+    assert (miss.cause, miss.verified) == ("earlier_pass", True) and "fast_tanh changed tanh" in str(miss)
+
+
+def test_a_torch_level_op_that_the_graph_has_in_pieces_is_at_the_wrong_level():
+    pattern = CallFunction(torch.nn.functional.silu, CallFunction(torch.cos, x))
+    assert explain(pattern, lambda t: (c := t.cos()) * c.sigmoid()).misses[0].cause == "wrong_level"
+
+
+def test_a_training_pattern_on_an_inference_graph():
+    def gated(a, b):
+        return a.tanh() * b
+
+    patterns, examples = PatternMatcherPass(), [torch.ones(4, requires_grad=True) for _ in range(2)]
+    register_replacement(gated, lambda a, b: a * b, examples, joint_fwd_bwd, patterns)
+    with fxlab.record() as trace:
+        patterns.apply(traced(gated, X, X + 1))
+    assert "backward pass" in str(trace.explain("gated"))
+
+
+def test_one_function_as_search_and_replacement_and_two_lambdas_on_a_line():
+    def swish(t):
+        return t * t.sigmoid()
+
+    patterns, guards = PatternMatcherPass(), (lambda m: m.nodes is None, lambda m: len(m.nodes) > 5)
+    register_replacement(swish, swish, [X], fwd_only, patterns, extra_check=guards[1])
+    with fxlab.record() as trace:
+        patterns.apply(traced(swish, X))
+    miss = trace.explain("swish").misses[0]
+    assert miss.cause == "extra_check" and "len(m.nodes) = 2" in str(miss)
+
+
+def test_a_handler_that_runs_again_leaves_the_weights_alone():
+    patterns, model = PatternMatcherPass(), torch.nn.Sequential(torch.nn.Linear(4, 4))
+
+    @register_graph_pattern(CallModuleVarArgs(torch.nn.Linear), pass_dict=patterns)
+    def halve(match, *_):
+        match.graph.owning_module.get_submodule("0").weight.data.mul_(0.5)
+
+    with fxlab.record() as trace:
+        patterns.apply(torch.fx.symbolic_trace(model))
+    weight = model[0].weight.clone()
+    assert trace.explain("halve").misses[0].cause == "declined"
+    assert torch.equal(model[0].weight, weight)

@@ -111,6 +111,28 @@ def test_disabling_a_with_block_undoes_it():
     torch.testing.assert_close(gm(X), negated_twice(X))
 
 
+def test_undoing_a_with_block_puts_the_modules_back():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+    gm = torch.fx.symbolic_trace(model)
+    with fxlab.record(disable=["mine"]), GraphTransformObserver(gm, "mine"):
+        setattr(gm, "0", torch.nn.Identity())
+        delattr(gm, "1")
+        list(gm.graph.nodes)[2].target = "0"
+    torch.testing.assert_close(gm(X), model(X))
+
+
+def test_a_pattern_that_a_handler_registers_is_kept():
+    patterns = PatternMatcherPass()
+
+    @register_graph_pattern(CallFunction(aten.neg.default, KeywordArg("x")), pass_dict=patterns)
+    def first(match, x):
+        register_graph_pattern(CallFunction(aten.cos.default, KeywordArg("x")), pass_dict=patterns)(lambda m, x: None)
+
+    with fxlab.record():
+        patterns.apply(traced(lambda t: -t.cos(), X))
+    assert sum(map(len, patterns.patterns.values())) == 2
+
+
 def test_an_unknown_name_in_disable_suggests_the_nearest_and_keeps_the_trace():
     gm = traced(negated_twice, X)
     with pytest.raises(fxlab.FxlabError, match="Did you mean 'cancel'"), fxlab.record(disable=["cancle"]) as trace:
