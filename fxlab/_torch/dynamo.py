@@ -38,6 +38,7 @@ class Origin:
 
     modules: dict[str, str] = field(default_factory=dict)  # a local such as L['self'], and its path in the model
     inputs: tuple[str, ...] = ()
+    positions: dict[str, int] = field(default_factory=dict)  # of the inputs, by their nodes' names in Dynamo's graph
     weights: frozenset[int] = frozenset()  # positions of parameters and buffers among the inputs
     graph_break: str = ""
     outputs: tuple[str, ...] = ()  # Dynamo names a node after the variable that it is assigned to
@@ -70,8 +71,8 @@ def origin_of(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Origin:
             roots[f"{root}[0]"] = value[0]
     paths = _paths_in_running_model()
     origin = Origin({root: paths[id(value)] for root, value in roots.items() if id(value) in paths})
-    names, weights = [], set()
-    for position, node in enumerate(gm.graph.find_nodes(op="placeholder")):
+    names, weights, placeholders = [], set(), gm.graph.find_nodes(op="placeholder")
+    for position, node in enumerate(placeholders):
         source = _source_name(node)
         in_module = "._parameters[" in source or "._buffers[" in source
         is_argument = re.fullmatch(_ROOT, source) and source.startswith("L")
@@ -84,6 +85,7 @@ def origin_of(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Origin:
     return replace(
         origin,
         inputs=tuple(names),
+        positions={node.name: position for position, node in enumerate(placeholders)},
         weights=frozenset(weights),
         graph_break=broke,
         outputs=tuple(map(str, results or ())),

@@ -117,7 +117,7 @@ def _earlier_pass(moments: list[Moment], names: set[str], difference: Callable[.
     advice = f"Run the pattern before {culprit.step}, or write it for what that leaves."
     if culprit.step == BETWEEN_PASSES:
         who, advice = (
-            f"code outside any pass {who}",
+            "code outside any pass",
             "Write the pattern for what that leaves, or run it a stage earlier.",
         )
     return difference(

@@ -156,7 +156,7 @@ class Describer:
         return self._path(own[-1])
 
     def _input_name(self, node: fx.Node) -> str:
-        position = input_position(node)
+        position = self.origin.positions.get(node.name, input_position(node))
         return self.origin.inputs[position] if position is not None and position < len(self.origin.inputs) else ""
 
 

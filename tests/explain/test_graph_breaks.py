@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch._inductor.pattern_matcher import Arg, CallMethod, PatternMatcherPass, register_graph_pattern
 
 import fxlab
 
@@ -126,3 +127,16 @@ def test_a_graph_break_is_not_blamed_for_values_that_never_meet():
         lambda a, b, c: torch.addmm(c, a, b).relu(), (SQUARE, SQUARE + 1, SQUARE + 2), patterns=[pattern]
     )
     assert lab.explain("linear").misses[0].cause == "different_op"
+
+
+def test_breaks_in_dynamos_own_graphs():
+    patterns = PatternMatcherPass()
+
+    @register_graph_pattern(CallMethod("exp", CallMethod("tanh", CallMethod("cos", Arg()))), pass_dict=patterns)
+    def chain(match, x):
+        match.output_node().replace_all_uses_with(x)
+
+    with fxlab.record() as trace:
+        torch.compile(in_three, backend=lambda gm, _: (patterns.apply(gm), gm)[1])(X)
+    miss = trace.explain("chain").misses[0]
+    assert [difference.cause for difference in miss.differences] == ["graph_break"] * 2 and miss.verified
