@@ -87,16 +87,24 @@ def _llama(layers: int, pairs: int) -> None:
     model, inputs = zoo.llama(layers)
     compile_once(model, inputs)
     plain, wall, recorded, hooks = [], [], [], []
-    for _ in range(pairs):
-        gc.collect()
+
+    def without_recording() -> None:
         wall.append(timed(lambda: plain.append(timed(lambda: compile_once(model, inputs), time.process_time))))
-        gc.collect()
+
+    def with_recording() -> fxlab.Trace:
         started = time.process_time()
         with hook_times() as spent, fxlab.record() as trace:
             compile_once(model, inputs)
         recorded.append(time.process_time() - started)
         hooks.append(sum(spent))
-    assert trace.matches().matched.sum() > 0
+        return trace
+
+    for pair in range(pairs):  # in turns, so that a drift hits both alike, and each with no earlier trace in memory
+        for compiling in (without_recording, with_recording)[:: 1 if (pairs - pair) % 2 else -1]:
+            trace = None
+            gc.collect()
+            trace = compiling()
+    assert trace and trace.matches().matched.sum() > 0
     name, cpu, seconds = f"Llama-{layers}", statistics.median(plain), statistics.median(wall)
     share = statistics.median(hooks) / cpu
     report(f"{name}, recording, the hooks alone", f"{share:.1%} of {cpu:.1f} s of CPU time", "5%", share <= 0.05)
@@ -130,7 +138,7 @@ def llama_4(_: torch.device) -> None:
 
 
 def llama_32(_: torch.device) -> None:
-    _llama(32, pairs=2)
+    _llama(32, pairs=6)
 
 
 def first_picture(_: torch.device) -> None:

@@ -113,15 +113,12 @@ def against_stock(device: torch.device) -> None:
                 built = build(**size, **({"attention": attention} if attention else {}))
             except ValueError:  # transformers has no SDPA form of this model
                 continue
-            variants = _compiled(*zoo.cast(*built, torch.float32, device), "inductor")
-            times = _side_by_side(variants, device, 5)
-            ratio = timing.speedup(times["torch.compile"], times["inductor"])
-            report(
-                f"{name}{attention and ', '}{attention}: inductor over torch.compile",
-                _ratio(ratio),
-                "interval reaches 0.97×",
-                ratio.high >= 0.97,
-            )
+            variants = _compiled(*zoo.cast(*built, torch.float32, device), "inductor", UNTUNED)
+            times = _side_by_side(variants, device, 7)
+            for variant in ("inductor", UNTUNED):
+                ratio = timing.speedup(times["torch.compile"], times[variant])
+                what = f"{name}{attention and ', '}{attention}: {variant} over torch.compile"
+                report(what, _ratio(ratio), "interval reaches 0.97×", ratio.high >= 0.97)
 
 
 def frozen(device: torch.device) -> None:
