@@ -34,9 +34,14 @@ def script(tmp_path):
     ("ending", "status"), [("", 0), ("sys.exit(7)", 7), ("1 / 0", 1), ("sys.exit('no')", 1), (TERMINATE, 143)]
 )
 def test_record_keeps_the_trace_and_the_exit_status(script, tmp_path, capsys, ending, status):
-    assert main(["record", "-o", str(tmp_path / "t"), script(ending), "--", "-o", "--help"]) == status
-    assert capsys.readouterr().out == "['--', '-o', '--help']\n"
+    assert main(["record", "-o", str(tmp_path / "t"), script(ending), "-o", "--help"]) == status
+    assert capsys.readouterr().out == "['-o', '--help']\n"
     assert fxlab.load(tmp_path / "t").rewrite_counts() == {"mul_add": 1}
+
+
+def test_the_script_gets_a_double_dash_as_from_python(script, tmp_path, capsys):
+    assert main(["record", "-o", str(tmp_path / "t"), script(""), "--", "-o", "--help"]) == 0
+    assert capsys.readouterr().out == "['--', '-o', '--help']\n"
 
 
 def test_a_misspelt_name_is_an_error_but_the_run_is_saved(script, tmp_path, capsys):
@@ -61,7 +66,8 @@ def test_show_explain_compare_and_html(tmp_path, capsys):
 
     assert "attention" in output("show", FORMAT_1) and "switched off" in output("explain", FORMAT_1, "rope")
     assert len(json.loads(output("show", FORMAT_1, "--json"))["steps"]) == 11
-    assert json.loads(output("explain", FORMAT_1, "fxlab:rope", "--json"))["misses"][0]["cause"] == "not_run"
+    for name in ("rope", "fxlab:rope"):
+        assert json.loads(output("explain", FORMAT_1, name, "--json"))["misses"][0]["cause"] == "not_run"
     assert json.loads(output("compare", FORMAT_1, FORMAT_1, "--json"))["same"]
     output("html", FORMAT_1, "-o", str(tmp_path / "t.html"))
     assert (tmp_path / "t.html").read_text().startswith("<!doctype html>")
