@@ -45,16 +45,14 @@ def exact_sites_at_other_times(trail: Trail, scene_of: SceneOf) -> Iterator[Cand
                 yield Candidate(other, site)
 
 
-def sites_lost_before_lowering(
-    trail: Trail, scene_of: SceneOf, lowered: Callable[[Scene], list[Scene]]
-) -> Iterator[Candidate]:
+def sites_lost_before_lowering(trail: Trail, scene_of: SceneOf) -> Iterator[Candidate]:
     """Sites that an ATen pattern would have had, but for a pass on the torch-level graph."""
     if trail.scene.level != "aten":
         return
     spelling = trail.spelling
     scenes = {id(moment.state.snapshot): scene_of(trail.history, moment.state) for moment in trail.history.moments}
     for before, after in itertools.pairwise(scene for scene in scenes.values() if scene.level == "torch"):
-        for old, new in zip(lowered(before), lowered(after), strict=False):
+        for old, new in zip(before.lowered, after.lowered, strict=False):
             # Lowering names nodes anew, so sites are told by their place in the model.
             left = Counter(new.record(match.output_node()).where for match in spelling.matches(new))
             for root in (match.output_node() for match in spelling.matches(old)):
@@ -105,21 +103,19 @@ def _earlier_pass(moments: list[Moment], names: set[str], difference: Callable[.
     after = culprit.state.snapshot.by_name
     gone = [node for node in before.nodes if node.name in names and node.name not in after]
     edited = [node for node in before.nodes if node.name in names and not node.computes_as(after.get(node.name, node))]
-    what = (
-        f"removed {gone[0].name} ({gone[0].label})"
-        if gone
-        else f"changed {edited[0].name} to {after[edited[0].name].target}({after[edited[0].name].args})"
-        if edited
-        else "gave it a user"
-    )
+    if gone:
+        what = f"removed {gone[0].name} ({gone[0].label})"
+    elif edited:
+        now = after[edited[0].name]
+        what = f"changed {now.name} to {now.target}({now.args})"
+    else:
+        what = "gave it a user"
     by = [event.pattern for event in culprit.events if event.outcome == "rewrote" and event.nodes & names]
     who = f"{culprit.step} (its pattern {by[0]})" if by else culprit.step
     advice = f"Run the pattern before {culprit.step}, or write it for what that leaves."
     if culprit.step == BETWEEN_PASSES:
-        who, advice = (
-            "code outside any pass",
-            "Write the pattern for what that leaves, or run it a stage earlier.",
-        )
+        who = "code outside any pass"
+        advice = "Write the pattern for what that leaves, or run it a stage earlier."
     return difference(
         "earlier_pass", f"it matched here until {who} {what}", advice, *[n.name for n in gone + edited][:1]
     )

@@ -94,7 +94,7 @@ class _Inquiry:
             others = circumstances.exact_sites_at_other_times(trail, self._trails.scene)
             candidates += [other for other in others if not rewritten & {node.name for node in other.site.nodes}]
             if self._name:
-                candidates += circumstances.sites_lost_before_lowering(trail, self._trails.scene, self._trails.lowered)
+                candidates += circumstances.sites_lost_before_lowering(trail, self._trails.scene)
         misses = self._diagnose(self._grouped(candidates)) or self._trails.notes[:1]
         events = [e for h in self._histories for s in h.sweeps for e in s.events if e.pattern in self._trails.names]
         rewrote = sum(event.outcome == "rewrote" for event in events)
@@ -168,18 +168,14 @@ class _Inquiry:
 
     def _absent(self) -> Miss:
         assert self._name is not None
-        if all(id(spelling.entry) in sweep.off for spelling, _, sweep in self._trails.tried):
-            reason = Difference(
-                "not_run", f"the pattern was switched off in {self._trails.tried[0][2].step}", "Switch it on."
-            )
+        tried = self._trails.tried
+        spelling, _, first_sweep = tried[0]
+        if all(id(s.entry) in sweep.off for s, _, sweep in tried):
+            reason = Difference("not_run", f"the pattern was switched off in {first_sweep.step}", "Switch it on.")
             return Miss(self._name, "not_run", (reason,), proof="no trial is possible, as no site comes near it.")
-        spelling = self._trails.tried[0][0]
-        stems = set().union(
-            *(self._trails.scene(history, sweep.state).stems for _, history, sweep in self._trails.tried)
-        )
-        if all(s.needs_gradients and not has_gradients(sweep) for s, _, sweep in self._trails.tried) and all(
-            ops.stem(op.target) in stems for op in ops_in(spelling.trees[:1])
-        ):
+        stems = set().union(*(self._trails.scene(history, sweep.state).stems for _, history, sweep in tried))
+        lacks_backward = all(s.needs_gradients and not has_gradients(sweep) for s, _, sweep in tried)
+        if lacks_backward and all(ops.stem(op.target) in stems for op in ops_in(spelling.trees[:1])):
             text = "the pattern was traced together with its backward pass, and the graphs that it met have none"
             reason = Difference("missing_node", text, "Register it with fwd_only too, or apply it to a joint graph.")
             return Miss(self._name, "missing_node", (reason,), proof="no trial is possible without gradients.")

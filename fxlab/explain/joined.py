@@ -1,13 +1,14 @@
 """A graph joined to those that ran before it in the same call, to find sites that a graph break cut in two."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 from torch import fx
 
 from fxlab._torch import graphs
+from fxlab._torch.dynamo import Origin
 from fxlab.explain.scene import Scene
 from fxlab.trace.records import Node
 
@@ -40,12 +41,15 @@ class JoinedScene(Scene):
     @cached_property
     def bridges(self) -> dict[fx.Node, list[fx.Node]]:
         """For each input, the values of earlier graphs that it can be. Python stands between the graphs."""
-        parts, bridges = list(self._parts.items()), {}
-        for index, (primes, part) in enumerate(parts):
-            for node in part.state.snapshot.nodes if index else ():
+        bridges, earlier = {}, list[_Earlier]()
+        for primes, part in self._parts.items():
+            origin = part.state.describer.origin
+            weights = {origin.inputs[position] for position in origin.weights}
+            for node in part.state.snapshot.nodes if earlier else ():
                 if node.kind == "input" and node.dtype:
-                    sources = _sources(node, part, parts[:index][::-1])
+                    sources = _sources(node, origin, node.note in weights, earlier)
                     bridges[self.nodes[node.name + primes]] = [self.nodes[name] for name in sources]
+            earlier.append(_Earlier(primes, part))
         return bridges
 
     def part_of(self, node: fx.Node) -> Scene:
@@ -62,32 +66,40 @@ class JoinedScene(Scene):
         return self.part_of(node).label, node.name.rstrip(PRIME)
 
 
-def _sources(node: Node, part: Scene, earlier: list[tuple[str, Scene]]) -> list[str]:
-    """`earlier` starts with the latest graph."""
-    origin, named, unnamed = part.state.describer.origin, list[str](), list[str]()
-    is_weight = node.note in {origin.inputs[position] for position in origin.weights}
-    for primes, old in earlier:
-        results, assigned = _results(old)
-        resumed = old.state.describer.origin.function == origin.function
+class _Earlier:
+    """What a graph had and left behind, for the graphs after it."""
+
+    def __init__(self, primes: str, scene: Scene) -> None:
+        snapshot, origin = scene.state.snapshot, scene.state.describer.origin
+        self.primes, self.function = primes, origin.function
+        self.inputs: dict[str, list[Node]] = {}
+        for node in snapshot.nodes:
+            if node.kind == "input" and not node.note.startswith("___stack"):
+                self.inputs.setdefault(node.note, []).append(node)
+        self.results = [snapshot.by_name[name] for name in snapshot.nodes[-1].inputs]
+        self.assigned: dict[str, Node] = {}  # the results, by the variables that hold them
+        if len(self.results) >= len(origin.outputs):  # under autograd, saved values follow
+            for name, node in zip(origin.outputs, self.results, strict=False):
+                self.assigned |= dict.fromkeys((name, re.sub(r"_\d+$", "", name)), node)
+
+    def fitting(self, candidates: Iterable[Node], node: Node) -> list[str]:
+        return [old.name + self.primes for old in candidates if _fits(old, node)]
+
+
+def _sources(node: Node, origin: Origin, is_weight: bool, earlier: list[_Earlier]) -> list[str]:
+    named, unnamed = list[str](), list[str]()
+    for old in reversed(earlier):
+        resumed = old.function == origin.function
         if resumed and not origin.resumes:  # an earlier call's, compiled for other inputs
             break
-        if resumed and node.note in assigned:
-            return named + [assigned[node.note].name + primes] * _fits(assigned[node.note], node)
+        if resumed and node.note in old.assigned:
+            return named + old.fitting([old.assigned[node.note]], node)
         if resumed or is_weight:
-            inputs = (n for n in old.state.snapshot.nodes if n.kind == "input" and n.note == node.note)
-            named += [n.name + primes for n in inputs if _fits(n, node) and not n.note.startswith("___stack")]
-        held = {assigned[name] for name in assigned.keys() & origin.variables} if resumed else set()
-        unnamed += [result.name + primes for result in results if result not in held and _fits(result, node)]
+            named += old.fitting(old.inputs.get(node.note, ()), node)
+        held = {old.assigned[name] for name in old.assigned.keys() & origin.variables} if resumed else set()
+        unnamed += old.fitting((result for result in old.results if result not in held), node)
     # A name says which value it is. For a temporary, or another function's argument, only the type is left to go by.
     return named if named or is_weight else unnamed
-
-
-def _results(scene: Scene) -> tuple[list[Node], dict[str, Node]]:
-    """What a graph returns, and the same by the variables that hold it."""
-    snapshot, outputs = scene.state.snapshot, scene.state.describer.origin.outputs
-    results = [snapshot.by_name[name] for name in snapshot.nodes[-1].inputs]
-    pairs = zip(outputs, results, strict=False) if len(results) >= len(outputs) else ()  # saved values may follow
-    return results, {form: node for name, node in pairs for form in (name, re.sub(r"_\d+$", "", name))}
 
 
 def _fits(old: Node, new: Node) -> bool:

@@ -56,6 +56,8 @@ class Scene:
 
     def forget_alignments(self) -> None:
         vars(self).pop("aligner", None)
+        for scene in vars(self).get("lowered", ()):
+            scene.forget_alignments()
 
     @cached_property
     def bridges(self) -> dict[fx.Node, list[fx.Node]]:
@@ -81,7 +83,13 @@ class Scene:
         """The graph and the name under which the trace has this node."""
         return self.label, node.name
 
-    def lowered(self, decompositions: dict[Any, Any]) -> Scene | None:
+    @cached_property
+    def lowered(self) -> list[Scene]:
+        """With Inductor's decompositions and with none, as far as it can be traced."""
+        scenes = (self._lowered_with(matcher.select_decomp_table()), self._lowered_with({}))
+        return [scene for scene in scenes if scene]
+
+    def _lowered_with(self, decompositions: dict[Any, Any]) -> Scene | None:
         """This torch-level graph as ATen ops, or None if it cannot be traced."""
         gm = self.state.module()
         inputs = [graphs.value_of(node) for node in gm.graph.find_nodes(op="placeholder")]

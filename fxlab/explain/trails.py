@@ -12,7 +12,7 @@ from fxlab.observe.names import selects
 from fxlab.observe.state import GraphState
 from fxlab.trace.explanation import Miss
 
-Scenes = dict[tuple[str, int], Scene]
+Scenes = dict[object, Scene]
 _SPLIT_IN_TRACING = {"linear", "matmul", "einsum", "layer_norm", "batch_norm", "rms_norm", "dropout"}
 
 
@@ -62,23 +62,13 @@ class Trails:
     def _joined(self, parts: list[Scene], spelling: Spelling) -> Scene | None:
         if not any(spelling.share_in(part) for part in parts[:-1]) or not spelling.share_in(parts[-1]):
             return None
-        key = (" ".join(f"{part.label} {id(part.state)}" for part in parts), 0)
-        return self._scenes.setdefault(key, JoinedScene(parts))
-
-    def lowered(self, scene: Scene) -> list[Scene]:
-        """With Inductor's decompositions, and with none."""
-        scenes = []
-        for index, table in enumerate((matcher.select_decomp_table(), dict[object, object]())):
-            key = (f"{scene.label} lowered {index}", id(scene.state))
-            if lowered := self._scenes.get(key) or scene.lowered(table):
-                scenes.append(self._scenes.setdefault(key, lowered))
-        return scenes
+        return self._scenes.setdefault(tuple(parts), JoinedScene(parts))
 
     def _at_other_level(self, trail: Trail) -> Iterator[Trail]:
         """The same computation at the pattern's level, where there is a way to get it."""
         spelling = trail.spelling
         if spelling.level == "aten":
-            scenes = self.lowered(trail.scene)
+            scenes = trail.scene.lowered
         else:
             earlier = (self.scene(trail.history, moment.state) for moment in trail.history.moments)
             scenes = [scene for scene in earlier if scene.level == "torch"][-1:]
@@ -96,9 +86,9 @@ def has_gradients(sweep: Sweep) -> bool:
 
 def _may_be_there(spelling: Spelling, scene: Scene) -> bool:
     """For a graph at the other level, where a large op of one side is several small ones of the other."""
-    large = _SPLIT_IN_TRACING | set(map(ops.stem, matcher.select_decomp_table()))
     if (share := spelling.share_in(scene)) > 0.5:
         return True
+    large = _SPLIT_IN_TRACING | set(map(ops.stem, matcher.select_decomp_table()))
     if spelling.level == "aten":
         return share > 0 and bool(scene.stems & large)
     return {ops.stem(op.target) for op in spelling.ops} <= scene.stems | large

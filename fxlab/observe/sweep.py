@@ -43,7 +43,7 @@ class WatchedPatterns(defaultdict[Any, list[PatternEntry]]):
             known = {id(original(entry)) for entry in self._source[key]}
             for index, entry in enumerate(watched):
                 if id(original(entry)) not in known:
-                    self._source[key].insert(index and len(self._source[key]), entry)
+                    self._source[key].insert(0 if index == 0 else len(self._source[key]), entry)
 
     def _watch(self, entry: PatternEntry) -> PatternEntry:
         identity = self._identities.get(id(original(entry)))
