@@ -7,7 +7,7 @@ EXTRAS ?= dev$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(C
 COMMA := ,
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
-CORE := tests/observe tests/explain tests/patterns tests/passes tests/session tests/targets tests/measure
+CORE := tests/recording tests/explain tests/ops tests/patterns tests/passes tests/lab tests/targets/test_*.py tests/measure
 
 .PHONY: lab test quick core lint notebooks
 

@@ -24,11 +24,10 @@ from torch.fx.passes.graph_drawer import FxGraphDrawer
 
 import fxlab
 from fxlab._torch.graphs import fake_mode_of
-from fxlab.lab import Controls
-from fxlab.observe import recorder, sweep, tracks
-from fxlab.session import record
-from fxlab.view import layout
-from fxlab.widgets.workbench import Workbench
+from fxlab.lab.lab import Controls
+from fxlab.recording import record, recorder, sweep, tracks
+from fxlab.viewer import layout
+from fxlab.viewer.workbench import Workbench
 
 # Every way into the recorder's own code. Guards and handlers, which are the compiler's work, run outside of these.
 HOOKS = (
@@ -65,7 +64,7 @@ def hook_times() -> Iterator[list[float]]:
         return functools.wraps(function)(lambda *args, **kwargs: counted(function, *args, **kwargs))
 
     # The recorder looks for the pass that called it just above its own frames.
-    with contextlib.ExitStack() as stack, mock.patch.dict(globals(), __name__="fxlab.observe.benchmark"):
+    with contextlib.ExitStack() as stack, mock.patch.dict(globals(), __name__="fxlab.recording.benchmark"):
         for owner, *names in HOOKS:
             for name in names:
                 stack.enter_context(mock.patch.object(owner, name, wrapper(getattr(owner, name))))

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fxlab import distributed, examples
+    from fxlab.compiler.backend import backend
     from fxlab.errors import FxlabError, FxlabWarning
-    from fxlab.lab import Lab, explore
+    from fxlab.lab.lab import Lab, explore
+    from fxlab.passes.pipeline import Pipeline
     from fxlab.patterns.user import Pattern
-    from fxlab.pipeline import Pipeline
-    from fxlab.session.backend import backend
-    from fxlab.session.record import record
+    from fxlab.recording.record import record
     from fxlab.targets.engines.settings import Lowering
     from fxlab.trace.compare import compare
     from fxlab.trace.explanation import Explanation, Miss
@@ -48,19 +48,19 @@ _HOMES = {
     "Explanation": "trace.explanation",
     "FxlabError": "errors",
     "FxlabWarning": "errors",
-    "Lab": "lab",
+    "Lab": "lab.lab",
     "Lowering": "targets.engines.settings",
     "Miss": "trace.explanation",
     "Pattern": "patterns.user",
-    "Pipeline": "pipeline",
+    "Pipeline": "passes.pipeline",
     "Snapshot": "trace.records",
     "Step": "trace.records",
     "Trace": "trace.trace",
-    "backend": "session.backend",
+    "backend": "compiler.backend",
     "compare": "trace.compare",
-    "explore": "lab",
+    "explore": "lab.lab",
     "load": "trace.file",
-    "record": "session.record",
+    "record": "recording.record",
 }
 
 

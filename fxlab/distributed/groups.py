@@ -3,7 +3,7 @@
 from torch import fx
 
 from fxlab._torch.distributed import group_named
-from fxlab.observe.describe import COLLECTIVE_NAMESPACES, GROUP_SIZE
+from fxlab.graph.describe import COLLECTIVE_NAMESPACES, GROUP_SIZE
 
 
 def group_name(node: fx.Node) -> str | None:

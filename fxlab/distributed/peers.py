@@ -13,8 +13,8 @@ import torch.distributed as dist
 from fxlab._torch.distributed import group_named
 from fxlab.distributed.simulation import NOT_REAL, is_simulating
 from fxlab.errors import RunError, UsageError
-from fxlab.observe.describe import COLLECTIVE_NAMESPACES
-from fxlab.observe.state import GraphState
+from fxlab.graph.describe import COLLECTIVE_NAMESPACES
+from fxlab.graph.state import GraphState
 from fxlab.trace.records import Switch
 
 _LAST_STRING = re.compile(r"'([^']*)'$")

@@ -18,7 +18,7 @@ from fxlab.errors import UsageError, brief
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if (type(value).__module__, type(value).__name__) == ("fxlab.lab", "Lab"):
+        if (type(value).__module__, type(value).__name__) == ("fxlab.lab.lab", "Lab"):
             raise UsageError("it holds a Lab, which stays in the process that made it. Use its .trace, or a .table")
         if distributed.is_dtensor(value):
             raise UsageError("it holds a DTensor, which needs its process group. Use .full_tensor() or .to_local()")

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from fxlab._torch import matcher
+from fxlab.evidence.history import History, Moment
+from fxlab.evidence.names import identify, selects, source_of
 from fxlab.explain.scene import Scene
 from fxlab.explain.search import Candidate, Spelling, Trail
 from fxlab.explain.site import site_at
 from fxlab.explain.wording import op_name
-from fxlab.observe.evidence import History, Moment
-from fxlab.observe.names import identify, selects, source_of
-from fxlab.observe.state import GraphState
+from fxlab.graph.state import GraphState
 from fxlab.trace.explanation import Difference
 from fxlab.trace.records import BETWEEN_PASSES
 

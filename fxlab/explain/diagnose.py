@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fxlab._torch import graphs, matcher
+from fxlab.evidence.history import Event, Refusal
 from fxlab.explain import ops
 from fxlab.explain.align import Aligner
 from fxlab.explain.mend import Mender, new_input
@@ -18,7 +19,6 @@ from fxlab.explain.site import Site, site_at
 from fxlab.explain.tree import Literal, outputs_of
 from fxlab.explain.trial import Outcome, try_at
 from fxlab.explain.wording import Wording, op_name
-from fxlab.observe.evidence import Event, Refusal
 from fxlab.trace.explanation import Difference
 
 _MOST_TRIALS = 6

@@ -7,7 +7,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from fxlab._torch import graphs, inductor, shapes
+from fxlab._torch.hooks import unobserved
 from fxlab.errors import WrongTypeError, unknown_name
+from fxlab.evidence.history import History
+from fxlab.evidence.names import selects
 from fxlab.explain import circumstances, ops
 from fxlab.explain.diagnose import diagnose
 from fxlab.explain.scene import Scene
@@ -15,10 +18,7 @@ from fxlab.explain.search import MOST_COST, Candidate, Trail, find_candidates
 from fxlab.explain.trails import Scenes, Trails, has_gradients
 from fxlab.explain.tree import ops_in
 from fxlab.explain.wording import Wording, op_name
-from fxlab.observe.collector import collector_paused
-from fxlab.observe.evidence import History
-from fxlab.observe.hooks import unobserved
-from fxlab.observe.names import selects
+from fxlab.plumbing.collector import collector_paused
 from fxlab.trace.explanation import Difference, Explanation, Miss
 from fxlab.trace.paths import without_paths
 from fxlab.trace.records import with_inputs_named

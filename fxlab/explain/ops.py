@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 from fxlab._torch.graphs import OpOverload, OpOverloadPacket
-from fxlab.observe.describe import target_text
+from fxlab.graph.describe import target_text
 
 CASTS = frozenset({"_to_copy", "convert_element_type", "to", "float", "half", "bfloat16", "type_as"})
 RESHAPES = frozenset({"view", "_unsafe_view", "reshape", "flatten", "unflatten", "unsqueeze", "squeeze", "expand"})

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fxlab._torch import graphs, matcher
 from fxlab.explain import ops
 from fxlab.explain.align import Aligner, is_call
-from fxlab.observe.state import GraphState
+from fxlab.graph.state import GraphState
 from fxlab.trace.records import Node
 
 

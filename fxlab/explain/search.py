@@ -9,12 +9,12 @@ from functools import cached_property
 from torch import fx
 
 from fxlab._torch import matcher
+from fxlab.evidence.history import Event, History, Sweep
+from fxlab.evidence.names import Identity
 from fxlab.explain import align, ops
 from fxlab.explain.scene import Scene
 from fxlab.explain.site import Site, site_at
 from fxlab.explain.tree import Choice, Hole, Op, Tree, ops_in, outputs_of, walk
-from fxlab.observe.evidence import Event, History, Sweep
-from fxlab.observe.names import Identity
 
 _BUDGETS = (1.0, 2.0, 3.2, 4.6, 6.2)
 MOST_COST = _BUDGETS[-1]

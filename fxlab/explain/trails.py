@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from fxlab._torch import matcher
+from fxlab.evidence.history import History, Sweep
+from fxlab.evidence.names import selects
 from fxlab.explain import circumstances, ops
 from fxlab.explain.joined import MOST_JOINED, JoinedScene
 from fxlab.explain.scene import Scene
 from fxlab.explain.search import Spelling, Trail
-from fxlab.observe.evidence import History, Sweep
-from fxlab.observe.names import selects
-from fxlab.observe.state import GraphState
+from fxlab.graph.state import GraphState
 from fxlab.trace.explanation import Miss
 
 Scenes = dict[object, Scene]

@@ -8,11 +8,11 @@ from torch import fx
 
 from fxlab._torch import matcher
 from fxlab.errors import brief
+from fxlab.evidence.history import Refusal
+from fxlab.evidence.names import name_of
 from fxlab.explain.decision import Decision
-from fxlab.observe.evidence import Refusal
-from fxlab.observe.names import name_of
-from fxlab.observe.state import GraphState
-from fxlab.observe.sweep import Edit
+from fxlab.graph.state import GraphState
+from fxlab.recording.sweep import Edit
 
 
 @dataclass

@@ -12,7 +12,7 @@ from fxlab.explain.joined import PRIME
 from fxlab.explain.scene import Scene
 from fxlab.explain.site import AGREEING, Site
 from fxlab.explain.tree import Hole, Items, Literal, Op, Tree
-from fxlab.observe.describe import argument_text, arguments_text, target_text
+from fxlab.graph.describe import argument_text, arguments_text, target_text
 from fxlab.trace.explanation import Difference
 from fxlab.trace.records import Node, short_target
 

@@ -10,10 +10,10 @@ import torch
 from torch import fx
 
 from fxlab._torch import graphs
+from fxlab.compiler.captured import CapturedGraph
 from fxlab.distributed.peers import Peers
-from fxlab.patterns.nodes import aten, written_bases
-from fxlab.session.graph import CapturedGraph
-from fxlab.session.workload import Observed
+from fxlab.graph.nodes import aten, written_bases
+from fxlab.workload.workload import Observed
 
 # Relative to an element's size plus the usual size of the tensor's elements.
 _TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fxlab.compiler.compilers import OtherBackend, OwnPipeline, Runner
+from fxlab.compiler.settings import Settings
 from fxlab.distributed.peers import Peers
 from fxlab.measure.accuracy import Judge, run_in_float64
 from fxlab.measure.timing import device_name
-from fxlab.session.compilers import OtherBackend, OwnPipeline, Runner
-from fxlab.session.settings import Settings
-from fxlab.session.workload import Observed, Sandbox, Workload
 from fxlab.trace.records import Measurement
+from fxlab.workload.workload import Observed, Sandbox, Workload
 
 
 def observe(sandbox: Sandbox, runner: Runner) -> Observed:

@@ -9,17 +9,17 @@ from dataclasses import replace
 from typing import Any
 
 from fxlab._torch import dynamo, inductor
+from fxlab.compiler.compilers import Runner
+from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabError, RunError, UsageError, brief, unknown_name
 from fxlab.measure import timing
 from fxlab.measure.accuracy import largest_error
 from fxlab.measure.bench import Bench, observe
 from fxlab.measure.results import Result
-from fxlab.session.compilers import Runner
-from fxlab.session.objects import tensors_in
-from fxlab.session.settings import Settings
-from fxlab.session.workload import Workload
 from fxlab.targets.choice import NAMES, resolve_target
 from fxlab.trace.records import Snapshot
+from fxlab.workload.objects import tensors_in
+from fxlab.workload.workload import Workload
 
 STOCK = "torch.compile"
 _COLUMNS = (

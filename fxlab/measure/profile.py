@@ -9,15 +9,15 @@ import torch
 from torch import fx
 
 from fxlab._torch.profiler import profiling
+from fxlab.compiler.captured import CapturedGraph
+from fxlab.compiler.compilers import OwnPipeline, Runner
+from fxlab.graph.state import GraphState
 from fxlab.measure.bench import Bench
 from fxlab.measure.results import Profile
-from fxlab.observe.state import GraphState
-from fxlab.session.compilers import OwnPipeline, Runner
-from fxlab.session.graph import CapturedGraph
-from fxlab.session.workload import Sandbox
 from fxlab.targets.aten import runnable
 from fxlab.trace.cost import cost_of, predicted
 from fxlab.trace.records import Node
+from fxlab.workload.workload import Sandbox
 
 _RUNS = 7
 _MARK = "fxlab:"

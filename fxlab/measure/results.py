@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from fxlab.trace.records import Measurement, Rewrite
-from fxlab.view import plots
+from fxlab.viewer import plots
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from fxlab._torch import profiler
-from fxlab.observe.collector import collector_paused
+from fxlab.plumbing.collector import collector_paused
 
 Run = Callable[[], Any]
 Timer = Callable[[Run], float]

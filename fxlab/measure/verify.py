@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fxlab.compiler.captured import CapturedGraph
+from fxlab.compiler.compilers import OwnPipeline, Runner
+from fxlab.compiler.replay import Replay, run_passes
 from fxlab.errors import FxlabError, RunError, brief
 from fxlab.measure.accuracy import Finding
 from fxlab.measure.bench import Bench, observe
 from fxlab.measure.results import Verification
-from fxlab.session.compilers import OwnPipeline, Runner
-from fxlab.session.graph import CapturedGraph
-from fxlab.session.replay import Replay, run_passes
 from fxlab.targets.aten import runnable
 from fxlab.trace.records import Rewrite, Step
 

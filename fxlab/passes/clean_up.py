@@ -7,10 +7,10 @@ from torch import fx
 from fxlab._torch.graphs import retarget
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import same_shape
+from fxlab.graph import nodes
+from fxlab.graph.nodes import aten, calls
 from fxlab.passes.base import Context
 from fxlab.passes.sizes import read_sizes_from_inputs
-from fxlab.patterns import nodes
-from fxlab.patterns.nodes import aten, calls
 
 _VIEWS = (*nodes.RESHAPES, aten.expand.default, aten.slice.Tensor, aten.alias.default, aten.detach.default)
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)

@@ -2,8 +2,8 @@
 
 from torch import fx
 
+from fxlab.graph import nodes
 from fxlab.passes.base import Context
-from fxlab.patterns import nodes
 
 
 def cse(gm: fx.GraphModule, context: Context) -> None:

@@ -3,9 +3,9 @@
 from torch import fx
 
 from fxlab._torch import graphs
+from fxlab.graph import nodes
+from fxlab.graph.constants import add_constant, evaluate, is_constant_given_inputs
 from fxlab.passes.base import Context
-from fxlab.patterns import nodes
-from fxlab.patterns.constants import add_constant, evaluate, is_constant_given_inputs
 
 # A larger tensor is cheaper to make again than to keep, unless it is no larger than what it is made from.
 _MOST_NEW_ELEMENTS = 2**22

@@ -4,9 +4,9 @@ from torch import fx
 
 from fxlab._torch import graphs
 from fxlab.errors import UsageError
-from fxlab.observe.describe import NOTE
+from fxlab.graph.constants import add_constant
+from fxlab.graph.describe import NOTE
 from fxlab.passes.base import Context
-from fxlab.patterns.constants import add_constant
 
 NOT_IN_TRAINING = (
     "Freezing makes the weights constants, so under autograd they would get no gradients. "

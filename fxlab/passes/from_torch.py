@@ -3,7 +3,7 @@
 from torch import fx
 
 from fxlab._torch import inductor
-from fxlab.observe.hooks import unobserved
+from fxlab._torch.hooks import unobserved
 from fxlab.passes.base import Context
 
 

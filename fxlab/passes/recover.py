@@ -7,10 +7,10 @@ from torch import fx
 
 from fxlab._torch import matcher
 from fxlab._torch.graphs import value_of as val
+from fxlab.graph.builder import Builder
+from fxlab.graph.nodes import aten, calls
 from fxlab.passes.base import Context
 from fxlab.patterns.add_rms_norm import ADD_RMS_NORM, ADD_RMS_NORM_IN_PLACE
-from fxlab.patterns.builder import Builder
-from fxlab.patterns.nodes import aten, calls
 from fxlab.patterns.rms_norm import RMS_NORM
 
 

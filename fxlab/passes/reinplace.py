@@ -5,10 +5,10 @@ import operator
 from torch import fx
 
 from fxlab._torch.graphs import value_of as val
+from fxlab.graph import nodes
+from fxlab.graph.builder import Builder
 from fxlab.passes.base import Context
-from fxlab.patterns import nodes
 from fxlab.patterns.add_rms_norm import ADD_RMS_NORM, ADD_RMS_NORM_IN_PLACE
-from fxlab.patterns.builder import Builder
 
 
 def reinplace(gm: fx.GraphModule, context: Context) -> None:

@@ -9,7 +9,7 @@ from torch import fx
 
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import size_terms
-from fxlab.patterns.nodes import aten
+from fxlab.graph.nodes import aten
 
 
 def read_sizes_from_inputs(graph: fx.Graph) -> None:

@@ -10,10 +10,10 @@ from torch import Tensor, fx
 
 from fxlab._torch import inductor
 from fxlab._torch.graphs import value_of as val
+from fxlab.graph.builder import Builder
+from fxlab.graph.nodes import aten, calls
+from fxlab.ops.kernels import fused_op
 from fxlab.passes.base import Context
-from fxlab.patterns.builder import Builder
-from fxlab.patterns.kernels import fused_op
-from fxlab.patterns.nodes import aten, calls
 
 _FEWEST_MULTIPLIES = 2**24  # below this, the call of a custom op costs more than a better kernel gains
 _CLEARLY_FASTER = 0.8

@@ -6,8 +6,10 @@ import torch
 from torch import fx
 
 from fxlab._torch.matcher import Match
-from fxlab.patterns import nodes
-from fxlab.patterns.builder import Builder
+from fxlab.graph import nodes
+from fxlab.graph.builder import Builder
+from fxlab.graph.nodes import aten
+from fxlab.ops.kernels import fused_op
 from fxlab.patterns.fusion import (
     Decline,
     Plan,
@@ -17,8 +19,6 @@ from fxlab.patterns.fusion import (
     require_one_dtype,
     require_shape_kept,
 )
-from fxlab.patterns.kernels import fused_op
-from fxlab.patterns.nodes import aten
 from fxlab.patterns.rms_norm import ANY_FORM, RMS_NORM, normalized, read_norm
 
 

@@ -11,9 +11,10 @@ from fxlab._torch.expressions import AnyOf, Through
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Ignored, Match
 from fxlab._torch.shapes import same_shape, same_size
-from fxlab.patterns import nodes
+from fxlab.graph import nodes
+from fxlab.graph.builder import Builder
+from fxlab.graph.nodes import DIV, MUL, aten, calls
 from fxlab.patterns.attention_masks import Scores, Term, build_mask, is_causal, past_score_ops, read_scores
-from fxlab.patterns.builder import Builder
 from fxlab.patterns.fusion import (
     Decline,
     Plan,
@@ -25,7 +26,6 @@ from fxlab.patterns.fusion import (
     require_no_rounding,
     require_one_dtype,
 )
-from fxlab.patterns.nodes import DIV, MUL, aten, calls
 
 _q, _k, _v, _dim = inputs("q k v dim")
 _PRODUCTS = [aten.bmm.default, aten.mm.default]

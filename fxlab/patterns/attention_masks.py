@@ -12,11 +12,11 @@ from torch import fx
 from fxlab._torch import graphs
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import same_size
-from fxlab.patterns import nodes
-from fxlab.patterns.builder import Builder
-from fxlab.patterns.constants import constant_cone, constant_value
+from fxlab.graph import nodes
+from fxlab.graph.builder import Builder
+from fxlab.graph.constants import constant_cone, constant_value
+from fxlab.graph.nodes import ADD, DIV, MUL, aten, calls
 from fxlab.patterns.fusion import Decline, require_no_alpha, require_shape_kept
-from fxlab.patterns.nodes import ADD, DIV, MUL, aten, calls
 
 # After exp, a score this far down is zero in every dtype.
 _MASKED_OUT = -1e4

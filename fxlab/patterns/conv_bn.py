@@ -7,11 +7,11 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from fxlab._torch import graphs
 from fxlab._torch.expressions import AnyOf
 from fxlab._torch.matcher import Match
-from fxlab.patterns.builder import Builder
-from fxlab.patterns.constants import constant_cone, constant_value
+from fxlab.graph.builder import Builder
+from fxlab.graph.constants import constant_cone, constant_value
+from fxlab.graph.nodes import arguments, aten
 from fxlab.patterns.fusion import Decline, Plan, anything, fusion, inputs, op
 from fxlab.patterns.merge_linears import FREEZE_ADVICE
-from fxlab.patterns.nodes import arguments, aten
 
 _filters, _bias, _gain, _shift, _mean, _variance, _eps = inputs("filters bias gain shift mean variance eps")
 _normed = (op(aten.convolution.default, *anything(1), _filters, _bias, *anything(6)), _gain, _shift, _mean, _variance)

@@ -11,10 +11,10 @@ from fxlab._torch import matcher
 from fxlab._torch.expressions import AnyOf
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import same_shape, same_size
-from fxlab.observe.describe import argument_text
-from fxlab.observe.evidence import Refusal
-from fxlab.observe.names import Identity, identity_of_function
-from fxlab.patterns.nodes import holds, is_cast, is_tensor, keeps_order
+from fxlab.evidence.history import Refusal
+from fxlab.evidence.names import Identity, identity_of_function
+from fxlab.graph.describe import argument_text
+from fxlab.graph.nodes import holds, is_cast, is_tensor, keeps_order
 
 Plan = Callable[[], None]
 

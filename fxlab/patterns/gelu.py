@@ -8,9 +8,9 @@ from torch import fx
 
 from fxlab._torch.expressions import Through
 from fxlab._torch.matcher import Match
-from fxlab.patterns.builder import Builder
+from fxlab.graph.builder import Builder
+from fxlab.graph.nodes import ADD, DIV, MUL, aten, calls, is_number
 from fxlab.patterns.fusion import Decline, Plan, both_orders, fusion, inputs, op, require_floats, require_no_alpha
-from fxlab.patterns.nodes import ADD, DIV, MUL, aten, calls, is_number
 
 Polynomial = dict[int, float]  # a coefficient for each power
 

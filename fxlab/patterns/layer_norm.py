@@ -8,8 +8,10 @@ from torch import Tensor, fx
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
 from fxlab._torch.shapes import same_shape
+from fxlab.graph.builder import Builder
+from fxlab.graph.nodes import ADD, aten, reshapes_behind
+from fxlab.ops.kernels import fused_op
 from fxlab.patterns.add_rms_norm import read_residual_add, replace_with_pair
-from fxlab.patterns.builder import Builder
 from fxlab.patterns.fusion import (
     Decline,
     Plan,
@@ -23,8 +25,6 @@ from fxlab.patterns.fusion import (
     require_shape_kept,
     wide,
 )
-from fxlab.patterns.kernels import fused_op
-from fxlab.patterns.nodes import ADD, aten, reshapes_behind
 
 
 def _normalized(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

@@ -9,11 +9,11 @@ from fxlab._torch import graphs
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
 from fxlab._torch.shapes import same_shape
-from fxlab.patterns import nodes
-from fxlab.patterns.builder import Builder
-from fxlab.patterns.constants import constant_cone, constant_value
+from fxlab.graph import nodes
+from fxlab.graph.builder import Builder
+from fxlab.graph.constants import constant_cone, constant_value
+from fxlab.graph.nodes import aten, calls
 from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op
-from fxlab.patterns.nodes import aten, calls
 
 FREEZE_ADVICE = "Pass freeze=True, or switch the freeze pass on."
 

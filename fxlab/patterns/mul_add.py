@@ -4,7 +4,9 @@ import torch
 
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
-from fxlab.patterns.builder import Builder
+from fxlab.graph.builder import Builder
+from fxlab.graph.nodes import MUL, aten, is_number
+from fxlab.ops.kernels import fused_op
 from fxlab.patterns.fusion import (
     Decline,
     Plan,
@@ -16,8 +18,6 @@ from fxlab.patterns.fusion import (
     require_one_dtype,
     require_shape_kept,
 )
-from fxlab.patterns.kernels import fused_op
-from fxlab.patterns.nodes import MUL, aten, is_number
 
 
 def _scaled_add(x: torch.Tensor, factor: float, y: torch.Tensor) -> torch.Tensor:

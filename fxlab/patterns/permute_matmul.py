@@ -6,11 +6,11 @@ from torch import fx
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
 from fxlab._torch.shapes import same_shape
-from fxlab.patterns import nodes
-from fxlab.patterns.builder import Builder
+from fxlab.graph import nodes
+from fxlab.graph.builder import Builder
+from fxlab.graph.nodes import aten, calls
+from fxlab.ops.kernels import fused_op
 from fxlab.patterns.fusion import Decline, Plan, fusion, inputs, op
-from fxlab.patterns.kernels import fused_op
-from fxlab.patterns.nodes import aten, calls
 
 
 def _product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, flip_a: bool, flip_b: bool) -> torch.Tensor:

@@ -10,8 +10,10 @@ from fxlab._torch.expressions import AnyOf, Through
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
 from fxlab._torch.shapes import same_size
-from fxlab.patterns import nodes
-from fxlab.patterns.builder import Builder
+from fxlab.graph import nodes
+from fxlab.graph.builder import Builder
+from fxlab.graph.nodes import ADD, DIV, aten
+from fxlab.ops.kernels import fused_op
 from fxlab.patterns.fusion import (
     Decline,
     Plan,
@@ -27,8 +29,6 @@ from fxlab.patterns.fusion import (
     require_shape_kept,
     wide,
 )
-from fxlab.patterns.kernels import fused_op
-from fxlab.patterns.nodes import ADD, DIV, aten
 
 
 def normalized(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:

@@ -10,8 +10,10 @@ from fxlab._torch.expressions import AnyOf, Through
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Ignored, Match
 from fxlab._torch.shapes import assume_same_size, same_shape, same_size
-from fxlab.patterns import nodes
-from fxlab.patterns.builder import Builder
+from fxlab.graph import nodes
+from fxlab.graph.builder import Builder
+from fxlab.graph.nodes import aten, calls
+from fxlab.ops.kernels import fused_op
 from fxlab.patterns.fusion import (
     Decline,
     Plan,
@@ -28,8 +30,6 @@ from fxlab.patterns.fusion import (
     require_shape_kept,
     wide,
 )
-from fxlab.patterns.kernels import fused_op
-from fxlab.patterns.nodes import aten, calls
 
 
 @fused_op(name="rope")

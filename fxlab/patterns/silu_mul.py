@@ -5,7 +5,9 @@ import torch.nn.functional as F
 
 from fxlab._torch.expressions import AnyOf
 from fxlab._torch.matcher import Match
-from fxlab.patterns.builder import Builder
+from fxlab.graph.builder import Builder
+from fxlab.graph.nodes import aten
+from fxlab.ops.kernels import fused_op
 from fxlab.patterns.fusion import (
     Plan,
     both_orders,
@@ -18,8 +20,6 @@ from fxlab.patterns.fusion import (
     require_shape_kept,
     wide,
 )
-from fxlab.patterns.kernels import fused_op
-from fxlab.patterns.nodes import aten
 
 
 @fused_op(name="silu_mul")

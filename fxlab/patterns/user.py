@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from fxlab._torch import graphs, matcher
+from fxlab._torch.hooks import unobserved
 from fxlab.errors import UsageError, WrongTypeError, brief
-from fxlab.observe.hooks import unobserved
-from fxlab.observe.names import identity_of_function, name_of
+from fxlab.evidence.names import identity_of_function, name_of
 from fxlab.patterns.fusion import Decline, Rule, refuse_unread_keywords
 
 Decompositions = Mapping[Any, Callable[..., Any]]

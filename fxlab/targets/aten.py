@@ -8,9 +8,9 @@ import torch
 from torch import fx
 
 from fxlab._torch import graphs, inductor
-from fxlab.patterns.kernels import kernel_of
-from fxlab.patterns.nodes import RESHAPES, aten, calls
-from fxlab.pipeline import Pipeline
+from fxlab.graph.nodes import RESHAPES, aten, calls
+from fxlab.ops.kernels import kernel_of
+from fxlab.passes.pipeline import Pipeline
 from fxlab.targets.base import Build, Program
 
 

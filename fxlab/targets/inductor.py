@@ -7,10 +7,10 @@ import torch
 from torch import fx
 
 from fxlab._torch import dynamo, inductor
+from fxlab.ops.kernels import inline_references
 from fxlab.passes.base import describe_pass
+from fxlab.passes.pipeline import Pipeline
 from fxlab.passes.tune_linears import gains_from_tuning, tune_linears
-from fxlab.patterns.kernels import inline_references
-from fxlab.pipeline import Pipeline
 from fxlab.targets.aten import runnable
 from fxlab.targets.base import Build, Program, without_reinplacing
 

@@ -99,7 +99,7 @@ class Explanation:
     __repr__ = __str__
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        from fxlab.view.still import explanation_svg
+        from fxlab.viewer.still import explanation_svg
 
         if not self.misses or not self.misses[0].site_nodes:
             return {"text/plain": str(self)}

@@ -108,7 +108,7 @@ class Snapshot:
 
     def to_svg(self) -> str:
         """The overview of the graph, folded by module."""
-        from fxlab.view.still import overview_svg
+        from fxlab.viewer.still import overview_svg
 
         return overview_svg(self)
 

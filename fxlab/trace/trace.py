@@ -104,13 +104,13 @@ class Trace:
     def to_html(self, path: str | os.PathLike[str], *, explain: Iterable[str] = ()) -> Path:
         """Write the viewer as one page that needs no kernel and no network."""
         from fxlab.trace.file import write_atomically
-        from fxlab.widgets.page import page
+        from fxlab.viewer.page import page
 
         return write_atomically(path, page(self._detached(explain)).encode())
 
     def dump(self, folder: str | os.PathLike[str]) -> Path:
         """Write each changed step's before and after, as code and as SVG."""
-        from fxlab.view.dump import dump
+        from fxlab.viewer.dump import dump
 
         return dump(self, Path(folder).expanduser())
 
@@ -125,6 +125,6 @@ class Trace:
         )
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        from fxlab.widgets.workbench import Workbench
+        from fxlab.viewer.workbench import Workbench
 
         return Workbench(self).bundle(repr(self))

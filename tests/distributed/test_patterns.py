@@ -24,12 +24,12 @@ from distributed.parallel_models import (
 import fxlab
 from fxlab.distributed import simulate
 from fxlab.errors import FxlabWarning
+from fxlab.graph.builder import Builder
+from fxlab.ops.collectives import ALL_GATHER
 from fxlab.passes.base import Pass
 from fxlab.passes.fuse import fuse
 from fxlab.patterns.add_rms_norm import ADD_RMS_NORM, ADD_RMS_NORM_IN_PLACE
-from fxlab.patterns.builder import Builder
 from fxlab.patterns.collectives.all_gather_matmul import ALL_GATHER_MATMUL
-from fxlab.patterns.collectives.ops import ALL_GATHER
 from fxlab.patterns.fusion import anything, fusion, op
 
 
@@ -288,7 +288,7 @@ import torch.distributed as dist
 dist.is_available = lambda: False
 del dist.is_initialized, dist.P2POp
 sys.modules["torch.distributed.tensor"] = None
-import fxlab.lab, fxlab.distributed
+import fxlab.lab.lab, fxlab.distributed
 from fxlab._torch.distributed import ALL_GATHER
 assert isinstance(ALL_GATHER, type)
 dist.is_initialized = lambda: False  # Dynamo asks, having been imported while it was there

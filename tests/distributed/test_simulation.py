@@ -8,7 +8,7 @@ from distributed.parallel_models import MLP, by_dtensor, collectives, gather
 
 import fxlab
 from fxlab.distributed import simulate
-from fxlab.session.workload import Workload
+from fxlab.workload.workload import Workload
 
 ARGS = (torch.ones(4, 8), torch.ones(8, 6))
 

@@ -12,12 +12,13 @@ from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
 from fxlab._torch.shapes import same_shape
 from fxlab.distributed import transfers
-from fxlab.patterns import nodes
+from fxlab.graph import nodes
+from fxlab.graph.builder import Builder
+from fxlab.graph.nodes import aten, calls
+from fxlab.ops import collectives as ops
 from fxlab.patterns.add_rms_norm import ADD_RMS_NORM_IN_PLACE, read_residual_add
-from fxlab.patterns.builder import Builder
-from fxlab.patterns.collectives import ops, reading
+from fxlab.patterns.collectives import reading
 from fxlab.patterns.fusion import Decline, Plan, Rule, either_order, fusion, inputs, op, require_no_alpha
-from fxlab.patterns.nodes import aten, calls
 from fxlab.patterns.rms_norm import ANY_FORM, RMS_NORM, Norm, read_norm
 
 # Each chunk costs a collective's latency, so small tensors go whole.

@@ -5,13 +5,14 @@ import operator
 from torch import fx
 
 from fxlab._torch.matcher import Match
-from fxlab.observe.describe import MOVED_BYTES
+from fxlab.graph.builder import Builder
+from fxlab.graph.describe import MOVED_BYTES
+from fxlab.graph.nodes import calls
+from fxlab.ops import collectives as ops
 from fxlab.patterns.add_rms_norm import ADD_RMS_NORM
-from fxlab.patterns.builder import Builder
-from fxlab.patterns.collectives import ops, reading
+from fxlab.patterns.collectives import reading
 from fxlab.patterns.collectives.sharded_residual import TAKE_SHARD, checksum_bytes
 from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op
-from fxlab.patterns.nodes import calls
 
 
 def _first_shard(shard: fx.Node) -> fx.Node:

@@ -11,11 +11,12 @@ from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
 from fxlab._torch.shapes import same_size
 from fxlab.distributed import transfers
-from fxlab.patterns import nodes
-from fxlab.patterns.builder import Builder
-from fxlab.patterns.collectives import ops, reading
+from fxlab.graph import nodes
+from fxlab.graph.builder import Builder
+from fxlab.graph.nodes import aten, calls
+from fxlab.ops import collectives as ops
+from fxlab.patterns.collectives import reading
 from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op
-from fxlab.patterns.nodes import aten, calls
 
 
 def _result(x: Tensor, weight: Tensor, bias: Tensor | None, reduce_op: str, dim: int, size: int, group: str) -> Tensor:

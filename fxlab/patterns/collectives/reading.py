@@ -11,10 +11,10 @@ from fxlab._torch import distributed
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import same_shape, same_size
 from fxlab.distributed.groups import group_name, group_of
-from fxlab.observe.describe import target_text
-from fxlab.patterns import nodes
+from fxlab.graph import nodes
+from fxlab.graph.describe import target_text
+from fxlab.graph.nodes import aten, calls
 from fxlab.patterns.fusion import Decline, Plan
-from fxlab.patterns.nodes import aten, calls
 
 PRODUCTS = (aten.mm.default, aten.addmm.default)
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)

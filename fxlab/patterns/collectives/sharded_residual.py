@@ -13,13 +13,14 @@ from fxlab._torch.shapes import same_size, size_hint
 from fxlab.distributed import transfers
 from fxlab.distributed.groups import group_name
 from fxlab.errors import RunError
+from fxlab.graph.builder import Builder
+from fxlab.graph.nodes import aten, calls
+from fxlab.ops import collectives as ops
 from fxlab.patterns.add_rms_norm import ADD_RMS_NORM
-from fxlab.patterns.builder import Builder
-from fxlab.patterns.collectives import ops, reading
+from fxlab.patterns.collectives import reading
 from fxlab.patterns.collectives.all_reduce_add_rms_norm import ALL_REDUCE_ADD_RMS_NORM
 from fxlab.patterns.collectives.matmul_reduce_scatter import MATMUL_REDUCE_SCATTER
 from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op
-from fxlab.patterns.nodes import aten, calls
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SCATTERS = (distributed.REDUCE_SCATTER, ops.REDUCE_SCATTER, MATMUL_REDUCE_SCATTER)

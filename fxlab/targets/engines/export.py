@@ -15,9 +15,9 @@ from fxlab._torch import graphs, onnx, shapes
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import SYMBOLIC, expr_of
 from fxlab.errors import RunError, brief
-from fxlab.observe.describe import target_text
-from fxlab.patterns.kernels import reference_of
-from fxlab.patterns.nodes import RESHAPES, aten
+from fxlab.graph.describe import target_text
+from fxlab.graph.nodes import RESHAPES, aten
+from fxlab.ops.kernels import reference_of
 from fxlab.targets.engines.part import Part
 from fxlab.targets.engines.sizes import Values, dim_with, evaluate
 

@@ -12,7 +12,7 @@ import torch
 from fxlab._torch import graphs, onnx, shapes
 from fxlab._torch.graphs import value_of as val
 from fxlab.errors import FxlabError, FxlabWarning, RunError, brief
-from fxlab.patterns.nodes import is_tensor
+from fxlab.graph.nodes import is_tensor
 from fxlab.targets.engines.builder import build_apart
 from fxlab.targets.engines.cache import key_of
 from fxlab.targets.engines.export import export, input_name, output_name

@@ -11,9 +11,9 @@ from torch import fx
 
 from fxlab._torch import graphs
 from fxlab._torch.graphs import value_of as val
-from fxlab.observe.describe import target_text
-from fxlab.patterns.kernels import reference_of
-from fxlab.patterns.nodes import is_tensor
+from fxlab.graph.describe import target_text
+from fxlab.graph.nodes import is_tensor
+from fxlab.ops.kernels import reference_of
 from fxlab.targets.engines.sizes import READS_SIZE, Sizes, dim_with
 
 

@@ -7,10 +7,10 @@ from torch import fx
 
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import SYMBOLIC
+from fxlab.graph import nodes
+from fxlab.graph.builder import Builder
+from fxlab.graph.nodes import aten, calls
 from fxlab.passes.base import Context
-from fxlab.patterns import nodes
-from fxlab.patterns.builder import Builder
-from fxlab.patterns.nodes import aten, calls
 from fxlab.targets.engines.sizes import dim_with
 
 _PLAIN_POOLING = {

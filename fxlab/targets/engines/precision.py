@@ -8,9 +8,9 @@ from torch import fx
 
 from fxlab._torch import graphs
 from fxlab._torch.graphs import value_of as val
-from fxlab.patterns import nodes
-from fxlab.patterns.builder import Builder, fake_result
-from fxlab.patterns.nodes import aten, calls
+from fxlab.graph import nodes
+from fxlab.graph.builder import Builder, fake_result
+from fxlab.graph.nodes import aten, calls
 from fxlab.targets.engines.sizes import READS_SIZE, tensors_of
 
 # As under autocast: these gain most, and sum in float32 inside.

@@ -15,7 +15,7 @@ from torch import fx
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import size_hint
 from fxlab.errors import RunError
-from fxlab.observe.describe import PARTITION
+from fxlab.graph.describe import PARTITION
 from fxlab.targets.aten import Aten
 from fxlab.targets.base import Build, Program, notify
 from fxlab.targets.engines.export import mentioned, untagged

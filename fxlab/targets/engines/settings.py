@@ -16,7 +16,7 @@ from torch import fx
 from fxlab._torch import graphs
 from fxlab.errors import UsageError, WrongTypeError, unknown_name
 from fxlab.passes.base import Pass
-from fxlab.pipeline import Pipeline
+from fxlab.passes.pipeline import Pipeline
 from fxlab.targets.base import Build, Program, without_reinplacing
 from fxlab.targets.engines.cache import Cache, default_folder
 from fxlab.targets.engines.interface import Adapter

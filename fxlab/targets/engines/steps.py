@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import fx
 
 from fxlab.errors import RunError
-from fxlab.observe.describe import target_text
+from fxlab.graph.describe import target_text
 from fxlab.passes.base import Context, Pass, describe_pass
 from fxlab.targets.engines import passes
 from fxlab.targets.engines.partition import Block, mark, plan

@@ -11,9 +11,9 @@ from fxlab._torch import graphs
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import same_shape
 from fxlab.errors import RunError
-from fxlab.observe.describe import target_text
-from fxlab.patterns import nodes
-from fxlab.patterns.nodes import calls
+from fxlab.graph import nodes
+from fxlab.graph.describe import target_text
+from fxlab.graph.nodes import calls
 from fxlab.targets.engines.cache import Cache, key_of
 from fxlab.targets.engines.export import export, untagged
 from fxlab.targets.engines.interface import Adapter

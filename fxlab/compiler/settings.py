@@ -1,0 +1,94 @@
+"""One configuration of fxlab's pipeline, checked once and never changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from fxlab.errors import UsageError, WrongTypeError
+from fxlab.passes.base import Pass
+from fxlab.passes.clean_up import clean_up
+from fxlab.passes.pipeline import Pipeline
+from fxlab.patterns.fusion import Rule
+from fxlab.patterns.library import resolve
+from fxlab.patterns.user import Decompositions, Pattern, decomposition_table
+from fxlab.targets.base import Target
+from fxlab.targets.choice import resolve_target
+from fxlab.targets.cuda_graphs import require_cuda
+from fxlab.trace.records import Switch
+
+_EVENTS = ("before_pass", "after_pass", "pass_failed")
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    rules: tuple[Rule, ...]
+    pipeline: Pipeline
+    target: Target
+    decompositions: Decompositions
+    off: frozenset[tuple[str, str]] = frozenset()  # kind and name
+    cuda_graphs: bool = False
+    observers: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        patterns: Any = None,
+        pipeline: Any = None,
+        target: Any = "aten",
+        freeze: bool = False,
+        cuda_graphs: bool = False,
+        decompositions: Any = None,
+        observers: Iterable[Any] = (),
+    ) -> Settings:
+        pipeline = Pipeline.default() if pipeline is None else pipeline
+        if not isinstance(pipeline, Pipeline):
+            raise WrongTypeError(f"pipeline is a {type(pipeline).__name__}. Pass a Pipeline: Pipeline([my_pass]).")
+        if freeze and "freeze" not in pipeline.names:
+            raise UsageError("freeze=True needs the freeze pass, which this pipeline lacks. Put it back.")
+        observers = tuple(observers) if isinstance(observers, Iterable) else (observers,)
+        for observer in observers:
+            if not any(hasattr(observer, event) for event in _EVENTS):
+                raise WrongTypeError(f"An observer needs one of {', '.join(_EVENTS)}; {observer!r} has none.")
+        if cuda_graphs:
+            require_cuda()
+        off = frozenset(() if freeze else [("pass", "freeze")])
+        table = decomposition_table(decompositions)
+        return cls((), pipeline, resolve_target(target), table, off, cuda_graphs, observers).adding(resolve(patterns))
+
+    def adding(self, patterns: Iterable[Rule | Pattern], first: bool = False) -> Settings:
+        """With these patterns, switched on. One that has a name already in use takes that one's place."""
+        new = {p.name: p.rule(self.decompositions, clean_up) if isinstance(p, Pattern) else p for p in patterns}
+        off = self.off - {("pattern", name) for name in new}
+        kept = [new.pop(rule.name, rule) for rule in self.rules]
+        return replace(self, rules=(*new.values(), *kept) if first else (*kept, *new.values()), off=off)
+
+    def switched(self, kind: str, name: str, on: bool) -> Settings:
+        return replace(self, off=self.off - {(kind, name)} if on else self.off | {(kind, name)})
+
+    def names_off(self, kind: str) -> frozenset[str]:
+        return frozenset(name for its_kind, name in self.off if its_kind == kind)
+
+    @cached_property
+    def passes(self) -> tuple[Pass, ...]:
+        return tuple(self.target.adapt(self.pipeline))
+
+    def runs(self, name: str) -> bool:
+        found = next((item for item in self.passes if item.name == name), None)
+        return bool(found and ("pass", name) not in self.off and (not found.needs or self.runs(found.needs)))
+
+    @cached_property
+    def freezes(self) -> bool:
+        return self.runs("freeze")
+
+    @cached_property
+    def switches(self) -> tuple[Switch, ...]:
+        named = [("pass", item) for item in self.passes] + [("pattern", rule.identity) for rule in self.rules]
+        return tuple(Switch(kind, x.name, (kind, x.name) not in self.off, x.source, x.doc) for kind, x in named)  # type: ignore[attr-defined]
+
+    @cached_property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for settings that give the same program."""
+        return (self.rules, self.pipeline, self.target, self.off, self.cuda_graphs)

@@ -1,0 +1,124 @@
+"""A graph at one moment, cheap to take and able to become a live graph again.
+
+States share the entries of nodes that did not change, and a pass that changes nothing costs no copy at all.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from fxlab._torch import graphs
+from fxlab.graph.describe import PARTITION, Describer
+from fxlab.trace.records import Node, Snapshot
+
+_STALE_META = ("mutation_region_id",)
+
+
+class _Entry(NamedTuple):
+    node: fx.Node  # only an identity: the live node goes on changing
+    name: str
+    target: Any
+    args: Any
+    kwargs: Any
+    value: Any
+    attribute: Any
+    record: Node
+
+    def describes(self, node: fx.Node) -> bool:
+        return (
+            self.args is node.args
+            and self.kwargs is node.kwargs
+            and self.target is node.target
+            and self.value is node.meta.get("val")
+            and self.name == node.name
+            and self.record.partition == node.meta.get(PARTITION, "")
+        )
+
+
+class GraphState:
+    def __init__(
+        self, graph: fx.Graph, describer: Describer, entries: dict[fx.Node, _Entry], snapshot: Snapshot | None = None
+    ) -> None:
+        self.describer = describer
+        self._entries = entries
+        self._fingerprint = graphs.fingerprint(graph)
+        self._names = graphs.names_in_use(graph)
+        self.snapshot = snapshot or Snapshot(tuple(entry.record for entry in entries.values()))
+
+    @classmethod
+    def of(cls, graph: fx.Graph, describer: Describer) -> GraphState:
+        return cls(graph, describer, {node: _entry(node, describer(node)) for node in graph.nodes})
+
+    def record_of(self, node: fx.Node) -> Node:
+        """The node as it is now, reusing this state's record if that still holds."""
+        entry = self._entries.get(node)
+        return entry.record if entry and entry.describes(node) else self.describer(node)
+
+    def refreshed(self, graph: fx.Graph) -> GraphState:
+        """The state of `graph` now: this very object if nothing has changed."""
+        now = graphs.fingerprint(graph)
+        if len(now) == len(self._fingerprint) and all(map(operator.is_, now, self._fingerprint)):
+            return self
+        known = self._entries
+        if any(entry.name != node.name for node, entry in known.items()):
+            known = {}  # the users of a renamed node read differently too
+        entries = {}
+        for node in graph.nodes:
+            entry = known.get(node)
+            entries[node] = entry if entry and entry.describes(node) else _entry(node, self.describer(node))
+        same = tuple(entry.record for entry in entries.values()) == self.snapshot.nodes
+        return GraphState(graph, self.describer, entries, self.snapshot if same else None)
+
+    def module(self) -> fx.GraphModule:
+        """A private copy of the graph."""
+        graph = fx.Graph()
+        self.copy_into(graph)
+        return graphs.lazy_module(self.attributes(), graph)
+
+    def resume(self) -> tuple[fx.GraphModule, GraphState]:
+        """A private copy, and the state of that copy."""
+        gm = self.module()
+        pairs = zip(gm.graph.nodes, self._entries.values(), strict=True)
+        entries = {node: _entry(node, entry.record) for node, entry in pairs}
+        return gm, GraphState(gm.graph, self.describer, entries, self.snapshot)
+
+    def restore(self, graph: fx.Graph) -> None:
+        """Undo whatever happened to `graph` since this state, and to which objects its module holds."""
+        attributes = self.attributes()
+        for node in graph.nodes:
+            node.args, node.kwargs = (), {}
+        for node in reversed(graph.nodes):
+            graph.erase_node(node)
+        for node in self.copy_into(graph):
+            if node.op in ("get_attr", "call_module") and graphs.attribute_of(node) is not attributes[node.target]:
+                graphs.set_attribute(graph.owning_module, node.target, attributes[node.target])
+        graph.owning_module.recompile()
+
+    def attributes(self) -> dict[str, Any]:
+        return {e.target: e.attribute for e in self._entries.values() if e.record.op in ("get_attr", "call_module")}
+
+    def copy_into(self, graph: fx.Graph) -> list[fx.Node]:
+        copies: dict[fx.Node, fx.Node] = {}
+        for old, entry in self._entries.items():
+            copy = copies[old] = graph.create_node(entry.record.op, entry.target, name=entry.name, type_expr=old.type)
+            if copy.name != entry.name:
+                graphs.rename(copy, entry.name)
+            copy.meta = {key: value for key, value in old.meta.items() if key not in _STALE_META}
+            if entry.value is not None:
+                copy.meta["val"] = entry.value
+        # In a second sweep, since a pass may leave a node ahead of its inputs until the next sort.
+        for copy, entry in zip(copies.values(), self._entries.values(), strict=True):
+            if entry.args:
+                copy.args = fx.map_arg(entry.args, copies.__getitem__)
+            if entry.kwargs:
+                copy.kwargs = fx.map_arg(entry.kwargs, copies.__getitem__)
+        graphs.reserve_names(graph, self._names)
+        return list(copies.values())
+
+
+def _entry(node: fx.Node, record: Node) -> _Entry:
+    attribute = graphs.attribute_of(node) if node.op in ("get_attr", "call_module") else None
+    return _Entry(node, node.name, node.target, node.args, node.kwargs, node.meta.get("val"), attribute, record)

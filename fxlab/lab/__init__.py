@@ -1,0 +1,1 @@
+"""`explore`, and the lab that it returns."""

@@ -1,0 +1,55 @@
+"""`lab.patterns` and `lab.passes`: a lab's switches as a mapping."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from fxlab.errors import UsageError, WrongTypeError, unknown_name
+from fxlab.evidence.names import selects
+from fxlab.trace.records import Switch
+
+
+class Switches(MutableMapping[str, bool]):
+    """A lab's patterns or passes: assign True or False to a name, or to a glob."""
+
+    def __init__(
+        self, kind: str, read: Callable[[], Iterable[Switch]], write: Callable[[str, Mapping[str, bool]], None]
+    ) -> None:
+        self._kind, self._read, self._write = kind, read, write
+
+    def _states(self) -> dict[str, bool]:
+        return {switch.name: switch.on for switch in self._read() if switch.kind == self._kind}
+
+    def __getitem__(self, name: str) -> bool:
+        if name not in (states := self._states()):
+            raise unknown_name(self._kind, name, states)
+        return states[name]
+
+    def __setitem__(self, name: str, on: bool) -> None:
+        self.update({name: on})
+
+    def update(self, other: Any = (), /, **more: bool) -> None:
+        """Set several switches, and run the passes once."""
+        known, changes = self._states(), dict[str, bool]()
+        for selector, on in dict(other, **more).items():
+            if on not in (True, False):
+                raise WrongTypeError(f"A switch is True or False, not {on!r}.")
+            names = [name for name in known if selects(str(selector), {name}, "")]
+            if not names:
+                raise unknown_name(self._kind, selector, known)
+            changes |= dict.fromkeys(names, bool(on))
+        self._write(self._kind, changes)
+
+    def __delitem__(self, name: str) -> None:
+        raise UsageError(f"A switch cannot be deleted. Set {name!r} to False.")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._states())
+
+    def __len__(self) -> int:
+        return len(self._states())
+
+    def __repr__(self) -> str:
+        return repr(self._states())
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)

@@ -1,1 +1,0 @@
-"""Recording: the hooks, snapshots, and the names of other people's patterns."""

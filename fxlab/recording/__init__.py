@@ -1,0 +1,1 @@
+"""`record`, and one file for each thing in torch that it observes."""

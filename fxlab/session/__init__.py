@@ -1,1 +1,0 @@
-"""Running compilers: recording someone else's, and capturing once to replay fxlab's own."""

@@ -1,1 +1,0 @@
-"""Turning records into pictures. Imports the trace package only."""

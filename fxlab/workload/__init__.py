@@ -1,0 +1,1 @@
+"""A model with its inputs, and running it without changing either."""

@@ -1,0 +1,72 @@
+import pytest
+import torch
+from support.graphs import explored
+
+import fxlab
+from fxlab.compiler import settings  # noqa: F401  (defines the ops)
+from fxlab.ops.kernels import Kernel, kernel_of, reference_of
+
+ops = torch.ops.fxlab
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+CALLS = {
+    "rms_norm": lambda x, y, w: (x, w, 1e-5),
+    "add_rms_norm": lambda x, y, w: (x, y, w, 1e-5),
+    "add_rms_norm_": lambda x, y, w: (x, y, w, 1e-5),
+    "add_layer_norm": lambda x, y, w: (x, y, w, None, 1e-5),
+    "ada_layer_norm": lambda x, y, w: (x, y, w, None, None, 1e-5),
+    "silu_mul": lambda x, y, w: (x, y),
+    "rope": lambda x, y, w: (x, y, w, False),
+    "tuned_linear": lambda x, y, w: (x[0].detach(), y[0].detach(), None),
+    "mul_add": lambda x, y, w: (x, 0.5, y),
+    "permute_matmul": lambda x, y, w: (x, y, None, False, True),
+}
+
+
+def arguments(name, device="cpu", grad=False):
+    torch.manual_seed(0)
+    return CALLS[name](*(torch.randn(s, device=device, requires_grad=grad) for s in ((2, 4, 32), (2, 4, 32), (32,))))
+
+
+def test_every_op_is_listed_here():
+    assert set(ops) == set(CALLS)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_opcheck(name, reference_kernels):
+    results = torch.library.opcheck(getattr(ops, name).default, arguments(name, grad=not name.endswith("_")))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", CALLS)
+def test_the_kernel_is_one_kernel_and_equals_the_reference(name, device):
+    op, given, fresh = getattr(ops, name).default, arguments(name, device), arguments(name, device)
+    torch.testing.assert_close(
+        (op(*given), given), (reference_of(op)(*fresh), fresh), check_stride=True, atol=1e-5, rtol=1e-4
+    )
+    if kernel := kernel_of(op):
+        source = kernel.compiled_for(given).sources[-1]
+        assert source.count("async_compile.cpp_pybinding(") + source.count("async_compile.triton(") == 1
+
+
+@pytest.mark.slow
+def test_new_lengths_stop_compiling_and_shared_inputs_are_not_baked_in():
+    kernel = Kernel(reference_of(ops.silu_mul.default))
+    x = torch.randn(2, 16)
+    kernel(x, x)
+    for length in range(2, 9):
+        gate, up = torch.randn(2, length, 16)
+        torch.testing.assert_close(kernel(gate, up), torch.nn.functional.silu(gate) * up)
+    assert kernel.compiled_for((gate, up)) is kernel.compiled_for((gate[:7], up[:7]))
+
+
+def test_without_a_compiler_the_references_run_and_the_table_says_so():
+    x = torch.randn(3, 5, 7)
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}), pytest.warns(UserWarning, match="unfused"):
+        lab = explored(lambda x: torch.nn.functional.silu(x) * x.cos(), x)
+        for target in ("aten", "inductor"):
+            lab.target = target
+            assert "no C++ compiler" in lab.benchmark(seconds=0.01).table.note["fxlab"]
+        with pytest.raises(fxlab.FxlabError, match="no C"):
+            lab.benchmark(against=["torch.compile"])
