@@ -17,9 +17,8 @@ if TYPE_CHECKING:
     from fxlab.targets.engines.settings import Lowering
     from fxlab.trace.compare import compare
     from fxlab.trace.explanation import Explanation, Miss
-    from fxlab.trace.file import load
     from fxlab.trace.records import Snapshot, Step
-    from fxlab.trace.trace import Trace
+    from fxlab.trace.trace import Trace, load
 
 __version__ = "0.1.0"
 
@@ -59,7 +58,7 @@ _HOMES = {
     "backend": "compiler.backend",
     "compare": "trace.compare",
     "explore": "lab.lab",
-    "load": "trace.file",
+    "load": "trace.trace",
     "record": "recording.record",
 }
 

@@ -18,7 +18,7 @@ from fxlab.evidence.history import Moment
 from fxlab.graph.describe import Describer
 from fxlab.graph.state import GraphState
 from fxlab.recording.record import trace_of
-from fxlab.recording.tracks import CAPTURE
+from fxlab.trace.records import CAPTURE
 from fxlab.trace.trace import Trace
 
 Intercept = Callable[[CapturedGraph, Sequence[Any]], Any]

@@ -19,10 +19,9 @@ from fxlab.graph.describe import Describer
 from fxlab.graph.nodes import written_bases
 from fxlab.graph.state import GraphState
 from fxlab.passes.base import Context
-from fxlab.recording.tracks import CAPTURE
 from fxlab.targets.base import Build, Program
 from fxlab.targets.cuda_graphs import CudaGraphs
-from fxlab.trace.records import Step
+from fxlab.trace.records import CAPTURE, Step
 
 _SIZES_KEPT = 32
 _REPLAYS_KEPT = 128  # with frozen weights, each layer that shares this graph has one
@@ -83,7 +82,7 @@ class CapturedGraph:
         return history
 
     def context(self, settings: Settings) -> Context:
-        names = [node.note for node in self.state.snapshot.nodes if node.kind == "input"]
+        names = [node.model_name for node in self.state.snapshot.nodes if node.kind == "input"]
         return Context(settings.rules, self.weights, self.training, names)
 
     def for_call(self, settings: Settings, args: Sequence[Any]) -> tuple[CapturedGraph, Replay]:

@@ -3,7 +3,8 @@
 from torch import fx
 
 from fxlab._torch.distributed import group_named
-from fxlab.graph.describe import COLLECTIVE_NAMESPACES, GROUP_SIZE
+from fxlab.graph.describe import COLLECTIVE_NAMESPACES
+from fxlab.graph.meta import GROUP_SIZE
 
 
 def group_name(node: fx.Node) -> str | None:

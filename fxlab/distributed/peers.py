@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +12,9 @@ import torch.distributed as dist
 from fxlab._torch.distributed import group_named
 from fxlab.distributed.simulation import NOT_REAL, is_simulating
 from fxlab.errors import RunError, UsageError
-from fxlab.graph.describe import COLLECTIVE_NAMESPACES
 from fxlab.graph.state import GraphState
 from fxlab.trace.records import Switch
 
-_LAST_STRING = re.compile(r"'([^']*)'$")
 _SAME_SWITCHES = "Every rank must set the same switches and make the same calls, or their collectives do not pair up."
 
 
@@ -82,8 +79,8 @@ class Peers:
 def _collectives(graphs: Iterable[GraphState]) -> Iterator[tuple[str, str]]:
     """The group and op of each. From the records, since a copy of the graph is too slow to make at every call."""
     for node in (node for graph in graphs for node in graph.snapshot.nodes):
-        if node.target.startswith(COLLECTIVE_NAMESPACES) and (group := _LAST_STRING.search(node.args)):
-            yield group[1], node.target
+        if node.group:
+            yield node.group, node.target
 
 
 def _require_same(by_rank: Mapping[int, Mapping[str, Any]], remedy: str) -> None:

@@ -47,7 +47,7 @@ class JoinedScene(Scene):
             weights = {origin.inputs[position] for position in origin.weights}
             for node in part.state.snapshot.nodes if earlier else ():
                 if node.kind == "input" and node.dtype:
-                    sources = _sources(node, origin, node.note in weights, earlier)
+                    sources = _sources(node, origin, node.model_name in weights, earlier)
                     bridges[self.nodes[node.name + primes]] = [self.nodes[name] for name in sources]
             earlier.append(_Earlier(primes, part))
         return bridges
@@ -74,8 +74,8 @@ class _Earlier:
         self.primes, self.function = primes, origin.function
         self.inputs: dict[str, list[Node]] = {}
         for node in snapshot.nodes:
-            if node.kind == "input" and not node.note.startswith("___stack"):
-                self.inputs.setdefault(node.note, []).append(node)
+            if node.kind == "input" and not node.model_name.startswith("___stack"):
+                self.inputs.setdefault(node.model_name, []).append(node)
         self.results = [snapshot.by_name[name] for name in snapshot.nodes[-1].inputs]
         self.assigned: dict[str, Node] = {}  # the results, by the variables that hold them
         if len(self.results) >= len(origin.outputs):  # under autograd, saved values follow
@@ -92,10 +92,10 @@ def _sources(node: Node, origin: Origin, is_weight: bool, earlier: list[_Earlier
         resumed = old.function == origin.function
         if resumed and not origin.resumes:  # an earlier call's, compiled for other inputs
             break
-        if resumed and node.note in old.assigned:
-            return named + old.fitting([old.assigned[node.note]], node)
+        if resumed and node.model_name in old.assigned:
+            return named + old.fitting([old.assigned[node.model_name]], node)
         if resumed or is_weight:
-            named += old.fitting(old.inputs.get(node.note, ()), node)
+            named += old.fitting(old.inputs.get(node.model_name, ()), node)
         held = {old.assigned[name] for name in old.assigned.keys() & origin.variables} if resumed else set()
         unnamed += old.fitting((result for result in old.results if result not in held), node)
     # A name says which value it is. For a temporary, or another function's argument, only the type is left to go by.

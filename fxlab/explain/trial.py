@@ -11,8 +11,8 @@ from fxlab.errors import brief
 from fxlab.evidence.history import Refusal
 from fxlab.evidence.names import name_of
 from fxlab.explain.decision import Decision
+from fxlab.graph.edit import Edit
 from fxlab.graph.state import GraphState
-from fxlab.recording.sweep import Edit
 
 
 @dataclass

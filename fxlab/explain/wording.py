@@ -177,7 +177,7 @@ class Wording:
         for fit in self._site.fits:
             name = self._names[id(fit)]
             if isinstance(fit.tree, Hole) and fit.kind == "hole" and fit.tree.name and isinstance(fit.value, fx.Node):
-                nodes.append(Node(name, "placeholder", fit.tree.name, kind="input", note=fit.tree.name))
+                nodes.append(Node(name, "placeholder", fit.tree.name, kind="input", model_name=fit.tree.name))
             elif isinstance(fit.tree, Op) and fit.kind not in ("extra", "bridge"):
                 inputs = tuple(name for child in fit.children for name in self._drawn_as(child))
                 target = matcher.extract_target(fit.value) if fit.kind in AGREEING else fit.tree.target

@@ -13,17 +13,16 @@ from fxlab._torch.distributed import group_named
 from fxlab._torch.dynamo import Origin, input_position
 from fxlab._torch.graphs import HigherOrderOperator, OpOverload, OpOverloadPacket, is_view, value_of
 from fxlab._torch.shapes import SYMBOLIC, size_hint
+from fxlab.graph.meta import GROUP_SIZE, MODEL_NAME, MOVED_BYTES, NOTE, PARTITION
 from fxlab.trace.cost import format_bytes
 from fxlab.trace.paths import relative_path, without_paths
-from fxlab.trace.records import Node
+from fxlab.trace.records import Node, type_text
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)[^\n]*\n?((?!\s*File ")[^\n]*)')
 _TORCH_FILE = re.compile(r"-packages[/\\]torch[/\\]")
 _PLAIN = (bool, int, float, complex, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
 _KINDS = {"placeholder": "input", "get_attr": "constant", "output": "output"}
 COLLECTIVE_NAMESPACES = ("_c10d_functional", "fxlab_dist")
-# The keys of `node.meta` under which passes leave facts for the viewer.
-PARTITION, NOTE, GROUP_SIZE, MOVED_BYTES = "fxlab_partition", "fxlab_note", "fxlab_group_size", "fxlab_moved_bytes"
 
 
 def target_text(target: Any) -> str:
@@ -94,8 +93,14 @@ def _kind(node: fx.Node, value: Any) -> str:
     return "compute"
 
 
-def _collective_note(node: fx.Node, value: Any) -> str:
-    group = next((arg for arg in reversed(node.args) if isinstance(arg, str)), "?")
+def _group(node: fx.Node) -> str:
+    if getattr(node.target, "namespace", "") not in COLLECTIVE_NAMESPACES:
+        return ""
+    return next((arg for arg in reversed(node.args) if isinstance(arg, str)), "")
+
+
+def _transfer(node: fx.Node, value: object) -> str:
+    group = _group(node) or "?"
     size = node.meta.get(GROUP_SIZE) or ((live := group_named(group)) and live.size())
     ranks = f" of {size} ranks" if size else ""
     moved = node.meta.get(MOVED_BYTES) or max(_nbytes(value), _nbytes(value_of(node.args[0])))
@@ -113,20 +118,12 @@ class Describer:
     def __call__(self, node: fx.Node) -> Node:
         meta, value = node.meta, value_of(node)
         kind = _kind(node, value)
-        shape, dtype = None, ""
-        if isinstance(value, torch.Tensor) and not value.is_nested:
-            shape = tuple(size if type(size) is int else _symbolic(size) for size in value.shape)
-            dtype = str(value.dtype).removeprefix("torch.")
+        shape, dtype = _shape_and_dtype(value)
         module = source = source_text = ""
         if node.op.startswith("call"):
             module = self._module(meta)
             if frame := _innermost_frame(meta.get("stack_trace") or ""):
                 source, source_text = f"{relative_path(frame[0])}:{frame[1]}", without_paths(frame[2].strip())
-        note = meta.get(NOTE, "")
-        if kind == "input":
-            note = self._input_name(node)
-        elif kind == "collective":
-            note = "; ".join(filter(None, (_collective_note(node, value), note)))
         hashable = isinstance(node.target, str | OpOverload)
         target = self._target(node.target) if hashable else target_text(node.target)
         return Node(
@@ -143,7 +140,11 @@ class Describer:
             kind,
             _nbytes(value),
             meta.get(PARTITION, ""),
-            note,
+            meta.get(NOTE, ""),
+            self._input_name(node) if kind == "input" else meta.get(MODEL_NAME, ""),
+            _group(node),
+            _transfer(node, value) if kind == "collective" else "",
+            tuple(map(_type_text, value)) if isinstance(value, tuple | list) and kind != "output" else (),
         )
 
     def _module(self, meta: dict[str, Any]) -> str:
@@ -160,6 +161,17 @@ class Describer:
         return self.origin.inputs[position] if position is not None and position < len(self.origin.inputs) else ""
 
 
-def _symbolic(size: Any) -> int | str:
+def _shape_and_dtype(value: object) -> tuple[tuple[int | str, ...] | None, str]:
+    if not isinstance(value, torch.Tensor) or value.is_nested:
+        return None, ""
+    shape = tuple(size if type(size) is int else _symbolic(size) for size in value.shape)
+    return shape, str(value.dtype).removeprefix("torch.")
+
+
+def _type_text(value: object) -> str:
+    return type_text(*_shape_and_dtype(value)) or type(value).__name__
+
+
+def _symbolic(size: object) -> int | str:
     text = str(size)
     return int(text) if text.isdigit() else text

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fxlab._torch import graphs
-from fxlab.graph.describe import PARTITION, Describer
+from fxlab.graph.describe import Describer
+from fxlab.graph.meta import PARTITION
 from fxlab.trace.records import Node, Snapshot
 
 _STALE_META = ("mutation_region_id",)

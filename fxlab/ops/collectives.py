@@ -12,7 +12,7 @@ from fxlab._torch.shapes import size_hint
 from fxlab.distributed import transfers
 from fxlab.distributed.groups import group_of
 from fxlab.graph.builder import Builder
-from fxlab.graph.describe import GROUP_SIZE, MOVED_BYTES
+from fxlab.graph.meta import GROUP_SIZE, MOVED_BYTES
 
 
 def collective_op(name: str, fake: Callable[..., Any]) -> Callable[[Any], Any]:

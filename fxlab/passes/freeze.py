@@ -5,7 +5,7 @@ from torch import fx
 from fxlab._torch import graphs
 from fxlab.errors import UsageError
 from fxlab.graph.constants import add_constant
-from fxlab.graph.describe import NOTE
+from fxlab.graph.meta import MODEL_NAME
 from fxlab.passes.base import Context
 
 NOT_IN_TRAINING = (
@@ -31,5 +31,5 @@ def freeze(gm: fx.GraphModule, context: Context) -> None:
         if node.users:
             with gm.graph.inserting_before(min(node.users)), graphs.real_tensors():
                 constant = add_constant(gm.graph, weight.detach(), f"frozen_{position}", graphs.value_of(node))
-            constant.meta[NOTE] = context.input_names[position]
+            constant.meta[MODEL_NAME] = context.input_names[position]
             node.replace_all_uses_with(constant)

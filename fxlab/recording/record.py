@@ -12,8 +12,7 @@ from fxlab.errors import WrongTypeError, unknown_name
 from fxlab.evidence.history import History
 from fxlab.explain.explainer import Explainer
 from fxlab.recording.recorder import Recorder
-from fxlab.recording.tracks import CAPTURE, LOWERING
-from fxlab.trace.records import BETWEEN_PASSES, Switch
+from fxlab.trace.records import BETWEEN_PASSES, CAPTURE, LOWERING, Switch
 from fxlab.trace.trace import Trace
 
 

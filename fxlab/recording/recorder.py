@@ -20,9 +20,9 @@ from fxlab.evidence.history import History, Moment, Sweep
 from fxlab.evidence.names import Identity, identify, original, selects
 from fxlab.graph.state import GraphState
 from fxlab.recording.sweep import WatchedPatterns
-from fxlab.recording.tracks import CAPTURE, Track, Tracks
+from fxlab.recording.tracks import Track, Tracks
 from fxlab.trace.paths import without_paths
-from fxlab.trace.records import Rewrite, Step
+from fxlab.trace.records import CAPTURE, Rewrite, Step
 
 _OWN_FRAMES = ("fxlab.recording", "fxlab._torch.hooks")
 

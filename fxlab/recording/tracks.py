@@ -8,10 +8,7 @@ from fxlab._torch import dynamo, inductor
 from fxlab.evidence.history import History, Moment
 from fxlab.graph.describe import Describer
 from fxlab.graph.state import GraphState
-from fxlab.trace.records import BETWEEN_PASSES, Step
-
-CAPTURE = "capture"
-LOWERING = "aot_autograd"
+from fxlab.trace.records import BETWEEN_PASSES, CAPTURE, LOWERING, Step
 
 
 @dataclass
@@ -35,7 +32,9 @@ class Track:
         before = self.history.state.snapshot
         after = self.advance(name).snapshot
         if after is not before:
-            self.history.steps.append(Step(self.history.label, self.stage, name, before, after))
+            self.history.steps.append(
+                Step(self.history.label, self.stage, name, before, after, retraced=name == LOWERING)
+            )
 
 
 class Tracks:

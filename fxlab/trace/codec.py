@@ -15,13 +15,13 @@ class Encoder:
         self.snapshots: list[list[int]] = []
         self._snapshot_index: dict[int, int] = {}
 
-    def encode(self, value: Any) -> Any:
+    def encode(self, value: object) -> object:
         if isinstance(value, Node):
             return self.nodes.setdefault(value, len(self.nodes))
         if isinstance(value, Snapshot):
             if id(value) not in self._snapshot_index:
                 self._snapshot_index[id(value)] = len(self.snapshots)
-                self.snapshots.append([self.encode(node) for node in value.nodes])
+                self.snapshots.append([self.nodes.setdefault(node, len(self.nodes)) for node in value.nodes])
             return self._snapshot_index[id(value)]
         if dataclasses.is_dataclass(value):
             return {field.name: self.encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
@@ -38,12 +38,13 @@ def _hints(kind: type) -> dict[str, Any]:
 class Decoder:
     """Raises ValueError or TypeError for anything that does not have the annotated form."""
 
-    def __init__(self, nodes: Any, snapshots: Any) -> None:
-        fields = tuple[*_hints(Node).values()]  # type: ignore[valid-type, misc]
-        self._nodes = [Node(*self.decode(fields, row)) for row in _list(nodes)]
+    def __init__(self, node_fields: object, nodes: object, snapshots: object) -> None:
+        names = _list(node_fields)
+        kinds = types.GenericAlias(tuple, tuple(_hints(Node)[name] for name in names))
+        self._nodes = [Node(**dict(zip(names, self.decode(kinds, row), strict=True))) for row in _list(nodes)]
         self._snapshots = [Snapshot(self.decode(tuple[Node, ...], row)) for row in _list(snapshots)]
 
-    def decode(self, kind: Any, value: Any) -> Any:
+    def decode(self, kind: object, value: object) -> Any:
         if type(value) is kind or (kind is float and type(value) is int):
             return value
         if kind is Node or kind is Snapshot:
@@ -52,6 +53,8 @@ class Decoder:
                 raise ValueError(f"a reference to a {kind.__name__} is out of range")
             return table[value]
         options = typing.get_args(kind)
+        if typing.get_origin(kind) is typing.Literal:
+            return self.decode(str, value)
         if isinstance(kind, types.UnionType):
             if type(value) in options:
                 return value
@@ -66,7 +69,7 @@ class Decoder:
         raise ValueError(f"found {type(value).__name__} in place of {getattr(kind, '__name__', 'nothing')}")
 
 
-def _list(value: Any) -> list[Any]:
+def _list(value: object) -> list[Any]:
     if not isinstance(value, list):
         raise ValueError(f"found {type(value).__name__} in place of a list")
     return value

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 from fxlab.errors import WrongTypeError
 from fxlab.trace.diff import code_diff
-from fxlab.trace.file import load
 from fxlab.trace.records import Snapshot
-from fxlab.trace.trace import Trace
+from fxlab.trace.trace import Trace, load
 
 if TYPE_CHECKING:
     import pandas as pd

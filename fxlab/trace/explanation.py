@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from fxlab.trace import display
 from fxlab.trace.records import Node
 
 _SCREEN_LINES = 14
@@ -99,8 +100,6 @@ class Explanation:
     __repr__ = __str__
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        from fxlab.viewer.still import explanation_svg
-
         if not self.misses or not self.misses[0].site_nodes:
             return {"text/plain": str(self)}
-        return {"text/plain": str(self), "image/svg+xml": explanation_svg(self)}
+        return {"text/plain": str(self), "image/svg+xml": display.explanation_svg(self)}

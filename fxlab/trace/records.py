@@ -7,9 +7,19 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from fxlab.trace import display
+
+# Steps that are no pass, and so have no switch.
 BETWEEN_PASSES = "(between passes)"
+CAPTURE = "capture"
+LOWERING = "aot_autograd"
+
+NodeKind = Literal["compute", "input", "constant", "output", "view", "scalar", "assert", "collective"]
+SwitchKind = Literal["pattern", "pass"]
+MeasurementKind = Literal["benchmark", "sweep", "ablate", "verify", "node_errors", "profile", "savings"]
+Cell = bool | int | float | str | None
 
 
 class Node(NamedTuple):
@@ -25,25 +35,27 @@ class Node(NamedTuple):
     module: str = ""
     source: str = ""  # file:line
     source_text: str = ""
-    kind: str = "compute"  # or input, constant, output, view, scalar, assert, collective
+    kind: NodeKind = "compute"
     nbytes: int = 0
     partition: str = ""
-    note: str = ""
+    note: str = ""  # a remark for the reader, such as why the node stayed in torch
+    model_name: str = ""  # of an input or a weight, as the model's author knows it
+    group: str = ""  # a collective's process group
+    transfer: str = ""  # what a collective moves, in words
+    results: tuple[str, ...] = ()  # the types of a tuple's items
+    origins: tuple[str, ...] = ()  # the nodes that this one was traced from, in the graph before the last retrace
 
     @property
     def label(self) -> str:
         """The op without its usual namespace and overload: `aten.add.Tensor` reads `add`."""
         if self.op in ("placeholder", "get_attr"):
-            parts = (self.note or self.name).split(".")
+            parts = (self.model_name or self.name).split(".")
             return ".".join(parts[-3 if parts[-2:][0].isdigit() else -2 :])  # a bare index names nothing
         return short_target(self.target)
 
     @property
     def type(self) -> str:
-        if self.shape is None:
-            return self.dtype
-        short = self.dtype.replace("float", "f").replace("int", "i")
-        return f"{short}[{','.join(map(str, self.shape))}]"
+        return f"({', '.join(self.results)})" if self.results else type_text(self.shape, self.dtype)
 
     @property
     def where(self) -> str:
@@ -57,13 +69,20 @@ class Node(NamedTuple):
             return f"return {self.args}"
         left = f"{self.name}: {self.type}" if self.type else self.name
         if self.op == "placeholder":
-            return f"{left} = input({self.note})"
+            return f"{left} = input({self.model_name})"
         if self.op == "get_attr":
             return f"{left} = self.{self.target}"
         return f"{left} = {self.target}({self.args})"
 
     def computes_as(self, other: Node) -> bool:
         return self is other or (self.target, self.args, self.partition) == (other.target, other.args, other.partition)
+
+
+def type_text(shape: tuple[int | str, ...] | None, dtype: str) -> str:
+    """A tensor's type in short, such as `f32[2,8]`."""
+    if shape is None:
+        return dtype
+    return f"{dtype.replace('float', 'f').replace('int', 'i')}[{','.join(map(str, shape))}]"
 
 
 def with_inputs_named(text: str, nodes: Iterable[Node]) -> str:
@@ -108,9 +127,7 @@ class Snapshot:
 
     def to_svg(self) -> str:
         """The overview of the graph, folded by module."""
-        from fxlab.viewer.still import overview_svg
-
-        return overview_svg(self)
+        return display.snapshot_svg(self)
 
     def _repr_svg_(self) -> str:
         return self.to_svg()
@@ -159,6 +176,7 @@ class Step:
     rounds: tuple[int, ...] = ()  # rewrites per sweep of the matcher
     skipped: bool = False
     error: str = ""
+    retraced: bool = False  # the graph was traced anew, so names mean nothing across this step and `origins` do
 
     @cached_property
     def changed(self) -> bool:
@@ -170,10 +188,23 @@ class Step:
 
 
 @dataclass(frozen=True)
+class GraphInfo:
+    """Where one of a trace's graphs came from. What is not known is empty."""
+
+    label: str
+    function: str = ""
+    source: str = ""  # file:line at which the graph begins
+    graph_break: str = ""  # why Dynamo ended the graph before the function's end
+    break_source: str = ""  # file:line of that break
+    recompile: str = ""  # why Dynamo captured this function again
+    part_of: str = ""  # the joint graph that this forward or backward graph was cut from
+
+
+@dataclass(frozen=True)
 class Switch:
     """A pattern or a pass, and whether it was on."""
 
-    kind: str  # pattern or pass
+    kind: SwitchKind
     name: str
     on: bool = True
     source: str = ""
@@ -184,15 +215,16 @@ class Switch:
 class Measurement:
     """A table of figures, with the configuration that produced it."""
 
-    kind: str  # benchmark, sweep, ablate, verify or profile
+    kind: MeasurementKind
     device: str
     target: str
     off: tuple[str, ...]
     columns: tuple[str, ...]
-    rows: tuple[tuple[bool | int | float | str | None, ...], ...]
+    rows: tuple[tuple[Cell, ...], ...]
     notes: tuple[str, ...] = ()
     stale: bool = False
     place: tuple[str, ...] = ()  # of a fault: the graph, the step, then the nodes
+    added: tuple[str, ...] = ()  # the user's own patterns that were on
 
-    def records(self) -> list[dict[str, bool | int | float | str | None]]:
+    def records(self) -> list[dict[str, Cell]]:
         return [dict(zip(self.columns, row, strict=False)) for row in self.rows]

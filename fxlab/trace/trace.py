@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -11,14 +10,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from fxlab.errors import UnknownNameError, unknown_name
+from fxlab.plumbing.files import PathLike, as_path, write_atomically
+from fxlab.trace import display, file
 from fxlab.trace.explanation import Explanation
-from fxlab.trace.records import Measurement, Snapshot, Step, Switch
+from fxlab.trace.records import GraphInfo, Measurement, Snapshot, Step, Switch
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-class Explainer(Protocol):
+_SAVED_PARTS = {
+    "title": str,
+    "versions": tuple[tuple[str, str], ...],
+    "steps": tuple[Step, ...],
+    "switches": tuple[Switch, ...],
+    "measurements": tuple[Measurement, ...],
+    "explanations": tuple[Explanation, ...],
+    "graphs": tuple[GraphInfo, ...],
+}
+
+
+class Explains(Protocol):
     """What a live trace has and a loaded one lacks."""
 
     def explain(self, name: str | None) -> Explanation: ...
@@ -36,7 +48,8 @@ class Trace:
     switches: tuple[Switch, ...] = ()
     measurements: tuple[Measurement, ...] = ()
     explanations: tuple[Explanation, ...] = field(default=(), compare=False)
-    _explainer: Explainer | None = field(default=None, compare=False)
+    graphs: tuple[GraphInfo, ...] = ()
+    _explainer: Explains | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         self.steps = list(self.steps)
@@ -44,6 +57,11 @@ class Trace:
     def final_graphs(self) -> dict[str, Snapshot]:
         """Each graph as its last step left it."""
         return {step.graph: step.after for step in self.steps}
+
+    def running_graphs(self) -> dict[str, Snapshot]:
+        """The final graphs that run: in training the forward and backward graphs, without the joint one."""
+        split = {graph.part_of for graph in self.graphs}
+        return {label: graph for label, graph in self.final_graphs().items() if label not in split}
 
     def rewrite_counts(self) -> Counter[str]:
         """How often each pattern changed a graph."""
@@ -95,24 +113,18 @@ class Trace:
         explanations = {explanation.pattern: explanation for explanation in (*usual, *named)}
         return replace(self, explanations=tuple(explanations.values()), _explainer=None)
 
-    def save(self, path: str | os.PathLike[str], *, explain: Iterable[str] = ()) -> Path:
+    def save(self, path: PathLike, *, explain: Iterable[str] = ()) -> Path:
         """Write one file that `fxlab.load` opens. `explain` names more patterns to explain in it."""
-        from fxlab.trace.file import save
+        path, trace = as_path(path), self._detached(explain)
+        return file.write(path, {name: getattr(trace, name) for name in _SAVED_PARTS})
 
-        return save(self._detached(explain), path)
-
-    def to_html(self, path: str | os.PathLike[str], *, explain: Iterable[str] = ()) -> Path:
+    def to_html(self, path: PathLike, *, explain: Iterable[str] = ()) -> Path:
         """Write the viewer as one page that needs no kernel and no network."""
-        from fxlab.trace.file import write_atomically
-        from fxlab.viewer.page import page
+        return write_atomically(as_path(path), display.trace_page(self._detached(explain)).encode())
 
-        return write_atomically(path, page(self._detached(explain)).encode())
-
-    def dump(self, folder: str | os.PathLike[str]) -> Path:
+    def dump(self, folder: PathLike) -> Path:
         """Write each changed step's before and after, as code and as SVG."""
-        from fxlab.viewer.dump import dump
-
-        return dump(self, Path(folder).expanduser())
+        return display.dump_trace(self, as_path(folder))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self._detached() if self._explainer else self)
@@ -124,7 +136,10 @@ class Trace:
             f"{self.rewrite_counts().total()} rewrites>"
         )
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        from fxlab.viewer.workbench import Workbench
+    def _repr_mimebundle_(self, **_: object) -> dict[str, object]:
+        return display.trace_bundle(self)
 
-        return Workbench(self).bundle(repr(self))
+
+def load(path: PathLike) -> Trace:
+    """Open a file that `Trace.save` wrote. This needs neither the model nor torch."""
+    return Trace(**file.read(path, _SAVED_PARTS))

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from fxlab.errors import PathError
-from fxlab.trace.file import write_atomically
+from fxlab.plumbing.files import write_atomically
 from fxlab.trace.trace import Trace
 
 

@@ -164,7 +164,9 @@ class Folding:
         if node is None or node.kind != "input":
             return node is not None and node.kind in ("compute", "view", "collective")
         users = self.snapshot.users.get(name, ())
-        return node.shape is not None and not any(u.module and node.note.startswith(f"{u.module}.") for u in users)
+        return node.shape is not None and not any(
+            u.module and node.model_name.startswith(f"{u.module}.") for u in users
+        )
 
 
 def _difference(module: _Module, usual: _Module) -> str:

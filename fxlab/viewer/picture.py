@@ -103,7 +103,7 @@ def _box(chain: list[Node], role: str, is_context: bool) -> Box:
     labels = [node.label.removeprefix("fxlab_dist.") for node in chain]
     title = " › ".join(labels) if len(labels) < 3 else f"{labels[0]} › … › {labels[-1]}"
     small = last.kind in ("view", "assert", "scalar") and not is_context
-    detail = "" if small else last.note.rpartition(";")[0] or last.note if last.kind == "collective" else last.type
+    detail = "" if small else last.transfer if last.kind == "collective" else last.type
     roles = (last.kind, role, "context" * is_context, "small" * small, *partition_role(last.partition))
     sign = SIGNS.get(role, "⇄ " if last.kind == "collective" else "")
     return Box(last.name, sign + title, detail, tuple(filter(None, roles)), tuple(node.name for node in chain))

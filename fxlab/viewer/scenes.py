@@ -95,7 +95,18 @@ class Scenes:
 
     def _details(self, graph: str, picture: Picture, nodes: Mapping[str, Node]) -> Json:
         """Sent with the picture, so that selecting a node needs no kernel."""
-        fields = ("target", "args", "type", "module", "source", "source_text", "partition", "note")
+        fields = (
+            "target",
+            "args",
+            "type",
+            "module",
+            "source",
+            "source_text",
+            "partition",
+            "note",
+            "model_name",
+            "transfer",
+        )
         return {
             name: {key: getattr(nodes[name], key) for key in fields} | {"story": self._lineage.of(graph, nodes[name])}
             for box in picture.boxes

@@ -110,7 +110,7 @@ def test_new_nodes_have_values_and_collectives_have_notes():
     checked = Pass("fuse", lambda gm, context: (fuse(gm, context), check(gm)))
     lab = explore_block(pipeline=fxlab.Pipeline([checked]))
     assert set(PATTERNS) <= lab.trace.rewrite_counts().keys()
-    notes = {node.note for node in lab.trace.steps[-1].after.nodes if "matmul" in node.target}
+    notes = {node.transfer for node in lab.trace.steps[-1].after.nodes if "matmul" in node.target}
     assert notes == {"group 0 of 2 ranks, 1.02 kB"}
 
 

@@ -89,7 +89,7 @@ def test_damaged_json_only_raises_fxlab_errors(tmp_path, rng, junk):
     [
         (b"", "not an fxlab trace"),
         (b"\x80\x04pickle", "not an fxlab trace"),
-        (b"fxtrace 2\n", "Upgrade fxlab"),
+        (b"fxtrace 3\n", "Upgrade fxlab"),
         (b"fxtrace 1\n" + gzip.compress(b"{}")[:-4], "truncated"),
         (b"fxtrace 1\n" + gzip.compress(b"[" * 90_000), "damaged"),
         (b"fxtrace 1\n" + gzip.compress(b" " * (2**20 + 1)), "limit of 1 MiB"),

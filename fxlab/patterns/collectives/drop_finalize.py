@@ -6,7 +6,7 @@ from torch import fx
 
 from fxlab._torch.matcher import Match
 from fxlab.graph.builder import Builder
-from fxlab.graph.describe import MOVED_BYTES
+from fxlab.graph.meta import MOVED_BYTES
 from fxlab.graph.nodes import calls
 from fxlab.ops import collectives as ops
 from fxlab.patterns.add_rms_norm import ADD_RMS_NORM

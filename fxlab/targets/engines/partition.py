@@ -12,7 +12,7 @@ from torch import fx
 
 from fxlab._torch import graphs
 from fxlab.graph import nodes
-from fxlab.graph.describe import NOTE, PARTITION
+from fxlab.graph.meta import NOTE, PARTITION
 from fxlab.targets.engines.interface import TORCH
 from fxlab.targets.engines.sizes import Sizes
 from fxlab.targets.engines.support import owner, with_items

@@ -15,7 +15,7 @@ from torch import fx
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import size_hint
 from fxlab.errors import RunError
-from fxlab.graph.describe import PARTITION
+from fxlab.graph.meta import PARTITION
 from fxlab.targets.aten import Aten
 from fxlab.targets.base import Build, Program, notify
 from fxlab.targets.engines.export import mentioned, untagged
@@ -50,7 +50,7 @@ class _Assembly:
         self._steps: list[Step] = []
         self._listings: dict[str, str] = {}
         self._engines = 0
-        names = {node.name: node.note for node in build.snapshot.nodes}
+        names = {node.name: node.model_name for node in build.snapshot.nodes}
         ranges = ranges_of(gm.graph, names, lowering.examples, self._now)
         self._site = Site(lowering, build.label, str(device_of(gm.graph)), ranges, build.progress, [])
         if lowering.examples and all(least == most for least, most in ranges.values()):

@@ -131,7 +131,7 @@ function describe(app, name, node) {
     app.local.selected = [name, ...event.nodes];
     app.go(event.view);
   };
-  const facts = [node.type, node.module, node.partition, node.note].filter(Boolean).join("  ·  ");
+  const facts = [node.type, node.module, node.partition, node.model_name, node.transfer, node.note].filter(Boolean).join("  ·  ");
   const call = node.target === name ? "" : ` = ${node.target}(${node.args})`;
   return [
     h(".line", { title: name + call }, h("b", {}, name), call),

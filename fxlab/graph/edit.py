@@ -1,0 +1,60 @@
+"""What one handler of a pattern does to a graph."""
+
+from collections.abc import Callable
+
+from torch import fx
+
+from fxlab._torch.graphs import is_erased, watching_edits
+from fxlab.graph.state import GraphState
+from fxlab.trace.records import Node, Rewrite
+
+_MOST_USERS_KEPT = 6
+
+
+class Edit:
+    """What one handler does to a graph, at a cost that depends on the edit and not on the graph."""
+
+    def __init__(self, state: GraphState, matched: list[fx.Node]) -> None:
+        self._state, self._matched = state, matched
+        self._before: dict[fx.Node, Node] = {}
+        self._created: dict[fx.Node, None] = {}
+        for node in matched:
+            self._remember(node)
+            # FX has no hook for arguments that are assigned, so note the neighbours in advance.
+            for user in node.users:
+                self._remember(user, with_inputs=False)
+
+    def _remember(self, node: fx.Node, with_inputs: bool = True) -> None:
+        for near in (*node.all_input_nodes, node) if with_inputs else (node,):
+            if near not in self._before and near not in self._created:
+                self._before[near] = self._state.record_of(near)
+
+    def watch(self, graph: fx.Graph, handler: Callable[[], None]) -> None:
+        with watching_edits(graph.owning_module, self._created.setdefault, self._remember):
+            handler()
+
+    def changed(self) -> bool:
+        return self.rewrite("", "") is not None
+
+    def rewrite(self, pattern: str, source: str, round_: int = 1) -> Rewrite | None:
+        added = [node for node in self._created if not is_erased(node)]
+        after = {node: self._state.record_of(node) for node in self._before if not is_erased(node)}
+        edited = [node for node, record in after.items() if not record.computes_as(self._before[node])]
+        if not added and not edited and len(after) == len(self._before):
+            return None
+        for node in added:
+            self._remember(node)
+        removed = {node for node in self._before if is_erased(node)}
+        read = {name for node in (*removed, *self._matched) for name in self._before[node].inputs}
+        read |= {used.name for node in added for used in node.all_input_nodes}
+        shown = {*removed, *self._matched, *edited[:_MOST_USERS_KEPT]}
+        before = {node: record for node, record in self._before.items() if node in shown or record.name in read}
+        kept = [after.get(node, record) for node, record in before.items() if node not in removed]
+        return Rewrite(
+            pattern,
+            source,
+            tuple(before.values()),
+            (*kept, *map(self._state.describer, added)),
+            tuple(node.name for node in self._matched),
+            round_,
+        )

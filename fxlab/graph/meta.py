@@ -1,0 +1,7 @@
+"""The keys of `node.meta` under which passes leave facts for a node's record."""
+
+PARTITION = "fxlab_partition"
+NOTE = "fxlab_note"
+MODEL_NAME = "fxlab_model_name"
+GROUP_SIZE = "fxlab_group_size"
+MOVED_BYTES = "fxlab_moved_bytes"

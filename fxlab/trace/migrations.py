@@ -1,0 +1,46 @@
+"""Bringing the JSON of an older trace file up to today's format, one version at a time."""
+
+import re
+from typing import Any
+
+Body = dict[str, Any]
+
+_NODE_FIELDS_1 = (
+    *("name", "op", "target", "args", "inputs", "shape", "dtype", "module"),
+    *("source", "source_text", "kind", "nbytes", "partition", "note"),
+)
+_NODE_FIELDS_2 = (*_NODE_FIELDS_1, "model_name", "group", "transfer")
+
+
+def _from_format_1(body: Body) -> Body:
+    nodes = [_split_note(dict(zip(_NODE_FIELDS_1, row, strict=True))) for row in body["nodes"]]
+    steps = [step | {"retraced": step["name"] == "aot_autograd"} for step in body["steps"]]
+    labels = dict.fromkeys(step["graph"] for step in steps)
+    wholes = {label: re.sub(r" (forward|backward)( #\d+)?$", "", label) for label in labels}
+    return body | {
+        "node_fields": list(_NODE_FIELDS_2),
+        "nodes": [[node.get(field, "") for field in _NODE_FIELDS_2] for node in nodes],
+        "steps": steps,
+        "graphs": [{"label": label, "part_of": "" if whole == label else whole} for label, whole in wholes.items()],
+    }
+
+
+def _split_note(node: Body) -> Body:
+    """In format 1, `note` also held an input's name and what a collective moves."""
+    if node["kind"] in ("input", "constant"):
+        return node | {"model_name": node["note"], "note": ""}
+    if node["kind"] == "collective" and (
+        found := re.fullmatch(r"(group ([^ ,]+)[^;]*)(?:; (.*))?", node["note"], re.S)
+    ):
+        return node | {"transfer": found[1], "group": found[2], "note": found[3] or ""}
+    return node
+
+
+_MIGRATIONS = (_from_format_1,)
+FORMAT = len(_MIGRATIONS) + 1
+
+
+def migrate(body: Body, version: int) -> Body:
+    for migration in _MIGRATIONS[version - 1 :]:
+        body = migration(body)
+    return body
