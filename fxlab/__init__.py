@@ -6,6 +6,8 @@ Names resolve on first use, so that opening a saved trace never imports torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fxlab.plumbing.version import VERSION
+
 if TYPE_CHECKING:
     from fxlab import distributed, examples
     from fxlab.compiler.backend import backend
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from fxlab.trace.records import Snapshot, Step
     from fxlab.trace.trace import Trace, load
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "Explanation",

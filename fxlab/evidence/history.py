@@ -7,18 +7,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fxlab._torch.matcher import PatternEntry
+from fxlab.evidence.entries import Refusal
 from fxlab.evidence.names import Identity
 from fxlab.graph.state import GraphState
 from fxlab.trace.records import Step
-
-
-class Refusal(NamedTuple):
-    """A guard's own account of why it said no. With an empty `text`, the place is no site of the pattern at all."""
-
-    cause: str
-    text: str
-    advice: str = ""
-    node: str = ""
 
 
 class Event(NamedTuple):

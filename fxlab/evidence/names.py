@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from fxlab._torch.matcher import PatternEntry, function_behind, replacement_parts
+from fxlab._torch.matcher import function_behind
 from fxlab.trace.paths import relative_path
 
 _SAYS_NOTHING = frozenset({"fn", "_", "pattern", "handler", "<lambda>"})
@@ -52,24 +52,6 @@ def identity_of_function(function: Any, name: str | None = None) -> Identity:
     places = ("", f"{module}.", f"{module.rpartition('.')[2]}.")
     aliases = frozenset(place + form for place in places for form in (bare, qualified, name))
     return Identity(name, source_of(function), inspect.cleandoc(function.__doc__ or ""), aliases)
-
-
-def original(entry: PatternEntry) -> PatternEntry:
-    """The entry that a recorder's stand-in stands for."""
-    return getattr(entry, "fxlab_original", entry)
-
-
-def identify(entry: PatternEntry) -> Identity:
-    entry = original(entry)
-    if identity := getattr(entry, "fxlab_identity", None):
-        return identity  # type: ignore[no-any-return]
-    parts = replacement_parts(entry)
-    if not parts:
-        return identity_of_function(getattr(entry, "handler", type(entry)))
-    given = getattr(entry, "pattern_name", None)
-    # Inductor names each dtype and mode of a precompiled pattern apart, and only in some versions.
-    identity = identity_of_function(parts["search_fn"], None if parts.get("search_fn_pattern") else given)
-    return Identity(identity.name, identity.source, identity.doc, identity.aliases | {given or identity.name})
 
 
 @functools.lru_cache(maxsize=256)

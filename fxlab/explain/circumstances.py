@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from fxlab._torch import matcher
+from fxlab.evidence.entries import identify
 from fxlab.evidence.history import History, Moment
-from fxlab.evidence.names import identify, selects, source_of
+from fxlab.evidence.names import selects, source_of
 from fxlab.explain.scene import Scene
 from fxlab.explain.search import Candidate, Spelling, Trail
 from fxlab.explain.site import site_at

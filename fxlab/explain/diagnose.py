@@ -10,7 +10,8 @@ import torch
 from torch import fx
 
 from fxlab._torch import graphs, matcher
-from fxlab.evidence.history import Event, Refusal
+from fxlab.evidence.entries import Refusal
+from fxlab.evidence.history import Event
 from fxlab.explain import ops
 from fxlab.explain.align import Aligner
 from fxlab.explain.mend import Mender, new_input

@@ -9,6 +9,7 @@ from functools import cached_property
 from torch import fx
 
 from fxlab._torch import matcher
+from fxlab.evidence.entries import info_of
 from fxlab.evidence.history import Event, History, Sweep
 from fxlab.evidence.names import Identity
 from fxlab.explain import align, ops
@@ -94,10 +95,10 @@ class Trail:
         if not isinstance(root, Op):
             return []
         entry = self.spelling.entry
-        essential = getattr(entry, "fxlab_essential", ())
+        essential = info_of(entry).essential
         if essential and not any(target in self.scene.calls for target in essential):
             return []
-        if getattr(entry, "fxlab_is_anchor", False):  # only exact matches count, users aside
+        if info_of(entry).is_anchor:  # only exact matches count, users aside
             return [node for node in self.spelling.roots(self.scene) if not self.was_no_site(node)]
         starts = dict.fromkeys(self.spelling.roots(self.scene))
         for target, nodes in self.scene.calls.items():
@@ -144,7 +145,7 @@ def find_candidates(trails: Iterable[Trail], margin: float, most_cost: float = M
         budget = min(step, nearest + margin, most_cost)
         for trail in trails:
             rewritten = trail.history.rewritten.get(trail.spelling.identity.name, set())
-            exhausted = getattr(trail.spelling.entry, "fxlab_is_anchor", False) and step != _BUDGETS[0]
+            exhausted = info_of(trail.spelling.entry).is_anchor and step != _BUDGETS[0]
             for node in trail.starts if trail.least_cost <= budget and not exhausted else ():
                 if (trail, node) in found or node.name in rewritten:
                     continue
@@ -162,9 +163,9 @@ def _if_plausible(candidate: Candidate, rewritten: set[str]) -> Candidate | None
     if not site.is_near or any(name in rewritten for _, name in candidate.places):
         return None
     entry = candidate.trail.spelling.entry
-    if getattr(entry, "fxlab_is_anchor", False) and site.findings:
+    if info_of(entry).is_anchor and site.findings:
         return None
-    if (essential := getattr(entry, "fxlab_essential", ())) and not any(n.target in essential for n in site.nodes):
+    if (essential := info_of(entry).essential) and not any(n.target in essential for n in site.nodes):
         return None
     if event and candidate.trail.was_no_site(site.root):
         return None

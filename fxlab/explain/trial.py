@@ -8,7 +8,7 @@ from torch import fx
 
 from fxlab._torch import matcher
 from fxlab.errors import brief
-from fxlab.evidence.history import Refusal
+from fxlab.evidence.entries import Refusal, info_of, verdict_of
 from fxlab.evidence.names import name_of
 from fxlab.explain.decision import Decision
 from fxlab.graph.edit import Edit
@@ -51,8 +51,7 @@ def try_at(
     """The handler runs only if `handler_on` gives the state that the copy was made from."""
     outcome, trial = Outcome(), copy.copy(entry)
     parts = matcher.replacement_parts(entry)
-    guard = parts.get("extra_check", entry.extra_check)
-    guard = getattr(guard, "fxlab_guard", guard)
+    guard = info_of(entry).users_guard or parts.get("extra_check", entry.extra_check)
 
     def ask_guard(match: matcher.Match) -> Any:
         outcome.stage, outcome.function = "guard", name_of(guard)
@@ -64,7 +63,7 @@ def try_at(
         except Exception as error:
             outcome.raised, outcome.detail = True, f"{brief(error)}, {decision.account(raised=True)}"
             return False
-        outcome.refusal = getattr(match, "fxlab_refusal", None)
+        outcome.refusal = verdict_of(match).refusal
         outcome.detail = "" if verdict or outcome.refusal else decision.account()
         return verdict
 

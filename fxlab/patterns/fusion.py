@@ -11,7 +11,7 @@ from fxlab._torch import matcher
 from fxlab._torch.expressions import AnyOf
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import same_shape, same_size
-from fxlab.evidence.history import Refusal
+from fxlab.evidence.entries import EntryInfo, Refusal, Verdict, set_info, set_verdict, verdict_of
 from fxlab.evidence.names import Identity, identity_of_function
 from fxlab.graph.describe import argument_text
 from fxlab.graph.nodes import holds, is_cast, is_tensor, keeps_order
@@ -52,21 +52,26 @@ def fusion(
             try:
                 if any(is_tensor(node) and same_size(val(node).numel(), 0) for node in _with_inputs(match.nodes)):
                     raise Decline
-                match.fxlab_plan = check(match)
+                set_verdict(match, Verdict(edit=check(match)))
                 refuse_unread_keywords(match)
             except Decline as decline:
-                match.fxlab_refusal = decline.refusal
+                set_verdict(match, Verdict(decline.refusal))
                 return False
             return True
 
         identity = identity_of_function(check)
-        entries = [matcher.GraphPatternEntry(s, guard, lambda match, *_, **__: match.fxlab_plan()) for s in spellings]
+        entries = [matcher.GraphPatternEntry(spelling, guard, _make_edit) for spelling in spellings]
         for entry in entries:
-            vars(entry).update(fxlab_identity=identity, fxlab_checks_keywords=True)
-            vars(entry).update(fxlab_is_anchor=anchor, fxlab_essential=essential)
+            set_info(entry, EntryInfo(identity, checks_keywords=True, is_anchor=anchor, essential=essential))
         return Rule(identity, tuple(entries))
 
     return define
+
+
+def _make_edit(match: matcher.Match, *_: object, **__: object) -> None:
+    edit = verdict_of(match).edit
+    assert edit, "the matcher calls a handler only after its guard"
+    edit()
 
 
 def _with_inputs(nodes: list[fx.Node]) -> list[fx.Node]:

@@ -11,6 +11,7 @@ from torch import fx
 from fxlab._torch import graphs, matcher
 from fxlab._torch.hooks import unobserved
 from fxlab.errors import UsageError, WrongTypeError, brief
+from fxlab.evidence.entries import EntryInfo, Verdict, set_info, set_verdict
 from fxlab.evidence.names import identity_of_function, name_of
 from fxlab.patterns.fusion import Decline, Rule, refuse_unread_keywords
 
@@ -106,18 +107,17 @@ class Pattern:
                 raise UsageError(f"{problem} It must compute a new tensor from them, with torch ops.") from error
         for entry in matcher.entries_of(patterns.patterns):
             if id(entry) not in known:
-                vars(entry).update(fxlab_identity=self._identity, fxlab_checks_keywords=True)
+                set_info(entry, EntryInfo(self._identity, checks_keywords=True, users_guard=self._guard))
 
     def _checked_guard(self) -> Callable[[matcher.Match], bool]:
         def guard(match: matcher.Match) -> bool:
             try:
                 refuse_unread_keywords(match)
             except Decline as decline:
-                match.fxlab_refusal = decline.refusal
+                set_verdict(match, Verdict(decline.refusal))
                 return False
             return self._guard(match) if self._guard else True
 
-        vars(guard)["fxlab_guard"] = self._guard or guard
         return guard
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-import fxlab
 from fxlab._torch import dynamo
 from fxlab.errors import WrongTypeError, unknown_name
 from fxlab.evidence.history import History
 from fxlab.explain.explainer import Explainer
+from fxlab.plumbing.version import VERSION
 from fxlab.recording.recorder import Recorder
 from fxlab.trace.records import BETWEEN_PASSES, CAPTURE, LOWERING, Switch
 from fxlab.trace.trace import Trace
@@ -44,7 +44,7 @@ def record(disable: Iterable[str] = ()) -> Iterator[Trace]:
 
 def trace_of(histories: list[History], title: str = "", switches: tuple[Switch, ...] | None = None) -> Trace:
     switches = switches_seen(histories) if switches is None else switches
-    versions = (("fxlab", fxlab.__version__), ("torch", str(torch.__version__)), ("python", platform.python_version()))
+    versions = (("fxlab", VERSION), ("torch", str(torch.__version__)), ("python", platform.python_version()))
     explainer = Explainer(histories, idle=[switch.name for switch in switches if switch.kind == "pattern"])
     return Trace(title, versions, [step for h in histories for step in h.steps], switches, _explainer=explainer)
 

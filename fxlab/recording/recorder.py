@@ -16,8 +16,9 @@ from fxlab._torch import dynamo, inductor
 from fxlab._torch.hooks import wrapped
 from fxlab._torch.matcher import APPLY_CODE, PatternEntry, PatternMatcherPass, entries_of
 from fxlab.errors import brief
+from fxlab.evidence.entries import identify, original
 from fxlab.evidence.history import History, Moment, Sweep
-from fxlab.evidence.names import Identity, identify, original, selects
+from fxlab.evidence.names import Identity, selects
 from fxlab.graph.state import GraphState
 from fxlab.recording.sweep import WatchedPatterns
 from fxlab.recording.tracks import Track, Tracks

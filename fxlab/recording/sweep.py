@@ -3,13 +3,15 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
 
 from fxlab._torch.matcher import Match, PatternEntry, ignored_keywords
+from fxlab.evidence.entries import info_of, original, set_info, verdict_of
 from fxlab.evidence.history import Event, Sweep
-from fxlab.evidence.names import Identity, original
+from fxlab.evidence.names import Identity
 from fxlab.graph.describe import argument_text
 from fxlab.graph.edit import Edit
 from fxlab.trace.records import Rewrite
@@ -61,11 +63,11 @@ class WatchedPatterns(defaultdict[Any, list[PatternEntry]]):
                 raise
             # A symbolic verdict is left for the matcher to decide: asking would add a guard.
             if type(verdict).__name__ == "SymBool" or not verdict:
-                note(match, _root(match), "refused", refusal=getattr(match, "fxlab_refusal", None))
+                note(match, _root(match), "refused", refusal=verdict_of(match).refusal)
             return verdict
 
         def apply(match: Match, graph: fx.Graph, node: fx.Node) -> None:
-            warning = "" if getattr(entry, "fxlab_checks_keywords", False) else _warning(identity, match)
+            warning = "" if info_of(entry).checks_keywords else _warning(identity, match)
             edit = Edit(self._sweep.state, match.nodes)
             try:
                 edit.watch(graph, lambda: entry.apply(match, graph, node))
@@ -80,7 +82,8 @@ class WatchedPatterns(defaultdict[Any, list[PatternEntry]]):
             self._sweep.events.append(Event(identity.name, original(entry), node.name, names, "rewrote", None, warning))
 
         watched = copy.copy(entry)
-        watched.extra_check, watched.apply, watched.fxlab_original = check, apply, original(entry)
+        vars(watched).update(extra_check=check, apply=apply)
+        set_info(watched, replace(info_of(entry), copy_of=original(entry)))
         return watched
 
 

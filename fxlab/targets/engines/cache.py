@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-import fxlab
 from fxlab._torch import onnx
 from fxlab.errors import FxlabWarning, RunError, brief
+from fxlab.plumbing.version import VERSION
 
 _SUFFIX = ".fxlab-engine"  # only such files are ever deleted
 _DIGEST_BYTES = 32
@@ -38,7 +38,7 @@ def versions() -> tuple[object, ...]:
     # In a checkout, this code changes without a new version.
     sources = [Path(onnx.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
     code = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    return (code, onnx.OPSET, fxlab.__version__, str(torch.__version__), *packages)
+    return (code, onnx.OPSET, VERSION, str(torch.__version__), *packages)
 
 
 def key_of(*parts: object) -> str:
