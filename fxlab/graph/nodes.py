@@ -1,11 +1,12 @@
 """Questions about the nodes of an ATen graph, which patterns and passes share."""
 
 import operator
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeGuard
 
 import torch
 from torch import fx
+from torch.fx.node import Argument, Target
 
 from fxlab._torch import graphs
 from fxlab._torch.graphs import value_of as val
@@ -27,16 +28,74 @@ _KEEP_ORDER = (
 )
 
 
-def calls(node: Any, *targets: Any) -> bool:
+# FX types each argument as a union of some twenty types. The caller knows which one an op's schema promises.
+
+
+def as_node(value: object) -> fx.Node:
+    assert isinstance(value, fx.Node), f"{value!r} is no node"
+    return value
+
+
+def node_arg(node: fx.Node, index: int = 0) -> fx.Node:
+    return as_node(node.args[index])
+
+
+def optional_node_arg(node: fx.Node, index: int) -> fx.Node | None:
+    return None if node.args[index] is None else node_arg(node, index)
+
+
+def list_arg(node: fx.Node, index: int = 0) -> list[Any]:
+    """An argument that is a list: the parts of a `cat`, or the sizes of a view."""
+    items = node.args[index]
+    assert isinstance(items, list | tuple), f"{items!r} is no list"
+    return list(items)
+
+
+def int_arg(node: fx.Node, index: int) -> int:
+    """An argument that is never symbolic: a dim, or the index of a `getitem`."""
+    number = node.args[index]
+    assert isinstance(number, int), f"{number!r} is no integer"
+    return number
+
+
+def tensor_of(node: Argument) -> torch.Tensor:
+    """The fake tensor of a node that is known to give one tensor."""
+    tensor = val(node)
+    assert isinstance(tensor, torch.Tensor), f"{node} gives no tensor"
+    return tensor
+
+
+def op_of(node: fx.Node) -> graphs.OpOverload:
+    assert isinstance(node.target, graphs.OpOverload), f"{node} calls no operator"
+    return node.target
+
+
+def function_of(node: fx.Node) -> Callable[..., Any]:
+    """The target of a `call_function` node."""
+    assert callable(node.target), f"{node} calls no function"
+    return node.target
+
+
+def module_of(graph: fx.Graph) -> fx.GraphModule:
+    assert graph.owning_module is not None, "the graph belongs to no module"
+    return graph.owning_module
+
+
+def calls(node: object, *targets: object) -> TypeGuard[fx.Node]:
     return isinstance(node, fx.Node) and node.op == "call_function" and node.target in targets
 
 
-def is_tensor(node: Any) -> bool:
+def is_tensor(node: object) -> TypeGuard[fx.Node]:
     return isinstance(node, fx.Node) and isinstance(val(node), torch.Tensor)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[int | float]:
     return type(value) in (int, float)
+
+
+def namespace_of(target: Target) -> str:
+    """Such as "aten" or "fxlab". It is empty for what is no operator."""
+    return str(getattr(target, "namespace", ""))
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
@@ -47,7 +106,7 @@ def only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def other_operand(node: fx.Node, operand: fx.Node) -> Any:
+def other_operand(node: fx.Node, operand: fx.Node) -> Argument:
     return node.args[1] if node.args[0] is operand else node.args[0]
 
 
@@ -55,7 +114,7 @@ def is_last_dim(dim: int, node: fx.Node) -> bool:
     return dim in (-1, val(node).dim() - 1)
 
 
-def is_cast(node: Any) -> bool:
+def is_cast(node: object) -> TypeGuard[fx.Node]:
     """Whether a node turns one floating-point type into another, and does nothing else."""
     if not calls(node, *CASTS):
         return False
@@ -72,22 +131,22 @@ def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
 def before_upcasts(node: fx.Node) -> fx.Node:
     """The 8-bit types are for storage: no op computes on them, so their casts stay."""
     while is_cast(node) and val(node.args[0]).itemsize > 1 and holds(val(node).dtype, val(node.args[0]).dtype):
-        node = node.args[0]
+        node = node_arg(node)
     return node
 
 
 def permutation(node: fx.Node) -> list[int]:
     rank = val(node).dim()
     if node.target is aten.permute.default:
-        return [dim % rank for dim in node.args[1]]
+        return [dim % rank for dim in list_arg(node, 1)]
     order = list(range(rank))
     if rank >= 2:
-        a, b = (0, 1) if node.target is aten.t.default else node.args[1:]
+        a, b = (0, 1) if node.target is aten.t.default else (int_arg(node, 1), int_arg(node, 2))
         order[a], order[b] = order[b], order[a]
     return order
 
 
-def swaps_last_two(node: Any) -> bool:
+def swaps_last_two(node: object) -> TypeGuard[fx.Node]:
     if not calls(node, *PERMUTES) or (rank := val(node).dim()) < 2:
         return False
     return permutation(node) == [*range(rank - 2), rank - 1, rank - 2]
@@ -99,10 +158,10 @@ def moves_nothing(node: fx.Node, order: list[int]) -> bool:
     return moved == sorted(moved)
 
 
-def keeps_order(node: Any) -> bool:
-    """Whether a node has its input's elements in the same row-major order: a reshape or a copy, in any spelling."""
+def keeps_order(node: object) -> TypeGuard[fx.Node]:
+    """Whether a node has its input's elements in the same row-major order: a reshape or a copy, however written."""
     if calls(node, *PERMUTES):
-        return moves_nothing(node.args[0], permutation(node))
+        return moves_nothing(node_arg(node), permutation(node))
     if calls(node, aten.expand.default, aten.slice.Tensor):
         return same_size(val(node).numel(), val(node.args[0]).numel())
     return calls(node, *_KEEP_ORDER)
@@ -112,7 +171,7 @@ def reshapes_behind(node: fx.Node) -> list[fx.Node]:
     """`node`, then each node behind it that has the same elements in the same order."""
     chain = [node]
     while keeps_order(chain[-1]):
-        chain.append(chain[-1].args[0])
+        chain.append(node_arg(chain[-1]))
     return chain
 
 
@@ -128,8 +187,8 @@ def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
 def is_alias(node: fx.Node) -> bool:
     """Whether a node's result may share memory with its first argument."""
     if node.target is operator.getitem:
-        return graphs.is_view(node.args[0].target)
-    may_return_input = getattr(node.target, "namespace", "") == "_c10d_functional" and "wait" in str(node.target)
+        return graphs.is_view(node_arg(node).target)
+    may_return_input = namespace_of(node.target) == "_c10d_functional" and "wait" in str(node.target)
     in_place = any(written is node.args[0] for written in written_by(node) if node.args)
     return graphs.is_view(node.target) or may_return_input or in_place
 
@@ -163,7 +222,7 @@ def written_bases(graph: fx.Graph) -> set[fx.Node]:
     return {base_of(written) for node in graph.nodes for written in written_by(node)}
 
 
-def depends_on(node: Any, ancestor: fx.Node) -> bool:
+def depends_on(node: Argument, ancestor: fx.Node) -> bool:
     pending, seen = [node] if isinstance(node, fx.Node) else [], set()
     while pending:
         current = pending.pop()
