@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fxlab.compiler.compilers import OtherBackend, OwnPipeline
@@ -21,8 +22,10 @@ from fxlab.passes.freeze import NOT_IN_TRAINING
 from fxlab.patterns.library import resolve
 from fxlab.targets.choice import NAMES, resolve_target
 from fxlab.trace.explanation import Explanation
-from fxlab.trace.records import Measurement
+from fxlab.trace.records import Measurement, SwitchKind
 from fxlab.trace.trace import Trace
+from fxlab.viewer.controls import Measure
+from fxlab.viewer.progress import cell_progress
 from fxlab.workload.workload import Workload
 
 if TYPE_CHECKING:
@@ -31,6 +34,10 @@ if TYPE_CHECKING:
     from fxlab.measure.results import Profile, Result, Verification
 
 Outcome = TypeVar("Outcome", bound="Result")
+
+
+def _silent(message: str) -> None:
+    """Where progress goes while nobody listens."""
 
 
 def explore(
@@ -78,7 +85,7 @@ class Lab:
         self._weightless, self._simulated = workload.is_weightless(), is_simulating()
         self._lock = threading.RLock()  # the workbench measures in a thread of its own
         self._listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
-        self._progress: Callable[[str], None] = lambda _: None
+        self._progress: Callable[[str], None] = _silent
         self._measured: list[tuple[object, Measurement]] = []
         self._peers = Peers()
         self._configure(settings)
@@ -215,6 +222,14 @@ class Lab:
                 if self._compiler.built_steps(self._settings) != built:
                     self._refresh()
 
+    @contextlib.contextmanager
+    def _showing_progress(self) -> Iterator[None]:
+        """Report under the running cell, unless the workbench is listening."""
+        with cell_progress() as in_cell:
+            progress = in_cell if self._progress is _silent else self._progress
+            with Controls(self).reporting(progress):
+                yield
+
     def _switch(self, kind: str, changes: Mapping[str, bool]) -> None:
         with self._lock:
             settings = self._settings
@@ -253,7 +268,7 @@ class Lab:
 
     def _measure(self, call: str, measure: Callable[[Bench], Outcome]) -> Outcome:
         self._require_values(call)
-        with self._running():
+        with self._running(), self._showing_progress():
             result = measure(self._bench())
             new = [result.measurement, *filter(None, [getattr(result, "savings", None)])]
             # Benchmarks pile up, to be compared. Of the other kinds the latest will do.
@@ -277,13 +292,40 @@ class Lab:
 
 
 class Controls:
-    """What the workbench may do with a lab, beyond its public methods."""
+    """A lab as the workbench sees it: this meets `fxlab.viewer.controls.LabControls`."""
 
     def __init__(self, lab: Lab) -> None:
         self.lab = lab
         self.device = str(lab._workload.device())
         self.recompiles = isinstance(lab._compiler, OtherBackend)
-        self.targets = () if self.recompiles else NAMES
+        self.targets: tuple[str, ...] = () if self.recompiles else NAMES
+
+    @property
+    def trace(self) -> Trace:
+        return self.lab.trace
+
+    @property
+    def target(self) -> str:
+        return self.lab.target
+
+    def switch(self, kind: SwitchKind, changes: Mapping[str, bool]) -> None:
+        # By exact name: `lab.patterns` would read a name with brackets as a glob.
+        self.lab._switch(kind, changes)
+
+    def choose_target(self, name: str) -> None:
+        self.lab.target = name
+
+    def measure(self, what: Measure, against: Sequence[str] = ()) -> None:
+        if what == "benchmark":
+            self.lab.benchmark(against=against)
+        else:
+            {"ablate": self.lab.ablate, "verify": self.lab.verify, "profile": self.lab.profile}[what]()
+
+    def generated_code(self) -> dict[str, str]:
+        return self.lab.generated_code()
+
+    def write_reproducer(self, path: Path) -> Path:
+        return self.lab.verify().reproducer(path)
 
     def listen(self, method: Callable[[], None]) -> None:
         self.lab._listeners.append(weakref.WeakMethod(method))

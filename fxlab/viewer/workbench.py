@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anywidget
 import traitlets
@@ -14,11 +14,9 @@ import traitlets
 from fxlab.errors import FxlabError, brief
 from fxlab.trace.trace import Trace
 from fxlab.viewer.assets import script, styles
+from fxlab.viewer.controls import LabControls
 from fxlab.viewer.scenes import Scenes
 from fxlab.viewer.still import trace_svg
-
-if TYPE_CHECKING:
-    from fxlab.lab.lab import Controls
 
 _SECONDS_BETWEEN_UPDATES = 0.15
 
@@ -36,7 +34,7 @@ class Workbench(anywidget.AnyWidget):
     scene = traitlets.Dict().tag(sync=True)
     status = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, trace: Trace, controls: Controls | None = None) -> None:
+    def __init__(self, trace: Trace, controls: LabControls | None = None) -> None:
         super().__init__()
         self._controls, self._scenes = controls, Scenes(trace)
         self._worker: threading.Thread | None = None
@@ -72,7 +70,7 @@ class Workbench(anywidget.AnyWidget):
             scene = {"view": view, "code": self._generated}
         scene = scene or self._scenes.render(view)[0]
         controls = self._controls
-        lab = controls and {"target": controls.lab.target, "targets": controls.targets, "device": controls.device}
+        lab = controls and {"target": controls.target, "targets": controls.targets, "device": controls.device}
         with self.hold_sync():
             self.outline, self.scene, self.view = self._scenes.outline | {"lab": lab}, scene, view
 
@@ -88,7 +86,7 @@ class Workbench(anywidget.AnyWidget):
         """Follow the lab, and go to where a switch had its effect."""
         assert self._controls is not None
         with self._showing_errors():
-            before, self._scenes = self._scenes, Scenes(self._controls.lab.trace)
+            before, self._scenes = self._scenes, Scenes(self._controls.trace)
             was_on = {row["name"]: row["on"] for row in before.outline["patterns"]}
             flipped = [row for row in self._scenes.outline["patterns"] if row["on"] != was_on.get(row["name"])]
             if self.view.startswith(("change", "toggled")) and flipped:
@@ -137,23 +135,21 @@ class Workbench(anywidget.AnyWidget):
                 self._worker = threading.Thread(target=self._in_background, args=(work,), daemon=True)
                 self._worker.start()
 
-    def _work(self, controls: Controls, action: str, details: dict[str, Any]) -> Callable[[], Any]:
-        lab = controls.lab
-
+    def _work(self, controls: LabControls, action: str, details: dict[str, Any]) -> Callable[[], Any]:
         def generate() -> None:
-            self._generated = lab.generated_code()
+            self._generated = controls.generated_code()
             self._show("generated")
 
         def switch() -> None:
-            (lab.patterns if details["kind"] == "pattern" else lab.passes)[details["name"]] = details["on"]
+            controls.switch(details["kind"], {details["name"]: details["on"]})
 
         actions: dict[str, Callable[[], Any]] = {
             "switch": switch,
-            "target": lambda: setattr(lab, "target", details["name"]),
-            "benchmark": lambda: lab.benchmark(against=details.get("against", ())),
-            "ablate": lab.ablate,
-            "verify": lab.verify,
-            "profile": lab.profile,
+            "target": lambda: controls.choose_target(details["name"]),
+            "benchmark": lambda: controls.measure("benchmark", details.get("against", ())),
+            "ablate": lambda: controls.measure("ablate"),
+            "verify": lambda: controls.measure("verify"),
+            "profile": lambda: controls.measure("profile"),
             "generate": generate,
         }
         return actions[action]

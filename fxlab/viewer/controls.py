@@ -1,0 +1,40 @@
+"""What the workbench may do with a lab. The viewer knows a lab only through this."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Literal, Protocol
+
+from fxlab.trace.records import SwitchKind
+from fxlab.trace.trace import Trace
+
+Measure = Literal["benchmark", "ablate", "verify", "profile"]
+
+
+class LabControls(Protocol):
+    device: str
+    recompiles: bool  # whether a switch costs a whole compile
+    targets: tuple[str, ...]  # those to choose from, and none where the lab explores another backend
+
+    @property
+    def trace(self) -> Trace: ...
+
+    @property
+    def target(self) -> str: ...
+
+    def listen(self, method: Callable[[], None]) -> None:
+        """Call `method` whenever the trace changes, for as long as its object lives."""
+
+    def reporting(self, progress: Callable[[str], None]) -> AbstractContextManager[None]:
+        """Hold the lab, and send its progress to `progress`, which may raise to stop the work."""
+
+    def switch(self, kind: SwitchKind, changes: Mapping[str, bool]) -> None: ...
+
+    def choose_target(self, name: str) -> None: ...
+
+    def measure(self, what: Measure, against: Sequence[str] = ()) -> None:
+        """The result arrives in the trace."""
+
+    def generated_code(self) -> dict[str, str]: ...
+
+    def write_reproducer(self, path: Path) -> Path: ...
