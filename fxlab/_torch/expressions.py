@@ -1,4 +1,4 @@
-"""Two additions to the matcher's language, so that one pattern covers many spellings of the same mathematics."""
+"""Two additions to the matcher's language, so that one pattern covers many variants of the same mathematics."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -29,7 +29,7 @@ class AnyOf(PatternExpr):
         for option in self.options:
             if match := _attempt(ctx, option, node):
                 return match
-        return FailedMatch("no spelling matches")
+        return FailedMatch("no variant matches")
 
 
 class Through(PatternExpr):

@@ -14,6 +14,7 @@ from fxlab._torch.hooks import unobserved
 from fxlab.errors import FxlabWarning, RunError, brief
 
 _MOST_STATIC_SHAPES = 3
+_SLOT = "fxlab"  # where an op keeps its FusedOp
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Kernel:
             try:
                 compiled = inductor.compile_graph(gm, fakes)
             except Exception as error:
-                problem = f"Inductor cannot generate the kernel of {self.reference.__name__.lower()}"
+                problem = f"Inductor cannot generate the kernel of {self.reference.__name__}"
                 raise RunError(f"{problem}: {brief(error)}. Switch that pattern off.") from error
 
         def run(*args: Any) -> Any:
@@ -88,22 +89,38 @@ class Kernel:
         return _Compiled(run, sources)
 
 
-def fused_op(
-    *, name: str, mutates: tuple[str, ...] = (), native: Callable[..., Any] | None = None
-) -> Callable[[Any], Any]:
-    """Define `torch.ops.fxlab.<name>` from its reference. `native` is torch's own single kernel, if it has one."""
+@dataclass(frozen=True)
+class FusedOp:
+    """What fxlab knows about one of its ops. `kernel` is None where torch has a single kernel of its own."""
 
-    def define(reference: Callable[..., Any]) -> Any:
-        run = native or Kernel(reference)
+    reference: Callable[..., Any]
+    kernel: Kernel | None
+
+
+def wide(x: torch.Tensor) -> torch.Tensor:
+    """In float32 at least, as fused kernels compute."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def fused_op(
+    *, name: str | None = None, mutates: tuple[str, ...] = (), native: Callable[..., Any] | None = None
+) -> Callable[[Callable[..., Any]], graphs.OpOverload]:
+    """Define `torch.ops.fxlab.<name>` from its reference, which also gives the name by default.
+
+    `native` is torch's own single kernel for it, if there is one. Otherwise Inductor generates the kernel.
+    """
+
+    def define(reference: Callable[..., Any]) -> graphs.OpOverload:
+        op_name, run = name or reference.__name__, native or Kernel(reference)
         schema = torch.library.infer_schema(reference, mutates_args=mutates)
         custom = torch.library.custom_op(
-            f"fxlab::{name}", lambda *args: run(*args), mutates_args=mutates, schema=schema
+            f"fxlab::{op_name}", lambda *args: run(*args), mutates_args=mutates, schema=schema
         )
         custom.register_fake(reference)
         if not mutates:
             custom.register_autograd(_gradient_of(reference), setup_context=_save_inputs)
-        overload = getattr(torch.ops.fxlab, name).default
-        overload.fxlab_reference, overload.fxlab_kernel = reference, None if native else run
+        overload = getattr(torch.ops.fxlab, op_name).default
+        vars(overload)[_SLOT] = FusedOp(reference, run if isinstance(run, Kernel) else None)
         return overload
 
     return define
@@ -124,13 +141,19 @@ def _gradient_of(reference: Callable[..., Any]) -> Callable[..., Any]:
     return backward
 
 
-def reference_of(target: Any) -> Callable[..., Any] | None:
+def _definition_of(target: object) -> FusedOp | None:
+    return vars(target).get(_SLOT) if isinstance(target, graphs.OpOverload) else None
+
+
+def reference_of(target: object) -> Callable[..., Any] | None:
     """The plain PyTorch that a fused op stands for, or None for any other op."""
-    return vars(target).get("fxlab_reference") if isinstance(target, graphs.OpOverload) else None
+    definition = _definition_of(target)
+    return definition.reference if definition else None
 
 
-def kernel_of(target: Any) -> Kernel | None:
-    return vars(target).get("fxlab_kernel") if isinstance(target, graphs.OpOverload) else None
+def kernel_of(target: object) -> Kernel | None:
+    definition = _definition_of(target)
+    return definition.kernel if definition else None
 
 
 def inline_references(graph: fx.Graph, keep: Callable[[fx.Node], bool] = lambda node: False) -> None:

@@ -4,11 +4,11 @@ import operator
 
 from torch import fx
 
+from fxlab import ops
 from fxlab._torch.graphs import value_of as val
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
 from fxlab.passes.base import Context
-from fxlab.patterns.add_rms_norm import ADD_RMS_NORM, ADD_RMS_NORM_IN_PLACE
 
 
 def reinplace(gm: fx.GraphModule, context: Context) -> None:
@@ -17,11 +17,11 @@ def reinplace(gm: fx.GraphModule, context: Context) -> None:
     That is safe only if the graph itself made that input, and nothing reads it afterwards, even through a view.
     """
     # All are judged first: once the layers share one buffer, each judgement would have to look at every layer.
-    choices = {node: _spent_operand(node) for node in gm.graph.find_nodes(op="call_function", target=ADD_RMS_NORM)}
+    choices = {node: _spent_operand(node) for node in gm.graph.find_nodes(op="call_function", target=ops.add_rms_norm)}
     for node, position in choices.items():
         if position is not None:
             kept, spent = node.args[1 - position], node.args[position]
-            results = (Builder(node)(ADD_RMS_NORM_IN_PLACE, kept, spent, *node.args[2:]), spent)
+            results = (Builder(node)(ops.add_rms_norm_, kept, spent, *node.args[2:]), spent)
             for user in list(node.users):
                 user.replace_all_uses_with(results[user.args[1]])
                 gm.graph.erase_node(user)

@@ -1,55 +1,22 @@
 """Choosing between the two matrix libraries that torch has on a CPU."""
 
-import functools
-import time
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from fxlab._torch import inductor
+from fxlab import ops
 from fxlab._torch.graphs import value_of as val
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls
-from fxlab.ops.kernels import fused_op
+from fxlab.ops.matmuls import linear_kernel_for
 from fxlab.passes.base import Context
 
 _FEWEST_MULTIPLIES = 2**24  # below this, the call of a custom op costs more than a better kernel gains
-_CLEARLY_FASTER = 0.8
-
-
-@functools.lru_cache(maxsize=256)
-def _faster_kernel(
-    x_layout: tuple[object, ...], weight_layout: tuple[object, ...], threads: int
-) -> Callable[..., Tensor]:
-    x, weight = (
-        torch.empty_strided(*layout, dtype=torch.float32, device="cpu").fill_(1) for layout in (x_layout, weight_layout)
-    )
-
-    def seconds(kernel: Callable[..., Tensor]) -> float:
-        started = time.perf_counter()
-        kernel(x, weight, None)
-        return time.perf_counter() - started
-
-    usual, other = map(min, zip(*((seconds(F.linear), seconds(inductor.onednn_linear)) for _ in range(4)), strict=True))
-    return inductor.onednn_linear if other < _CLEARLY_FASTER * usual else F.linear
-
-
-def _kernel_for(x: Tensor, weight: Tensor) -> Callable[..., Tensor]:
-    if torch.are_deterministic_algorithms_enabled() or not torch.backends.mkldnn.enabled:
-        return F.linear
-    return _faster_kernel((x.shape, x.stride()), (weight.shape, weight.stride()), torch.get_num_threads())
 
 
 def gains_from_tuning(node: fx.Node) -> bool:
-    """This runs the timing. Where nothing is gained, the plain product should go back in."""
-    return calls(node, TUNED_LINEAR) and _kernel_for(val(node.args[0]), val(node.args[1])) is not F.linear
-
-
-@fused_op(name="tuned_linear", native=lambda x, weight, bias: _kernel_for(x, weight)(x, weight, bias))
-def TUNED_LINEAR(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias)
+    """This runs the timing. Where nothing is gained, the plain matmul should go back in."""
+    return calls(node, ops.tuned_linear) and linear_kernel_for(val(node.args[0]), val(node.args[1])) is not F.linear
 
 
 def tune_linears(gm: fx.GraphModule, context: Context) -> None:
@@ -64,7 +31,7 @@ def tune_linears(gm: fx.GraphModule, context: Context) -> None:
             if _is_worth_tuning(val(x), val(weight)) and all(val(b).shape == val(weight).shape[1:] for b in biases):
                 build = Builder(node)
                 rows = weight.args[0] if calls(weight, aten.t.default) else build(aten.t.default, weight)
-                build.replace(node, build(TUNED_LINEAR, x, rows, *(biases or [None])))
+                build.replace(node, build(ops.tuned_linear, x, rows, *(biases or [None])))
                 build.finish()
 
 

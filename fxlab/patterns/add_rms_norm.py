@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import fx
 
+from fxlab import ops
 from fxlab._torch.matcher import Match
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten
-from fxlab.ops.kernels import fused_op
 from fxlab.patterns.fusion import (
     Decline,
     Plan,
@@ -19,25 +18,7 @@ from fxlab.patterns.fusion import (
     require_one_dtype,
     require_shape_kept,
 )
-from fxlab.patterns.rms_norm import ANY_FORM, RMS_NORM, normalized, read_norm
-
-
-@fused_op(name="add_rms_norm")
-def ADD_RMS_NORM(
-    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor | None, eps: float
-) -> tuple[torch.Tensor, torch.Tensor]:
-    total = x + residual
-    return normalized(total, weight, eps), total
-
-
-# Writing the norm over `x` as well makes Inductor's C++ backend fail or add a pass over memory.
-@fused_op(name="add_rms_norm_", mutates=("residual",))
-def ADD_RMS_NORM_IN_PLACE(
-    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor | None, eps: float
-) -> torch.Tensor:
-    total = x + residual
-    residual.copy_(total)
-    return normalized(total, weight, eps)
+from fxlab.patterns.rms_norm import ANY_FORM, read_norm
 
 
 def read_residual_add(total: Any, *parameters: Any) -> tuple[fx.Node, fx.Node]:
@@ -69,7 +50,7 @@ def replace_with_pair(normed: fx.Node, total: fx.Node, target: Any, *args: Any, 
         build.finish()
 
 
-@fusion(*ANY_FORM, essential=[RMS_NORM, aten.mean.dim])
+@fusion(*ANY_FORM, essential=[ops.rms_norm, aten.mean.dim])
 def add_rms_norm(match: Match) -> Plan:
     """Finds `h = x + residual` followed by an RMSNorm of `h`, usually the one that `rms_norm` made a round earlier.
 
@@ -78,4 +59,4 @@ def add_rms_norm(match: Match) -> Plan:
     """
     norm = read_norm(match)
     x, residual = read_residual_add(norm.x, norm.weight)
-    return lambda: replace_with_pair(norm.result, norm.x, ADD_RMS_NORM, x, residual, norm.weight, norm.eps)
+    return lambda: replace_with_pair(norm.result, norm.x, ops.add_rms_norm, x, residual, norm.weight, norm.eps)

@@ -1,4 +1,4 @@
-"""Attention written out by hand, as two matrix products around a softmax."""
+"""Attention written out by hand, as two matmuls around a softmax."""
 
 import math
 from dataclasses import replace
@@ -28,15 +28,15 @@ from fxlab.patterns.fusion import (
 )
 
 _q, _k, _v, _dim = inputs("q k v dim")
-_PRODUCTS = [aten.bmm.default, aten.mm.default]
+_MATMULS = [aten.bmm.default, aten.mm.default]
 # baddbmm's alpha and beta are read from the node.
-_product = AnyOf(op(_PRODUCTS, _q, _k), op(aten.baddbmm.default, Ignored(), _q, _k, beta=Ignored(), alpha=Ignored()))
-_scores = Through(past_score_ops, _product, "scores")
+_matmul = AnyOf(op(_MATMULS, _q, _k), op(aten.baddbmm.default, Ignored(), _q, _k, beta=Ignored(), alpha=Ignored()))
+_scores = Through(past_score_ops, _matmul, "scores")
 _softmax = AnyOf(op(aten._softmax.default, _scores, _dim, Ignored()), op(aten._safe_softmax.default, _scores, _dim))
 _weights = Through(lambda node: (*past_reshapes(node), *past_casts(node)), _softmax, "weights")
 
 
-@fusion(op(_PRODUCTS, _weights, _v), essential=[aten._softmax.default, aten._safe_softmax.default])
+@fusion(op(_MATMULS, _weights, _v), essential=[aten._softmax.default, aten._safe_softmax.default])
 def attention(match: Match) -> Plan:
     """Finds `softmax(q @ kᵀ * scale + mask) @ v`, with any order of scales, biases and masks on the scores.
 
@@ -45,14 +45,14 @@ def attention(match: Match) -> Plan:
     are passed unrepeated, and a mask that is provably causal becomes `is_causal`, which skips half of the tiles.
     """
     found, result = match.kwargs, match.output_node()
-    softmax, product = found["weights"][-1], found["scores"][-1]
+    softmax, matmul = found["weights"][-1], found["scores"][-1]
     if not nodes.is_last_dim(found["dim"], softmax):
         text = f"the softmax is over axis {found['dim']}, and attention normalises over the keys, the last dim"
         raise Decline(text, softmax, cause="constant")
     require_one_dtype(found["q"], found["k"], found["v"])
     require_no_rounding(match, found["q"])
     scores = read_scores(found["scores"])
-    rows, columns = val(product).shape[-2:]
+    rows, columns = val(matmul).shape[-2:]
     for node in (softmax, result.args[0], *(term.at for term in scores.terms)):
         if not same_shape(val(node).shape[-2:], (rows, columns)):
             raise Decline(
@@ -150,7 +150,7 @@ def _with_four_dims(build: Builder, node: fx.Node) -> fx.Node:
 
 
 def _replace_result(build: Builder, result: fx.Node, attended: fx.Node) -> None:
-    """The model usually views the product's heads apart again at once. SDPA has them so already."""
+    """The model usually views the matmul's heads apart again at once. SDPA has them so already."""
     user = nodes.only_user(result)
     if user and calls(user, *nodes.RESHAPES) and same_shape(val(user).shape, val(attended).shape):
         build.replace(user, attended)

@@ -1,4 +1,4 @@
-"""What happens to attention scores between the product and the softmax: a scale, biases and masks."""
+"""What happens to attention scores between the matmul and the softmax: a scale, biases and masks."""
 
 import math
 from collections.abc import Sequence
@@ -71,11 +71,11 @@ def number_in(value: Any) -> float | None:
 
 
 def read_scores(path: list[fx.Node]) -> Scores:
-    """`path` runs from the softmax's input back to the product."""
-    scores, product = Scores(), path[-1]
-    if calls(product, aten.baddbmm.default):
-        given = nodes.arguments(product)
-        scores = Scores(given["alpha"], [Term(given["self"], product, given["beta"])] if given["beta"] else [])
+    """`path` runs from the softmax's input back to the matmul."""
+    scores, matmul = Scores(), path[-1]
+    if calls(matmul, aten.baddbmm.default):
+        given = nodes.arguments(matmul)
+        scores = Scores(given["alpha"], [Term(given["self"], matmul, given["beta"])] if given["beta"] else [])
     for previous, node in pairwise(reversed(path)):
         if nodes.keeps_order(node) or nodes.is_cast(node):
             continue

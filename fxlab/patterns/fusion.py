@@ -1,10 +1,9 @@
-"""How a built-in fusion is written: spellings for torch's matcher, and a function that checks a match and plans."""
+"""How a built-in fusion is written: variants for torch's matcher, and a function that checks a match and plans."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import fx
 
 from fxlab._torch import matcher
@@ -39,11 +38,11 @@ class Rule:
 
 
 def fusion(
-    *spellings: matcher.PatternExpr, essential: Sequence[Any] = (), anchor: bool = False
+    *variants: matcher.PatternExpr, essential: Sequence[Any] = (), anchor: bool = False
 ) -> Callable[[Callable[[Any], Plan]], Rule]:
     """Turn `check(match)`, which raises `Decline` or returns the edit to make, into a rule of the same name.
 
-    The options tell `explain` what is no near miss: a place with none of the `essential` ops, or, for spellings
+    The options tell `explain` what is no near miss: a place with none of the `essential` ops, or, for variants
     that are only an `anchor` for the check, any place where they do not match exactly.
     """
 
@@ -60,7 +59,7 @@ def fusion(
             return True
 
         identity = identity_of_function(check)
-        entries = [matcher.GraphPatternEntry(spelling, guard, _make_edit) for spelling in spellings]
+        entries = [matcher.GraphPatternEntry(variant, guard, _make_edit) for variant in variants]
         for entry in entries:
             set_info(entry, EntryInfo(identity, checks_keywords=True, is_anchor=anchor, essential=essential))
         return Rule(identity, tuple(entries))
@@ -149,8 +148,3 @@ def past_casts(node: fx.Node) -> Sequence[Any]:
 
 def past_reshapes(node: fx.Node) -> Sequence[Any]:
     return node.args[:1] if keeps_order(node) else ()
-
-
-def wide(x: torch.Tensor) -> torch.Tensor:
-    """In float32 at least, as fused kernels compute."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -2,15 +2,14 @@
 
 import operator
 
-import torch
-from torch import Tensor, fx
+from torch import fx
 
+from fxlab import ops
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
 from fxlab._torch.shapes import same_shape
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import ADD, aten, reshapes_behind
-from fxlab.ops.kernels import fused_op
 from fxlab.patterns.add_rms_norm import read_residual_add, replace_with_pair
 from fxlab.patterns.fusion import (
     Decline,
@@ -23,32 +22,7 @@ from fxlab.patterns.fusion import (
     require_floats,
     require_one_dtype,
     require_shape_kept,
-    wide,
 )
-
-
-def _normalized(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    # Two passes over a row that is in cache beat the running variance that Inductor makes of F.layer_norm.
-    centred = wide(x) - wide(x).mean(-1, keepdim=True)
-    result = centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + eps)
-    result = result if weight is None else result * wide(weight)
-    return result if bias is None else result + wide(bias)
-
-
-@fused_op(name="add_layer_norm")
-def ADD_LAYER_NORM(
-    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor]:
-    total = x + residual
-    return _normalized(total, weight, bias, eps).to(x.dtype), total
-
-
-@fused_op(name="ada_layer_norm")
-def ADA_LAYER_NORM(
-    x: Tensor, scale: Tensor, shift: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> Tensor:
-    return (_normalized(x, weight, bias, eps) * (1 + wide(scale)) + wide(shift)).to(x.dtype)
-
 
 _x, _shape, _weight, _bias, _eps, _scale, _shift = inputs("x shape weight bias eps scale shift")
 _norm = op(operator.getitem, op(aten.native_layer_norm.default, _x, _shape, _weight, _bias, _eps), 0)
@@ -78,7 +52,7 @@ def add_layer_norm(match: Match) -> Plan:
     if not same_shape(val(total).shape[-1:], val(normed_input).shape[-1:]):
         raise Decline(f"{normed_input.name} cuts the sum into other rows", normed_input, cause="extra_node")
     arguments = (x, residual, *_read_parameters(match))
-    return lambda: replace_with_pair(match.output_node(), total, ADD_LAYER_NORM, *arguments, like=normed_input)
+    return lambda: replace_with_pair(match.output_node(), total, ops.add_layer_norm, *arguments, like=normed_input)
 
 
 @fusion(*both_orders(aten.add.Tensor, _scaled, _shift), essential=[aten.native_layer_norm.default])
@@ -92,4 +66,4 @@ def ada_layer_norm(match: Match) -> Plan:
     require_one_dtype(x, scale, shift)
     require_shape_kept(x, result)
     parameters = _read_parameters(match)
-    return lambda: Builder.swap(result, ADA_LAYER_NORM, x, scale, shift, *parameters)
+    return lambda: Builder.swap(result, ops.ada_layer_norm, x, scale, shift, *parameters)

@@ -28,7 +28,7 @@ def _is_parameter(node: fx.Node | None) -> bool:
 
 
 def _siblings(x: fx.Node) -> list[fx.Node]:
-    """Products of `x` with a parameter. Each layer flattens its input by a view of its own."""
+    """Matmuls of `x` with a parameter. Each layer flattens its input by a view of its own."""
     views = [x]
     if calls(x, *nodes.RESHAPES):
         views = [u for u in x.args[0].users if calls(u, *nodes.RESHAPES) and same_shape(val(u).shape, val(x).shape)]
@@ -47,7 +47,7 @@ def _siblings(x: fx.Node) -> list[fx.Node]:
 def merge_linears(match: Match) -> Plan:
     """Finds linear layers with frozen weights on one input: q, k and v, or gate and up.
 
-    Their weights are joined once, ahead of time. One wide product then reads the input once, and keeps the
+    Their weights are joined once, ahead of time. One wide matmul then reads the input once, and keeps the
     cores busier than several narrow ones. Its result is split by views.
     """
     root = match.output_node()

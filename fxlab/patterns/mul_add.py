@@ -2,11 +2,11 @@
 
 import torch
 
+from fxlab import ops
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import MUL, aten, is_number
-from fxlab.ops.kernels import fused_op
 from fxlab.patterns.fusion import (
     Decline,
     Plan,
@@ -18,19 +18,6 @@ from fxlab.patterns.fusion import (
     require_one_dtype,
     require_shape_kept,
 )
-
-
-def _scaled_add(x: torch.Tensor, factor: float, y: torch.Tensor) -> torch.Tensor:
-    if x.is_cpu and x.itemsize < 4:  # there, add would round its alpha to half precision
-        return torch.addcmul(y, x, x.new_ones(()), value=factor)
-    return torch.add(y, x, alpha=factor)
-
-
-# An op of its own and not a bare `add(alpha=)`, which other people's patterns for `add` would wrongly match.
-@fused_op(name="mul_add", native=_scaled_add)
-def MUL_ADD(x: torch.Tensor, factor: float, y: torch.Tensor) -> torch.Tensor:
-    return y + x * factor
-
 
 _x, _factor, _y = inputs("x factor y")
 
@@ -49,4 +36,4 @@ def mul_add(match: Match) -> Plan:
     require_shape_kept(x, result)
     if not abs(factor) <= torch.finfo(val(x).dtype).max:
         raise Decline(f"the factor {factor} does not fit {val(x).dtype}", result)
-    return lambda: Builder.swap(result, MUL_ADD, x, float(factor), y)
+    return lambda: Builder.swap(result, ops.mul_add, x, float(factor), y)

@@ -1,27 +1,15 @@
-"""A transposed operand of a matrix product."""
+"""A transposed operand of a matmul."""
 
-import torch
 from torch import fx
 
+from fxlab import ops
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
 from fxlab._torch.shapes import same_shape
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls
-from fxlab.ops.kernels import fused_op
 from fxlab.patterns.fusion import Decline, Plan, fusion, inputs, op
-
-
-def _product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, flip_a: bool, flip_b: bool) -> torch.Tensor:
-    a, b = a.mT if flip_a else a, b.mT if flip_b else b
-    if a.dim() == 2:
-        return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
-    b = b.expand(a.shape[0], *b.shape[-2:])
-    return torch.bmm(a, b) if bias is None else torch.baddbmm(bias, a, b)
-
-
-PERMUTE_MATMUL = fused_op(name="permute_matmul", native=_product)(_product)
 
 _a, _b, _bias = inputs("a b bias")
 
@@ -38,7 +26,7 @@ def _untransposed(operand: fx.Node, rows_may_merge: bool) -> fx.Node | None:
 
 @fusion(op([aten.bmm.default, aten.mm.default], _a, _b), op(aten.addmm.default, _bias, _a, _b), anchor=True)
 def permute_matmul(match: Match) -> Plan:
-    """Finds a product with an operand whose last two dims were swapped, other than a linear layer's weight.
+    """Finds a matmul with an operand whose last two dims were swapped, other than a linear layer's weight.
 
     The swap becomes a flag of the BLAS kernel, which reads transposed matrices as they lie. That is faster where
     torch had copied the operand to flatten its leading dims. Elsewhere it only makes the graph shorter.
@@ -59,10 +47,10 @@ def permute_matmul(match: Match) -> Plan:
                 return plain
             return build(aten.reshape.default, plain, [-1, build.size(plain, -2), build.size(plain, -1)])
 
-        product = build(PERMUTE_MATMUL, stacked(plain_a, a), stacked(plain_b, b), bias, bool(plain_a), bool(plain_b))
-        if val(product).dim() != val(result).dim():
-            product = build(aten.view.default, product, [-1, build.size(product, -1)])
-        build.replace(result, product)
+        matmul = build(ops.permute_matmul, stacked(plain_a, a), stacked(plain_b, b), bias, bool(plain_a), bool(plain_b))
+        if val(matmul).dim() != val(result).dim():
+            matmul = build(aten.view.default, matmul, [-1, build.size(matmul, -1)])
+        build.replace(result, matmul)
         build.finish()
 
     return rewrite

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import fx
 
+from fxlab import ops
 from fxlab._torch.expressions import AnyOf, Through
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
@@ -13,7 +13,6 @@ from fxlab._torch.shapes import same_size
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import ADD, DIV, aten
-from fxlab.ops.kernels import fused_op
 from fxlab.patterns.fusion import (
     Decline,
     Plan,
@@ -27,19 +26,7 @@ from fxlab.patterns.fusion import (
     require_no_rounding,
     require_one_dtype,
     require_shape_kept,
-    wide,
 )
-
-
-def normalized(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:
-    result = wide(x) * torch.rsqrt(wide(x).square().mean(-1, keepdim=True) + eps)
-    return (result if weight is None else result * wide(weight)).to(x.dtype)
-
-
-@fused_op(name="rms_norm")
-def RMS_NORM(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:
-    return normalized(x, weight, eps)
-
 
 _x, _scaled, _dims, _count, _eps, _weight = inputs("x scaled dims count eps weight")
 _square = AnyOf(op(aten.pow.Tensor_Scalar, _x, 2), op(aten.mul.Tensor, _x, _x))
@@ -56,7 +43,7 @@ WRITTEN_OUT = [
     *both_orders(aten.mul.Tensor, _scaled, Through(past_casts, _inverse_root)),
     op(aten.div.Tensor, _scaled, Through(past_casts, _root)),
 ]
-ANY_FORM = [op(RMS_NORM, _x, _weight, _eps), *WRITTEN_OUT]
+ANY_FORM = [op(ops.rms_norm, _x, _weight, _eps), *WRITTEN_OUT]
 
 
 @dataclass(frozen=True)
@@ -70,7 +57,7 @@ class Norm:
 def read_norm(match: Match) -> Norm:
     """The norm at a match of `ANY_FORM`, with the casts and the weight that follow it."""
     found, result = match.kwargs, match.output_node()
-    if result.target is RMS_NORM:
+    if result.target is ops.rms_norm:
         return Norm(found["x"], found["weight"], found["eps"], result)
     require_floats(found["x"], found["scaled"])
     if not val(found["x"]).dim():
@@ -137,4 +124,4 @@ def rms_norm(match: Match) -> Plan:
     The six ops that it replaces write three tensors as large as `x`.
     """
     norm = read_norm(match)
-    return lambda: Builder.swap(norm.result, RMS_NORM, norm.x, norm.weight, norm.eps)
+    return lambda: Builder.swap(norm.result, ops.rms_norm, norm.x, norm.weight, norm.eps)

@@ -3,9 +3,9 @@
 import operator
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
+from fxlab import ops
 from fxlab._torch.expressions import AnyOf, Through
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Ignored, Match
@@ -13,7 +13,6 @@ from fxlab._torch.shapes import assume_same_size, same_shape, same_size
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls
-from fxlab.ops.kernels import fused_op
 from fxlab.patterns.fusion import (
     Decline,
     Plan,
@@ -28,22 +27,7 @@ from fxlab.patterns.fusion import (
     require_no_rounding,
     require_one_dtype,
     require_shape_kept,
-    wide,
 )
-
-
-@fused_op(name="rope")
-def ROPE(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool) -> torch.Tensor:
-    """`cos` and `sin` have one value per channel, or one per pair."""
-
-    def pairs(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        if tensor.shape[-1] != x.shape[-1]:
-            return wide(tensor), wide(tensor)
-        return (wide(tensor)[..., 0::2], wide(tensor)[..., 1::2]) if interleaved else wide(tensor).chunk(2, -1)
-
-    (x1, x2), (cos1, cos2), (sin1, sin2) = pairs(x), pairs(cos), pairs(sin)
-    rotated = [(x1 * cos1 - x2 * sin1).to(x.dtype), (x2 * cos2 + x1 * sin2).to(x.dtype)]
-    return torch.stack(rotated, -1).flatten(-2) if interleaved else torch.cat(rotated, -1)
 
 
 class _Half(NamedTuple):
@@ -149,7 +133,7 @@ def rope(match: Match) -> Plan:
 
     def rewrite() -> None:
         build = Builder(result)
-        rotated = build(ROPE, x, cos, sin, first.interleaved)
+        rotated = build(ops.rope, x, cos, sin, first.interleaved)
         if result is join and first.interleaved:  # the model flattens the pairs after the match
             rotated = build(aten.view.default, rotated, [*build.sizes(found["x1"]), 2])
         build.replace(result, rotated)

@@ -1,13 +1,10 @@
 """The gated activation of Llama-style feed-forward blocks."""
 
-import torch
-import torch.nn.functional as F
-
+from fxlab import ops
 from fxlab._torch.expressions import AnyOf
 from fxlab._torch.matcher import Match
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten
-from fxlab.ops.kernels import fused_op
 from fxlab.patterns.fusion import (
     Plan,
     both_orders,
@@ -18,14 +15,7 @@ from fxlab.patterns.fusion import (
     require_floats,
     require_one_dtype,
     require_shape_kept,
-    wide,
 )
-
-
-@fused_op(name="silu_mul")
-def SILU_MUL(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    return (F.silu(wide(gate)) * wide(up)).to(gate.dtype)
-
 
 _gate, _up = inputs("gate up")
 _mul, _sigmoid = aten.mul.Tensor, op(aten.sigmoid.default, _gate)
@@ -44,4 +34,4 @@ def silu_mul(match: Match) -> Plan:
     require_floats(gate, up)
     require_one_dtype(gate, up)
     require_shape_kept(gate, result)
-    return lambda: Builder.swap(result, SILU_MUL, gate, up)
+    return lambda: Builder.swap(result, ops.silu_mul, gate, up)

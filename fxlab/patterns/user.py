@@ -26,7 +26,7 @@ class Pattern:
         def fused(x, y, factor): return torch.add(y, x, alpha=factor)
         Pattern(scaled, fused, [torch.ones(2), torch.ones(2)], scalars={"factor": 0.37})
 
-    `search` may be a list of spellings. `example_inputs` has one tensor per parameter, and `scalars` gives the
+    `search` may be a list of variants. `example_inputs` has one tensor per parameter, and `scalars` gives the
     remaining parameters, which match any literal, a placeholder value. `guard(match)` can refuse a match.
     """
 
@@ -40,20 +40,20 @@ class Pattern:
         guard: Callable[[matcher.Match], bool] | None = None,
         scalars: Mapping[str, float] | None = None,
     ) -> None:
-        self._spellings = tuple(search) if isinstance(search, list | tuple) else (search,)
-        if not self._spellings or not all(map(callable, (*self._spellings, replace, guard or replace))):
+        self._variants = tuple(search) if isinstance(search, list | tuple) else (search,)
+        if not self._variants or not all(map(callable, (*self._variants, replace, guard or replace))):
             raise WrongTypeError("A Pattern's search, replace and guard must be functions.")
-        self.name: str = name or name_of(self._spellings[0])
+        self.name: str = name or name_of(self._variants[0])
         self._replace, self._guard, self._scalars = replace, guard, dict(scalars or {})
         self._examples = [example_inputs] if isinstance(example_inputs, torch.Tensor) else list(example_inputs)
-        self._identity = identity_of_function(self._spellings[0], self.name)
+        self._identity = identity_of_function(self._variants[0], self.name)
         self._check_signatures()
 
     def __repr__(self) -> str:
         return f"<Pattern {self.name}>"
 
     def _check_signatures(self) -> None:
-        for search in self._spellings:
+        for search in self._variants:
             parameters = list(inspect.signature(search).parameters)
             if unknown := self._scalars.keys() - set(parameters):
                 raise UsageError(f"scalars has {min(unknown)!r}. Make it a parameter of {self.name}'s functions.")
@@ -89,7 +89,7 @@ class Pattern:
         known = {id(entry) for entry in matcher.entries_of(patterns.patterns)}
         mode = graphs.FakeTensorMode(allow_non_fake_inputs=True)
         examples = graphs.pytree.tree_map_only(torch.Tensor, lambda t: graphs.fake_like(t, mode), self._examples)
-        for search in self._spellings:
+        for search in self._variants:
             try:
                 with unobserved(), graphs.unset_fake_temporarily(), graphs.quiet_fake_errors(), mode:
                     matcher.register_replacement(

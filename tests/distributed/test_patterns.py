@@ -22,14 +22,12 @@ from distributed.parallel_models import (
 )
 
 import fxlab
+from fxlab import ops
 from fxlab.distributed import simulate
 from fxlab.errors import FxlabWarning
 from fxlab.graph.builder import Builder
-from fxlab.ops.collectives import ALL_GATHER
 from fxlab.passes.base import Pass
 from fxlab.passes.fuse import fuse
-from fxlab.patterns.add_rms_norm import ADD_RMS_NORM, ADD_RMS_NORM_IN_PLACE
-from fxlab.patterns.collectives.all_gather_matmul import ALL_GATHER_MATMUL
 from fxlab.patterns.fusion import anything, fusion, op
 
 
@@ -114,7 +112,7 @@ def test_new_nodes_have_values_and_collectives_have_notes():
     assert notes == {"group 0 of 2 ranks, 1.02 kB"}
 
 
-@pytest.mark.parametrize("fused", [ADD_RMS_NORM, ADD_RMS_NORM_IN_PLACE])
+@pytest.mark.parametrize("fused", [ops.add_rms_norm, ops.add_rms_norm_])
 def test_recovers_a_fused_op_that_the_model_calls(fused, reference_kernels):
     lab = explore(lambda x, r, w: fused(reduce(x), r * 2, w, 1e-6), (4, 8), (4, 8), (8,))
     assert collectives(lab) == ["all_reduce_add_rms_norm"]
@@ -137,14 +135,14 @@ def test_a_second_lab_has_its_own_group_and_options():
 
 
 def test_a_pattern_that_undoes_a_fusion_cannot_loop_for_ever():
-    @fusion(op(ALL_GATHER_MATMUL, *anything(7), shared=True))
+    @fusion(op(ops.all_gather_matmul, *anything(7), shared=True))
     def unfuse(match):
         fused = match.output_node()
         shard, (weight,), _, dim, _, size, group = fused.args
 
         def rewrite():
             build = Builder(fused)
-            gathered = build(ALL_GATHER, shard, dim, size, group)
+            gathered = build(ops.all_gather, shard, dim, size, group)
             build.replace(next(iter(fused.users)), build(torch.ops.aten.mm.default, gathered, weight))
             build.finish(fused)
 

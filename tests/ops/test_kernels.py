@@ -3,7 +3,6 @@ import torch
 from support.graphs import explored
 
 import fxlab
-from fxlab.compiler import settings  # noqa: F401  (defines the ops)
 from fxlab.ops.kernels import Kernel, kernel_of, reference_of
 
 ops = torch.ops.fxlab

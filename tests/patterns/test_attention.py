@@ -61,7 +61,7 @@ def call_of(lab):
 
 
 @pytest.mark.parametrize("name", SCORES)
-def test_spellings_fuse_and_agree(name):
+def test_variants_fuse_and_agree(name):
     lab = explored(attend(SCORES[name]), *inputs(), tolerance=1e-5)
     assert fired(lab) == {"attention": 1} and "is_causal" not in call_of(lab).args
     assert not {"bmm", "_softmax"} & set(final_ops(lab))

@@ -26,7 +26,7 @@ def pattern(**options):
     return fxlab.Pattern([scaled, scaled_swapped], fused, EXAMPLES, scalars={"factor": 0.37}, **options)
 
 
-def test_spellings_and_scalars():
+def test_variants_and_scalars():
     lab = explored(lambda x: scaled_swapped(scaled(x, x.cos(), 2.0), x, 0.25), X, patterns=[pattern()])
     assert fired(lab) == {"scaled": 2} and "alpha=0.25" in lab.trace.steps[-1].after.code
 

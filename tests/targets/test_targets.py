@@ -7,7 +7,7 @@ from support.graphs import explored, final_ops, fired
 import fxlab
 from fxlab import examples
 from fxlab._torch import inductor
-from fxlab.passes import tune_linears
+from fxlab.ops import matmuls
 
 X = torch.randn(4, 8)
 
@@ -41,7 +41,7 @@ def test_large_linears_are_right_with_either_library(kernel, monkeypatch):
     def model(x, weight, bias):
         return F.linear(x, weight, bias[::2]), torch.addmm(bias[:256], x, weight), F.linear(x[:2], weight)
 
-    monkeypatch.setattr(tune_linears, "_faster_kernel", lambda *_: kernel)
+    monkeypatch.setattr(matmuls, "_faster_kernel", lambda *_: kernel)
     lab = explored(model, *torch.randn(2, 256, 256), torch.randn(512), target="inductor", tolerance=1e-4)
     assert [op for op in final_ops(lab) if "linear" in op or "mm" in op] == ["fxlab.tuned_linear"] * 2 + ["mm"]
 

@@ -1,48 +1,21 @@
-"""An all-gather that feeds matrix products."""
+"""An all-gather that feeds matmuls."""
 
 import math
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor, fx
+from torch import fx
 
+from fxlab import ops
 from fxlab._torch import distributed
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
 from fxlab._torch.shapes import same_shape, size_hint
-from fxlab.distributed import transfers
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls
-from fxlab.ops import collectives as ops
 from fxlab.patterns.collectives import reading
-from fxlab.patterns.collectives.matmul_reduce_scatter import MATMUL_REDUCE_SCATTER
+from fxlab.patterns.collectives.building import add_collective, bytes_of
 from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op
-
-
-def _results(
-    shard: Tensor, weights: list[Tensor], biases: list[Tensor | None], dim: int, keep: bool, size: int, group: str
-) -> list[Tensor]:
-    *rows, width = ops.resized(shard, dim, shard.shape[dim] * size)
-    return [shard.new_empty(*rows, columns) for columns in [w.shape[1] for w in weights] + [width] * keep]
-
-
-@ops.collective_op("all_gather_matmul", _results)
-def ALL_GATHER_MATMUL(
-    shard: Tensor, weights: list[Tensor], biases: list[Tensor | None], dim: int, keep: bool, size: int, group: str
-) -> list[Tensor]:
-    """`gathered @ weight + bias` for each weight and then, with `keep`, the gathered tensor."""
-    products = [shard.new_empty(size, *shard.shape[:-1], weight.shape[1]) for weight in weights]
-
-    def multiply(rank: int, arrived: Tensor) -> None:
-        for product, weight, bias in zip(products, weights, biases, strict=True):
-            if bias is None:
-                torch.mm(arrived.flatten(0, -2), weight, out=product[rank].flatten(0, -2))
-            else:
-                torch.addmm(bias, arrived.flatten(0, -2), weight, out=product[rank].flatten(0, -2))
-
-    shards = transfers.gather(shard, transfers.live_group(group, size), multiply)
-    return [transfers.joined(stacked, dim) for stacked in products + [shards] * keep]
 
 
 @dataclass(frozen=True)
@@ -56,7 +29,7 @@ class _Gather:
 
 def _read_gather(collective: fx.Node, size: int) -> _Gather:
     shard = collective.args[0]
-    if calls(collective, ops.ALL_GATHER):
+    if calls(collective, ops.all_gather):
         return _Gather(shard, collective.args[1], collective, (collective,))
     wait = nodes.only_user(collective)
     if wait is None or not calls(wait, distributed.WAIT):
@@ -64,7 +37,7 @@ def _read_gather(collective: fx.Node, size: int) -> _Gather:
     # torch gathers on dim 0. For any other dim it then splits the result and joins the chunks again.
     for split in reading.end_users(wait):
         for cat in dict.fromkeys(user for part in split.users for user in part.users):
-            if split == reading.rejoined(cat) and _comes_near_product(cat) and not _products_of(wait):
+            if split == reading.rejoined(cat) and _comes_near_matmul(cat) and not _matmuls_of(wait):
                 reading.require_one_chunk_per_rank(split, cat, size)
                 if reading.dim_of(split) != 0 or not same_shape(val(split)[0].shape, val(shard).shape):
                     text = f"the chunks of {split.name} are not the ranks' shards"
@@ -77,114 +50,115 @@ def _read_gather(collective: fx.Node, size: int) -> _Gather:
     return _Gather(shard, 0, wait, (wait, collective))
 
 
-def _products_of(gathered: fx.Node) -> list[fx.Node]:
+def _matmuls_of(gathered: fx.Node) -> list[fx.Node]:
     forms = reading.forms_of(gathered)
-    users = [user for user in reading.end_users(gathered) if calls(user, *reading.PRODUCTS)]
+    users = [user for user in reading.end_users(gathered) if calls(user, *reading.MATMULS)]
     return [user for user in users if reading.operands(user)[0] in forms]
 
 
-def _comes_near_product(node: fx.Node) -> bool:
+def _comes_near_matmul(node: fx.Node) -> bool:
     users = reading.end_users(node)
     return any(
-        calls(user, *reading.PRODUCTS, aten.bmm.default, MATMUL_REDUCE_SCATTER) or _products_of(user) for user in users
+        calls(user, *reading.MATMULS, aten.bmm.default, ops.matmul_reduce_scatter) or _matmuls_of(user)
+        for user in users
     )
 
 
-def _why_no_product(gathered: fx.Node) -> Decline:
+def _why_no_matmul(gathered: fx.Node) -> Decline:
     for user in reading.end_users(gathered):
-        if calls(user, *reading.PRODUCTS):
+        if calls(user, *reading.MATMULS):
             text = (
                 f"the gathered tensor is the weight or bias of {user.name}, and the fused op gathers the left operand"
             )
             return Decline(text, user, cause="operand_order")
-        if calls(user, MATMUL_REDUCE_SCATTER):
-            text = "the product also feeds a reduce-scatter, and matmul_reduce_scatter took it first"
+        if calls(user, ops.matmul_reduce_scatter):
+            text = "the matmul also feeds a reduce-scatter, and matmul_reduce_scatter took it first"
             return Decline(text, user, cause="consumed", advice="Switch that off to overlap the gather in its place.")
         if calls(user, aten.bmm.default):
-            text = f"{user.name} is a batched product, and the fused op multiplies by one 2-D weight"
+            text = f"{user.name} is a batched matmul, and the fused op multiplies by one 2-D weight"
             return Decline(text, user, cause="different_op")
-        if _products_of(user):
-            return reading.in_the_way(user, "the gather", "the product")
+        if _matmuls_of(user):
+            return reading.in_the_way(user, "the gather", "the matmul")
     return Decline()
 
 
-def _require_fusable(product: fx.Node, gather: _Gather, place: fx.Node) -> int:
-    """The dim of the shard at which the rows of this product's left operand start."""
-    x, weight, bias = reading.operands(product)
-    reading.require_plain_product(product)
+def _require_fusable(matmul: fx.Node, gather: _Gather, place: fx.Node) -> int:
+    """The dim of the shard at which the rows of this matmul's left operand start."""
+    x, weight, bias = reading.operands(matmul)
+    reading.require_plain_matmul(matmul)
     start = reading.first_dim_of_row(val(gather.shard).shape, val(x).shape[1])
     if start is None or start <= gather.dim:
         width, part = val(x).shape[1], math.prod(val(gather.shard).shape[gather.dim :])
         if size_hint(width) <= size_hint(part) and reading.first_dim_of_row(val(gather.result).shape, width) is None:
-            raise Decline(f"the rows that {product.name} reads are not rows of the shards", x)
-        text = f"the gather is on K, the dim that {product.name} sums over, so no shard gives a part of the result"
-        raise Decline(text, product, advice="Gather on a batch or sequence dim, or shard the weight on K as well.")
+            raise Decline(f"the rows that {matmul.name} reads are not rows of the shards", x)
+        text = f"the gather is on K, the dim that {matmul.name} sums over, so no shard gives a part of the result"
+        raise Decline(text, matmul, advice="Gather on a batch or sequence dim, or shard the weight on K as well.")
     for operand in filter(None, (weight, bias)):
         if nodes.depends_on(operand, gather.result):
-            text = f"{product.name} also reads {operand.name}, which depends on the gathered tensor"
+            text = f"{matmul.name} also reads {operand.name}, which depends on the gathered tensor"
             raise Decline(f"{text}: one op would need its own result", operand, cause="repeated_input")
     for late in reading.late_inputs((weight, bias), place):
         if not reading.may_move(late):
-            text = f"the weight of {product.name} needs {late.name}, which is random or has effects, and cannot move up"
+            text = f"the weight of {matmul.name} needs {late.name}, which is random or has effects, and cannot move up"
             raise Decline(text, late, advice="Compute the weight before the gather.")
-    reading.require_no_write_between(gather.impure[-1], product)
+    reading.require_no_write_between(gather.impure[-1], matmul)
     return start
 
 
 @fusion(
-    op(distributed.ALL_GATHER, *anything(3), shared=True), op(ops.ALL_GATHER, *anything(4), shared=True), anchor=True
+    op(distributed.ALL_GATHER, *anything(3), shared=True), op(ops.all_gather, *anything(4), shared=True), anchor=True
 )
 def all_gather_matmul(match: Match) -> Plan:
     """Finds an all-gather, on any dim but the one that is summed over, whose result feeds linear layers.
 
     It becomes one op that multiplies each rank's shard as it arrives, starting with its own, while the next is on
-    its way. Unfused, the processor idles during the gather and the network idles during the products.
+    its way. Unfused, the processor idles during the gather and the network idles during the matmuls.
     """
     collective = match.output_node()
     size = reading.require_group(collective)
     gather = _read_gather(collective, size)
-    if not (products := _products_of(gather.result)):
-        raise _why_no_product(gather.result)
+    if not (matmuls := _matmuls_of(gather.result)):
+        raise _why_no_matmul(gather.result)
     place = min(gather.result.users)  # weights that are computed after this are hoisted above it
     starts, declines = {}, []
-    for product in products:
+    for matmul in matmuls:
         try:
-            starts[product] = _require_fusable(product, gather, place)
+            starts[matmul] = _require_fusable(matmul, gather, place)
         except Decline as decline:
             declines.append(decline)
     if not starts:
         raise declines[0]
     start = next(iter(starts.values()))
-    fused = [product for product in starts if starts[product] == start]  # the others read the gathered tensor
+    fused = [matmul for matmul in starts if starts[matmul] == start]  # the others read the gathered tensor
     return lambda: _rewrite(gather, fused, start, place)
 
 
-def _rewrite(gather: _Gather, products: list[fx.Node], start: int, place: fx.Node) -> None:
+def _rewrite(gather: _Gather, matmuls: list[fx.Node], start: int, place: fx.Node) -> None:
     gather.redirect_sizes()
-    _, weights, biases = map(list, zip(*map(reading.operands, products), strict=True))
+    _, weights, biases = map(list, zip(*map(reading.operands, matmuls), strict=True))
     for late in reading.late_inputs([*weights, *biases], place):
         place.prepend(late)
     forms = reading.forms_of(gather.result)
-    keep = any(user not in forms and user not in products for form in forms for user in form.users)
+    keep = any(user not in forms and user not in matmuls for form in forms for user in form.users)
     keep = keep or any(not form.users for form in forms)
     build, shard = Builder(place), gather.shard
     if start != val(shard).dim() - 1:
         shard = build.reshape(shard, [*build.sizes(shard)[:start], build.size(weights[0], 0)])
     arguments = (shard, weights, biases, gather.dim, keep)
-    fused = ops.add_collective(
-        build, ALL_GATHER_MATMUL, *arguments, like=gather.impure[-1], moved=ops.bytes_of(gather.result)
+    fused = add_collective(
+        build, ops.all_gather_matmul, *arguments, like=gather.impure[-1], moved=bytes_of(gather.result)
     )
-    for index, product in enumerate(products):
+    for index, matmul in enumerate(matmuls):
         result = build.item(fused, index)
-        for view in list(product.users):
+        for view in list(matmul.users):
             if calls(view, *nodes.RESHAPES) and same_shape(val(view).shape, val(result).shape):
                 build.replace(view, result)
             elif calls(view, *nodes.RESHAPES) and len(view.all_input_nodes) == 1:
                 build.replace(view, build(aten.reshape.default, result, view.args[1]))
         is_flat = val(result).dim() == 2
-        build.replace(product, result if is_flat else build(aten.reshape.default, result, [-1, build.size(result, -1)]))
+        build.replace(matmul, result if is_flat else build(aten.reshape.default, result, [-1, build.size(result, -1)]))
     if keep:
-        whole = build.item(fused, len(products))
+        whole = build.item(fused, len(matmuls))
         if shard is not gather.shard:
             whole = build.reshape(whole, build.sizes(whole)[:start] + build.sizes(gather.shard)[start:])
         build.replace(gather.result, whole)

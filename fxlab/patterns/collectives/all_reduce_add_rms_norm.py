@@ -3,57 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor, fx
+from torch import fx
 
+from fxlab import ops
 from fxlab._torch import distributed
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
 from fxlab._torch.shapes import same_shape
-from fxlab.distributed import transfers
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls
-from fxlab.ops import collectives as ops
-from fxlab.patterns.add_rms_norm import ADD_RMS_NORM_IN_PLACE, read_residual_add
+from fxlab.patterns.add_rms_norm import read_residual_add
 from fxlab.patterns.collectives import reading
+from fxlab.patterns.collectives.building import add_collective, bytes_of
 from fxlab.patterns.fusion import Decline, Plan, Rule, either_order, fusion, inputs, op, require_no_alpha
-from fxlab.patterns.rms_norm import ANY_FORM, RMS_NORM, Norm, read_norm
-
-# Each chunk costs a collective's latency, so small tensors go whole.
-_CHUNK_BYTES, _MOST_CHUNKS = 2**20, 4
-
-
-def _results(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(x.shape)
-
-
-@ops.collective_op("all_reduce_add_rms_norm", _results)
-def ALL_REDUCE_ADD_RMS_NORM(
-    x: Tensor,
-    bias: Tensor | None,
-    residual: Tensor,
-    weight: Tensor | None,
-    eps: float,
-    reduce_op: str,
-    size: int,
-    group: str,
-) -> tuple[Tensor, Tensor]:
-    """The norm of `all_reduce(x) + bias + residual`, and that sum."""
-    peers, total = transfers.live_group(group, size), x.clone(memory_format=torch.contiguous_format)
-    rows, residual_rows = (torch.atleast_2d(tensor).flatten(0, -2) for tensor in (total, residual))
-    count = max(1, min(_MOST_CHUNKS, total.nbytes // _CHUNK_BYTES, len(rows)))
-    chunks, normed = rows.tensor_split(count), []
-    reductions = [dist.all_reduce(chunk, group=peers, async_op=True) for chunk in chunks]
-    for chunk, its_residual, reduction in zip(chunks, residual_rows.tensor_split(count), reductions, strict=True):
-        reduction.wait()
-        if reduce_op == "avg":
-            chunk /= size
-        if bias is not None:
-            chunk += bias
-        normed.append(ADD_RMS_NORM_IN_PLACE(its_residual, chunk, None if weight is None else weight.flatten(), eps))
-    return (torch.cat(normed) if count > 1 else normed[0]).reshape(x.shape).contiguous(), total
+from fxlab.patterns.rms_norm import ANY_FORM, Norm, read_norm
 
 
 def _reduced(node: Any) -> list[fx.Node]:
@@ -63,7 +27,7 @@ def _reduced(node: Any) -> list[fx.Node]:
 
 
 def _comes_near_all_reduce(node: Any, steps: int) -> bool:
-    if not nodes.is_tensor(node) or calls(node, *reading.PRODUCTS):
+    if not nodes.is_tensor(node) or calls(node, *reading.MATMULS):
         return False
     return bool(_reduced(node)) or (
         steps > 0 and any(_comes_near_all_reduce(n, steps - 1) for n in node.all_input_nodes)
@@ -89,7 +53,7 @@ _all_reduced = op(distributed.WAIT, op(distributed.ALL_REDUCE, _x, _reduce_op, _
 _total = either_order(aten.add.Tensor, _all_reduced, _residual, shared=True)
 _mean_square = op(aten.mean.dim, op(aten.pow.Tensor_Scalar, _total, 2), _dims, True)
 _USUAL_FORMS = [
-    op(RMS_NORM, _total, _weight, _eps, shared=True),
+    op(ops.rms_norm, _total, _weight, _eps, shared=True),
     op(aten.mul.Tensor, _total, op(aten.rsqrt.default, op(nodes.ADD, _mean_square, _eps))),
 ]
 
@@ -144,7 +108,7 @@ def _plan(norm: Norm, path: list[fx.Node], bias: fx.Node | None, residual: fx.No
         redirect_sizes()
         build = Builder(norm.result)
         arguments = (build.reshape(x, build.sizes(residual)), bias, residual, norm.weight, norm.eps, reduce_op)
-        pair = ops.add_collective(build, ALL_REDUCE_ADD_RMS_NORM, *arguments, like=collective, moved=ops.bytes_of(x))
+        pair = add_collective(build, ops.all_reduce_add_rms_norm, *arguments, like=collective, moved=bytes_of(x))
         normed = build.item(pair, 0)
         build.replace(norm.result, normed)
         build.finish()

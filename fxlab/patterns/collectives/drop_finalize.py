@@ -4,27 +4,26 @@ import operator
 
 from torch import fx
 
+from fxlab import ops
 from fxlab._torch.matcher import Match
 from fxlab.graph.builder import Builder
 from fxlab.graph.meta import MOVED_BYTES
 from fxlab.graph.nodes import calls
-from fxlab.ops import collectives as ops
-from fxlab.patterns.add_rms_norm import ADD_RMS_NORM
 from fxlab.patterns.collectives import reading
-from fxlab.patterns.collectives.sharded_residual import TAKE_SHARD, checksum_bytes
+from fxlab.patterns.collectives.sharded_residual import checksum_bytes
 from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op
 
 
 def _first_shard(shard: fx.Node) -> fx.Node:
     """The `take_shard` at which this residual stream was split."""
-    while calls(shard, operator.getitem) and calls(shard.args[0], ADD_RMS_NORM):
+    while calls(shard, operator.getitem) and calls(shard.args[0], ops.add_rms_norm):
         shard = shard.args[0].args[1]
-    if not calls(shard, TAKE_SHARD):
+    if not calls(shard, ops.take_shard):
         raise Decline
     return shard
 
 
-@fusion(op(ops.FINALIZE, *anything(4), shared=True), anchor=True)
+@fusion(op(ops.finalize, *anything(4), shared=True), anchor=True)
 def drop_finalize(match: Match) -> Plan:
     """Finds a `finalize` that only feeds the next layer's sharded residual add.
 
@@ -33,7 +32,7 @@ def drop_finalize(match: Match) -> Plan:
     """
     finalize = match.output_node()
     shard, *layout = finalize.args
-    takers = [user for user in finalize.users if calls(user, TAKE_SHARD) and user.args[0] is finalize]
+    takers = [user for user in finalize.users if calls(user, ops.take_shard) and user.args[0] is finalize]
     for user in reading.readers(finalize):
         if user not in takers:
             use = "is returned" if user.op == "output" else f"is read by {user.name}"

@@ -1,50 +1,29 @@
-"""A matrix product that feeds a reduce-scatter."""
+"""A matmul that feeds a reduce-scatter."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch.nn.functional as F
-from torch import SymInt, Tensor, fx
+from torch import SymInt, fx
 
+from fxlab import ops
 from fxlab._torch import distributed
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
 from fxlab._torch.shapes import same_size
-from fxlab.distributed import transfers
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls
-from fxlab.ops import collectives as ops
 from fxlab.patterns.collectives import reading
+from fxlab.patterns.collectives.building import add_collective, bytes_of
 from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op
 
 
-def _result(x: Tensor, weight: Tensor, bias: Tensor | None, reduce_op: str, dim: int, size: int, group: str) -> Tensor:
-    shape = [*x.shape[:-1], weight.shape[1]]
-    shape[dim] //= size
-    return x.new_empty(shape)
-
-
-@ops.collective_op("matmul_reduce_scatter", _result)
-def MATMUL_REDUCE_SCATTER(
-    x: Tensor, weight: Tensor, bias: Tensor | None, reduce_op: str, dim: int, size: int, group: str
-) -> Tensor:
-    """This rank's chunk, along `dim`, of the sum or average of every rank's `x @ weight + bias`."""
-
-    def chunk_for(rank: int) -> Tensor:
-        if dim < x.dim() - 1:
-            return F.linear(x.tensor_split(size, dim)[rank].contiguous(), weight.t(), bias)
-        return F.linear(x, weight.t().tensor_split(size)[rank], None if bias is None else bias.tensor_split(size)[rank])
-
-    return transfers.scatter(chunk_for, reduce_op, transfers.live_group(group, size))
-
-
-def _why_no_product(maker: fx.Node) -> Decline:
+def _why_no_matmul(maker: fx.Node) -> Decline:
     if calls(maker, aten.bmm.default):
-        text = f"{maker.name} is a batched product, and the fused op multiplies by one 2-D weight"
+        text = f"{maker.name} is a batched matmul, and the fused op multiplies by one 2-D weight"
         return Decline(text, maker, cause="different_op")
-    if any(calls(reading.chain_behind(used)[-1], *reading.PRODUCTS) for used in maker.all_input_nodes):
-        return reading.in_the_way(maker, "the product", "the reduce-scatter")
+    if any(calls(reading.chain_behind(used)[-1], *reading.MATMULS) for used in maker.all_input_nodes):
+        return reading.in_the_way(maker, "the matmul", "the reduce-scatter")
     return Decline()
 
 
@@ -61,18 +40,18 @@ def _sizes(shape: Sequence[Any], of: fx.Node, survivors: list[fx.Node]) -> list[
 
 @fusion(
     op(distributed.REDUCE_SCATTER, *anything(4), shared=True),
-    op(ops.REDUCE_SCATTER, *anything(5), shared=True),
+    op(ops.reduce_scatter, *anything(5), shared=True),
     anchor=True,
 )
 def matmul_reduce_scatter(match: Match) -> Plan:
     """Finds a linear layer whose only use is a reduce-scatter, on any dim, that sums or averages.
 
-    It becomes one op that computes the product a rank's chunk at a time, and sends each chunk while it computes
+    It becomes one op that computes the matmul a rank's chunk at a time, and sends each chunk while it computes
     the next. Its own chunk comes last, since that need not travel.
     """
     collective = match.output_node()
     whole, dim, result = collective.args[0], 0, collective
-    if calls(collective, ops.REDUCE_SCATTER):
+    if calls(collective, ops.reduce_scatter):
         dim = collective.args[2]
     elif not calls(result := nodes.only_user(collective), distributed.WAIT):
         raise Decline
@@ -82,8 +61,8 @@ def matmul_reduce_scatter(match: Match) -> Plan:
     if split:
         whole, dim = split.args[0], reading.dim_of(split)
         path += [*cat.args[0], split, *reading.chain_behind(whole)]
-    if not calls(product := path[-1], *reading.PRODUCTS):
-        raise _why_no_product(product)
+    if not calls(matmul := path[-1], *reading.MATMULS):
+        raise _why_no_matmul(matmul)
 
     size, reduce_op = reading.require_group(collective), reading.require_sum_or_average(collective)
     if split:
@@ -92,16 +71,16 @@ def matmul_reduce_scatter(match: Match) -> Plan:
             raise Decline(
                 f"{cat.name} does not join the chunks along dim 0, where they are scattered", cat, cause="constant"
             )
-    reading.require_private(path, collective, "the product")
-    reading.require_plain_product(product)
-    reading.require_no_write_between(product, result)
-    if not val(product).is_floating_point():
-        raise Decline(f"{product.name} is {val(product).dtype}, and the fused op sums floats", product)
-    x, weight, bias = reading.operands(product)
+    reading.require_private(path, collective, "the matmul")
+    reading.require_plain_matmul(matmul)
+    reading.require_no_write_between(matmul, result)
+    if not val(matmul).is_floating_point():
+        raise Decline(f"{matmul.name} is {val(matmul).dtype}, and the fused op sums floats", matmul)
+    x, weight, bias = reading.operands(matmul)
     start = reading.first_dim_of_row(val(whole).shape, val(weight).shape[1])
     if start is None or start < dim:
         raise Decline(
-            f"{whole.name} is reshaped so that a rank's chunk is neither rows nor columns of the product", whole
+            f"{whole.name} is reshaped so that a rank's chunk is neither rows nor columns of the matmul", whole
         )
     survivors = [weight, *nodes.reshapes_behind(x)]
     redirect_sizes = reading.plan_size_reads(path, survivors)
@@ -117,7 +96,7 @@ def matmul_reduce_scatter(match: Match) -> Plan:
             return build.reshape(node, [build.size(*size) if isinstance(size, tuple) else size for size in sizes])
 
         arguments = (reshaped(x, x_sizes), weight, bias, reduce_op, dim)
-        fused = ops.add_collective(build, MATMUL_REDUCE_SCATTER, *arguments, like=collective, moved=ops.bytes_of(whole))
+        fused = add_collective(build, ops.matmul_reduce_scatter, *arguments, like=collective, moved=bytes_of(whole))
         build.replace(result, reshaped(fused, result_sizes) if is_reshaped else fused)
         build.finish(collective)
 

@@ -16,7 +16,7 @@ from fxlab.graph.describe import target_text
 from fxlab.graph.nodes import aten, calls
 from fxlab.patterns.fusion import Decline, Plan
 
-PRODUCTS = (aten.mm.default, aten.addmm.default)
+MATMULS = (aten.mm.default, aten.addmm.default)
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 
 
@@ -141,17 +141,17 @@ def require_one_chunk_per_rank(split: fx.Node, cat: fx.Node, size: int) -> None:
         raise Decline(text, cat, cause="operand_order", advice="Join them in order, and reorder the result.")
 
 
-def operands(product: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None]:
+def operands(matmul: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None]:
     """The left operand, the weight and the bias."""
-    return product.args[-2], product.args[-1], product.args[0] if calls(product, aten.addmm.default) else None
+    return matmul.args[-2], matmul.args[-1], matmul.args[0] if calls(matmul, aten.addmm.default) else None
 
 
-def require_plain_product(product: fx.Node) -> None:
-    _, weight, bias = operands(product)
-    for keyword, value in product.kwargs.items():
+def require_plain_matmul(matmul: fx.Node) -> None:
+    _, weight, bias = operands(matmul)
+    for keyword, value in matmul.kwargs.items():
         if value != 1:
-            text = f"{product.name} has {keyword}={value}, which the fused form would drop"
-            raise Decline(text, product, cause="arguments", advice=f"Write it without {keyword}.")
+            text = f"{matmul.name} has {keyword}={value}, which the fused form would drop"
+            raise Decline(text, matmul, cause="arguments", advice=f"Write it without {keyword}.")
     if bias and not same_shape(val(bias).shape, val(weight).shape[1:]):
         text = f"the bias {bias.name} has shape {list(val(bias).shape)}, not one value per column"
         raise Decline(text, bias, advice="Add it in a step of its own.")
@@ -163,7 +163,7 @@ def first_dim_of_row(shape: Sequence[Any], width: Any) -> int | None:
 
 
 def require_no_write_between(first: fx.Node, last: fx.Node) -> None:
-    """The matcher checks this for the nodes of a spelling only, and these fusions reach further."""
+    """The matcher checks this for the nodes of a variant only, and these fusions reach further."""
     while first < last:
         if nodes.written_by(first):
             text = f"{first.name} writes to a tensor between the nodes that would become one op"
