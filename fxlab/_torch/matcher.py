@@ -2,8 +2,8 @@
 
 import inspect
 import types
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -67,18 +67,25 @@ TargetExpr = pm._TargetExpr
 TargetArgsExpr = pm._TargetArgsExpr
 APPLY_CODE = inspect.unwrap(PatternMatcherPass.apply).__code__
 
+FIRST_GRADIENT = "tangents_1"  # an input of every joint and backward graph
+
 _PLACEMENT_KEYWORDS = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking"})
 
 
-def entries_of(patterns: dict[Any, list[PatternEntry]]) -> list[PatternEntry]:
+def entries_of(patterns: Mapping[Any, list[PatternEntry]]) -> list[PatternEntry]:
     """Each entry once: they are unhashable, and sit under several keys."""
     return list({id(entry): entry for entries in patterns.values() for entry in entries}.values())
+
+
+def root_targets(pattern: PatternExpr) -> list[Any]:
+    """The ops that a pattern can end in. Whatever can be registered has them, although the base class does not."""
+    return list(cast(TargetExpr, pattern).fns)
 
 
 def pass_of(entries: Iterable[PatternEntry], name: str | None = None) -> PatternMatcherPass:
     patterns = PatternMatcherPass(pass_name=name)
     for entry in entries:
-        for target in dict.fromkeys(entry.pattern.fns):
+        for target in dict.fromkeys(root_targets(entry.pattern)):
             entry.register(patterns, target)
     return patterns
 
@@ -88,7 +95,7 @@ def replacement_parts(entry: PatternEntry) -> dict[str, Any]:
     check = entry.extra_check
     if not isinstance(entry, ReplacementPatternEntry) or not getattr(check, "__closure__", None):
         return {}
-    parts = dict(zip(check.__code__.co_freevars, (cell.cell_contents for cell in check.__closure__), strict=True))
+    parts = dict(zip(check.__code__.co_freevars, (cell.cell_contents for cell in check.__closure__ or ()), strict=True))
     return parts if "search_fn" in parts else {}
 
 
@@ -105,7 +112,9 @@ def function_behind(function: Any) -> Any:
             return getattr(function, "__func__", function)
 
 
-def check_with(entry: PatternEntry, on_pattern: Callable[[PatternExpr], None], **parts: Any) -> Callable[[Match], bool]:
+def check_with(
+    entry: PatternEntry, on_pattern: Callable[[PatternExpr], None], **parts: object
+) -> Callable[[Match], bool]:
     """A replacement entry's own check, with some parts swapped, which reports the pattern of its second trace."""
 
     def fx_to_pattern(*args: Any, **kwargs: Any) -> PatternExpr:
@@ -132,18 +141,39 @@ def ignored_keywords(match: Match) -> list[tuple[fx.Node, str]]:
     return found
 
 
+def is_gradient_input(name: str) -> bool:
+    """Whether an input of a joint graph, or of a pattern traced from one, is the gradient of a result."""
+    return name.startswith("tangents_")
+
+
+def failure_text(failure: FailedMatch) -> str:
+    """The kind of a mismatch, without the nodes and patterns that torch would print after it."""
+    return failure.format_string.partition(":")[0].strip(" {}")
+
+
+def forget_mutation_regions(graph: fx.Graph) -> None:
+    """The matcher numbers the stretches between mutations once, and does not notice later edits."""
+    for node in graph.nodes:
+        node.meta.pop("mutation_region_id", None)
+
+
+def forget_streams(nodes: Iterable[fx.Node]) -> None:
+    for node in nodes:
+        node.meta.pop("custom", None)
+
+
 def skips(node: fx.Node) -> bool:
     """Whether the matcher passes over this node because of its tensors' type."""
     return bool(fallback_node_due_to_unsupported_type(node, allow_cpu_inputs=False))
 
 
-def accepts_form(pattern: Any, node: fx.Node) -> bool:
-    """Whether a node spells its arguments, positional and keyword, in a way that the pattern accepts."""
+def accepts_form(pattern: TargetArgsExpr, node: fx.Node) -> bool:
+    """Whether a node passes its arguments, positional and keyword, in a way that the pattern accepts."""
     if len(node.args) != len(pattern.args):
         return False
     if not pattern.kwargs or list(node.kwargs) == list(pattern.kwargs):
         return True
-    shell = {"call_function": CallFunction, "call_method": pm.CallMethod, "call_module": pm.CallModule}[node.op]
+    shell: Callable[..., PatternExpr] = type(pattern)
     wild = shell(extract_target(node), *(Ignored() for _ in node.args), **{key: Ignored() for key in pattern.kwargs})
     try:
         return bool(wild.match(node))
@@ -157,10 +187,13 @@ def functionalized_call(node: fx.Node) -> tuple[Any, dict[str, Any]] | None:
         return node.args[0], dict(node.kwargs)
     if node.target is not torch.ops.higher_order.auto_functionalized_v2:
         return None
-    kwargs = {}
+    kwargs: dict[str, Any] = {}
+    bases = cast(list[fx.Node], node.kwargs.get("_all_bases"))
     for key, value in node.kwargs.items():
         if key.endswith("_base_index") and value is not None:
-            kwargs[key[1:].removesuffix("_base_index")] = node.kwargs["_all_bases"][value]
+            kwargs[key[1:].removesuffix("_base_index")] = cast(list[fx.Node], node.kwargs["_all_bases"])[
+                cast(int, value)
+            ]
         elif not key.startswith("_"):
             kwargs[key] = value
         elif key != "_all_bases":

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fxlab._torch.matcher import Match, PatternEntry, replacement_parts
 from fxlab.evidence.names import Identity, identity_of_function
+from fxlab.trace.explanation import Cause
 
 _SLOT = "fxlab"
 
@@ -29,7 +30,7 @@ class EntryInfo:
 class Refusal(NamedTuple):
     """A guard's own account of why it said no. With an empty `text`, the place is no site of the pattern at all."""
 
-    cause: str
+    cause: Cause
     text: str
     advice: str = ""
     node: str = ""

@@ -10,56 +10,60 @@ from fxlab._torch import matcher
 from fxlab.evidence.entries import identify
 from fxlab.evidence.history import History, Moment
 from fxlab.evidence.names import selects, source_of
-from fxlab.explain.scene import Scene
-from fxlab.explain.search import Candidate, Spelling, Trail
-from fxlab.explain.site import site_at
+from fxlab.explain.alignment import align_at
+from fxlab.explain.search import Candidate, Pairing, Variant
+from fxlab.explain.subject import Subject
 from fxlab.explain.wording import op_name
 from fxlab.graph.state import GraphState
-from fxlab.trace.explanation import Difference
+from fxlab.trace.explanation import Cause, Difference
 from fxlab.trace.records import BETWEEN_PASSES
 
-SceneOf = Callable[[History, GraphState], Scene]
+SubjectOf = Callable[[History, GraphState], Subject]
 
 
-def exact_sites_at_other_times(trail: Trail, scene_of: SceneOf) -> Iterator[Candidate]:
+def exact_sites_at_other_times(pairing: Pairing, subject_of: SubjectOf) -> Iterator[Candidate]:
     """Sites that had the pattern's structure before its pass ran, or got it only afterwards."""
-    spelling, moments = trail.spelling, trail.history.moments
-    now = _index_of(moments, trail.sweep.state)
-    tried = {id(s.state.snapshot) for s in trail.history.sweeps if any(e is spelling.entry for _, e in s.entries)}
+    variant, moments = pairing.variant, pairing.history.moments
+    now = _index_of(moments, pairing.sweep.state)
+    tried = {id(s.state.snapshot) for s in pairing.history.sweeps if any(e is variant.entry for _, e in s.entries)}
     others = [*reversed(range(now)), *range(now + 1, len(moments))]
-    seen = {match.output_node().name for match in spelling.matches(trail.scene)}
+    seen = {match.output_node().name for match in variant.matches(pairing.subject)}
     for index in others:
         state = moments[index].state
-        scene = scene_of(trail.history, state)
+        subject = subject_of(pairing.history, state)
         if (
             id(state.snapshot) in tried
-            or scene.level != trail.scene.level
-            or (not spelling.has_choices and spelling.share_in(scene) < 1)
+            or subject.level != pairing.subject.level
+            or (not variant.has_choices and variant.share_in(subject) < 1)
         ):
             continue
         tried.add(id(state.snapshot))
-        other = Trail(spelling, scene, trail.history, trail.sweep, "earlier_pass" if index < now else "later_pass")
-        for match in spelling.matches(scene):
+        other = Pairing(
+            variant, subject, pairing.history, pairing.sweep, "earlier_pass" if index < now else "later_pass"
+        )
+        for match in variant.matches(subject):
             root = match.output_node()
-            if root.name not in seen and (site := site_at(spelling.trees, root, scene.aligner, 0.0)):
+            if root.name not in seen and (site := align_at(variant.trees, root, subject.aligner, 0.0)):
                 seen.add(root.name)
                 yield Candidate(other, site)
 
 
-def sites_lost_before_lowering(trail: Trail, scene_of: SceneOf) -> Iterator[Candidate]:
+def sites_lost_before_lowering(pairing: Pairing, subject_of: SubjectOf) -> Iterator[Candidate]:
     """Sites that an ATen pattern would have had, but for a pass on the torch-level graph."""
-    if trail.scene.level != "aten":
+    if pairing.subject.level != "aten":
         return
-    spelling = trail.spelling
-    scenes = {id(moment.state.snapshot): scene_of(trail.history, moment.state) for moment in trail.history.moments}
-    for before, after in itertools.pairwise(scene for scene in scenes.values() if scene.level == "torch"):
+    variant = pairing.variant
+    subjects = {
+        id(moment.state.snapshot): subject_of(pairing.history, moment.state) for moment in pairing.history.moments
+    }
+    for before, after in itertools.pairwise(subject for subject in subjects.values() if subject.level == "torch"):
         for old, new in zip(before.lowered, after.lowered, strict=False):
             # Lowering names nodes anew, so sites are told by their place in the model.
-            left = Counter(new.record(match.output_node()).where for match in spelling.matches(new))
-            for root in (match.output_node() for match in spelling.matches(old)):
+            left = Counter(new.record(match.output_node()).where for match in variant.matches(new))
+            for root in (match.output_node() for match in variant.matches(old)):
                 left[where := old.record(root).where] -= 1
-                if left[where] < 0 and (site := site_at(spelling.trees, root, old.aligner, 0.0)):
-                    yield Candidate(Trail(spelling, old, trail.history, trail.sweep, "earlier_pass"), site)
+                if left[where] < 0 and (site := align_at(variant.trees, root, old.aligner, 0.0)):
+                    yield Candidate(Pairing(variant, old, pairing.history, pairing.sweep, "earlier_pass"), site)
 
 
 def _index_of(moments: list[Moment], state: GraphState) -> int:
@@ -68,28 +72,28 @@ def _index_of(moments: list[Moment], state: GraphState) -> int:
 
 def circumstance(candidate: Candidate) -> Difference | None:
     """What kept the pattern from a site, other than the site's own structure."""
-    trail, site = candidate.trail, candidate.site
-    record, names = trail.scene.record(site.root), {node.name for node in site.nodes}
+    pairing, site = candidate.pairing, candidate.site
+    record, names = pairing.subject.record(site.root), {node.name for node in site.nodes}
 
-    def difference(cause: str, text: str, advice: str, node: str = record.name) -> Difference:
+    def difference(cause: Cause, text: str, advice: str, node: str = record.name) -> Difference:
         return Difference(cause, text, advice, node, "", record.where)
 
-    if trail.cause == "wrong_level":
-        return wrong_level(trail.spelling, record.name, record.where)
-    if trail.cause in ("earlier_pass", "later_pass"):
-        moments = trail.history.moments
-        index = _index_of(moments, trail.scene.lowered_from or trail.scene.state)
-        if trail.cause == "later_pass":
-            text = f"{trail.sweep.step} had already run when {moments[index].step} made this site"
+    if pairing.circumstance == "wrong_level":
+        return wrong_level(pairing.variant, record.name, record.where)
+    if pairing.circumstance in ("earlier_pass", "later_pass"):
+        moments = pairing.history.moments
+        index = _index_of(moments, pairing.subject.lowered_from or pairing.subject.state)
+        if pairing.circumstance == "later_pass":
+            text = f"{pairing.sweep.step} had already run when {moments[index].step} made this site"
             return difference("not_run", text, f"Run the pattern again after {moments[index].step}.")
-        if trail.scene.lowered_from:  # the pass knew these nodes by other names
-            lines = {trail.scene.record(node).where for node in site.nodes}
-            names = {node.name for node in trail.scene.lowered_from.snapshot.nodes if node.where in lines}
+        if pairing.subject.lowered_from:  # the pass knew these nodes by other names
+            lines = {pairing.subject.record(node).where for node in site.nodes}
+            names = {node.name for node in pairing.subject.lowered_from.snapshot.nodes if node.where in lines}
         return _earlier_pass(moments[index:], names, difference)
-    if id(trail.spelling.entry) in trail.sweep.off:
-        return difference("not_run", f"the pattern was switched off in {trail.sweep.step}", "Switch it on.")
+    if id(pairing.variant.entry) in pairing.sweep.off:
+        return difference("not_run", f"the pattern was switched off in {pairing.sweep.step}", "Switch it on.")
     if site.is_exact and candidate.event is None:
-        for event in trail.sweep.events:
+        for event in pairing.sweep.events:
             if event.outcome == "rewrote" and (taken := event.nodes & names):
                 text = f"{event.pattern} rewrote {', '.join(sorted(taken)[:3])} first, in the same pass"
                 advice = f"The matcher goes from the last node to the first: run this before {event.pattern}."
@@ -117,14 +121,15 @@ def _earlier_pass(moments: list[Moment], names: set[str], difference: Callable[.
     if culprit.step == BETWEEN_PASSES:
         who = "code outside any pass"
         advice = "Write the pattern for what that leaves, or run it a stage earlier."
-    return difference(
-        "earlier_pass", f"it matched here until {who} {what}", advice, *[n.name for n in gone + edited][:1]
-    )
+    text = f"it matched here until {who} {what}"
+    if touched := gone + edited:
+        return difference("earlier_pass", text, advice, touched[0].name)
+    return difference("earlier_pass", text, advice)
 
 
-def wrong_level(spelling: Spelling, node: str = "", where: str = "") -> Difference:
-    root = op_name(spelling.ops[0].target)
-    if spelling.level == "aten":
+def wrong_level(variant: Variant, node: str = "", where: str = "") -> Difference:
+    root = op_name(variant.ops[0].target)
+    if variant.level == "aten":
         text = f"the pattern has ATen ops (aten.{root}), and its pass ran on Dynamo's graph of torch-level calls"
         return Difference("wrong_level", text, "Apply it after aot_autograd has lowered the graph.", node, "", where)
     text = f"the pattern has torch-level calls ({root}), and its pass ran on a graph of ATen ops"
@@ -133,6 +138,8 @@ def wrong_level(spelling: Spelling, node: str = "", where: str = "") -> Differen
 
 def never_tried(name: str) -> Difference | None:
     """For a name that no recorded pass held: whether some other pass, or at least a function, has it."""
+    # torch keeps no list of its passes, and one that never ran was never seen by a recorder. Users build theirs before
+    # `record()` starts, so a hook on the constructor would miss them too. This runs only for a name that is unknown.
     alive = gc.get_objects()
     for patterns in (item for item in alive if issubclass(type(item), matcher.PatternMatcherPass)):
         entries = matcher.entries_of(getattr(patterns, "patterns", {}))

@@ -27,10 +27,10 @@ _MOST_VALUES = 4
 
 
 @dataclass
-class _Call:
+class _TracedCall:
     code: types.CodeType
     lines: list[int] = field(default_factory=list)
-    calls: list[tuple[int, "_Call"]] = field(default_factory=list)  # each with the number of lines run before it
+    calls: list[tuple[int, "_TracedCall"]] = field(default_factory=list)  # each with the number of lines run before it
     names: dict[str, Any] = field(default_factory=dict)
 
 
@@ -40,24 +40,24 @@ class Decision:
     def __init__(self, function: Callable[..., Any]) -> None:
         written = function_behind(function)
         self._code = getattr(written, "__code__", None) or getattr(type(written).__call__, "__code__", None)
-        self._call: _Call | None = None
+        self._call: _TracedCall | None = None
 
     def run(self, call: Callable[[], Any]) -> Any:
-        calls: dict[types.FrameType, _Call] = {}
+        calls: dict[types.FrameType, _TracedCall] = {}
 
-        def on_event(frame: types.FrameType, event: str, _: Any) -> Any:
+        def on_event(frame: types.FrameType, event: str, _: object) -> Any:
             if event == "line":
                 calls[frame].lines.append(frame.f_lineno)
             elif event == "return":
                 calls[frame].names = {**frame.f_globals, **frame.f_locals}
             return on_event
 
-        def on_call(frame: types.FrameType, *_: Any) -> Any:
+        def on_call(frame: types.FrameType, *_: object) -> Any:
             caller = calls.get(frame.f_back) if frame.f_back else None
             if self._call is None and frame.f_code is self._code:
-                self._call = calls[frame] = _Call(frame.f_code)
+                self._call = calls[frame] = _TracedCall(frame.f_code)
             elif caller and frame.f_code.co_filename == caller.code.co_filename and frame.f_code.co_name[0] != "<":
-                calls[frame] = _Call(frame.f_code)
+                calls[frame] = _TracedCall(frame.f_code)
                 caller.calls.append((len(caller.lines), calls[frame]))
             return on_event if frame in calls else None
 
@@ -73,7 +73,7 @@ class Decision:
         return _account(self._call, raised) if self._call and self._call.lines else ""
 
 
-def _account(call: _Call, raised: bool) -> str:
+def _account(call: _TracedCall, raised: bool) -> str:
     line, expression, span = _deciding(call, raised)
     place = f"at {relative_path(call.code.co_filename).rpartition('/')[2]}:{line}"
     if expression is None:
@@ -98,15 +98,15 @@ def _parsed(source: str) -> list[ast.AST]:
         return []
 
 
-def _lines_of(node: Any) -> range:
-    return range(node.lineno, node.end_lineno + 1)
+def _lines_of(node: ast.expr | ast.stmt) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
 
 
 def _is_compiled_as(body: ast.expr, code: types.CodeType) -> bool:
     return (body.lineno, body.end_lineno, body.col_offset, body.end_col_offset) in code.co_positions()
 
 
-def _deciding(call: _Call, raised: bool) -> tuple[int, ast.expr | None, range]:
+def _deciding(call: _TracedCall, raised: bool) -> tuple[int, ast.expr | None, range]:
     nodes, last = _parsed("".join(linecache.getlines(call.code.co_filename))), call.lines[-1]
     candidates: list[ast.expr] = []
     if call.code.co_name == "<lambda>":
@@ -161,7 +161,7 @@ def _values(expression: ast.AST, names: dict[str, Any]) -> Iterator[tuple[str, s
         yield from _values(child, names)
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, fx.Node):
         return f"{value.name}: {_shown(value_of(value))}"
     if isinstance(value, torch.Tensor):

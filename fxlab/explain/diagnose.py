@@ -3,8 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import fx
@@ -13,16 +12,17 @@ from fxlab._torch import graphs, matcher
 from fxlab.evidence.entries import Refusal
 from fxlab.evidence.history import Event
 from fxlab.explain import ops
-from fxlab.explain.align import Aligner
-from fxlab.explain.mend import Mender, new_input
-from fxlab.explain.scene import Scene
-from fxlab.explain.site import Site, site_at
-from fxlab.explain.tree import Literal, outputs_of
-from fxlab.explain.trial import Outcome, try_at
+from fxlab.explain.aligner import Aligner
+from fxlab.explain.alignment import Alignment, align_at
+from fxlab.explain.fix import Fixer, new_input
+from fxlab.explain.probe import MatcherStage, Probe, probe_at
+from fxlab.explain.subject import Subject
+from fxlab.explain.tree import Constant, Op, outputs_of
 from fxlab.explain.wording import Wording, op_name
-from fxlab.trace.explanation import Difference
+from fxlab.graph.nodes import module_of
+from fxlab.trace.explanation import Cause, Difference
 
-_MOST_TRIALS = 6
+_MOST_PROBES = 6
 _RETRACE_BUDGET = 8.0
 
 StandIn = Callable[[torch.Tensor], torch.Tensor]
@@ -37,14 +37,14 @@ class Diagnosis:
     arguments: dict[str, str] = field(default_factory=dict)  # by node: what the second trace wants there
 
 
-def diagnose(entry: matcher.PatternEntry, site: Site, scene: Scene, event: Event | None) -> Diagnosis:
+def diagnose(entry: matcher.PatternEntry, site: Alignment, subject: Subject, event: Event | None) -> Diagnosis:
     """`event` is what was recorded at this site, if the matcher got as far as the guard."""
     if event and event.refusal:
-        return _refused(Diagnosis(), event.refusal, scene, site.root.name)
-    structural = Wording(site, scene).differences()
+        return _refused(Diagnosis(), event.refusal, subject, site.root.name)
+    structural = Wording(site, subject).differences()
     first = None
     for stand_in in _stand_ins(site) if matcher.replacement_parts(entry) else [None]:
-        diagnosis = _Attempt(entry, site, scene, event, stand_in).run(list(structural))
+        diagnosis = _Attempt(entry, site, subject, event, stand_in).run(list(structural))
         if not any(difference.cause == "retrace" for difference in diagnosis.differences):
             return diagnosis
         first = first or diagnosis
@@ -56,17 +56,19 @@ def diagnose(entry: matcher.PatternEntry, site: Site, scene: Scene, event: Event
     return first
 
 
-def _stand_ins(site: Site) -> Iterator[StandIn | None]:
+def _stand_ins(site: Alignment) -> Iterator[StandIn | None]:
     """A traced pattern is traced again on the site's inputs, so without a cast, view or copy those must change too."""
     yield None
     edited = [fit for fit in site.findings if fit.kind in ("extra", "missing", "different")]
-    stems = {ops.stem(fit.value.target if fit.kind == "extra" else fit.tree.target) for fit in edited}  # type: ignore[union-attr]
+    removed = [fit.value.target for fit in edited if fit.kind == "extra"]
+    added = [fit.tree.target for fit in edited if fit.kind != "extra" and isinstance(fit.tree, Op)]
+    stems = {ops.stem(target) for target in removed + added}
     if stems & ops.CASTS:
         yield from (functools.partial(_in_dtype, dtype) for dtype in (torch.bfloat16, torch.float32))
     if stems & (ops.COPIES | ops.RESHAPES):
         yield torch.Tensor.contiguous
     for fit in edited:
-        if fit.kind == "extra" and ops.is_glue(fit.value.target):
+        if fit.kind == "extra" and ops.is_view_or_cast(fit.value.target):
             source, result = graphs.value_of(fit.children[0].value), graphs.value_of(fit.value)
             if isinstance(source, torch.Tensor) and isinstance(result, torch.Tensor):
                 yield functools.partial(_in_shape, source.shape, result.shape)
@@ -80,8 +82,8 @@ def _in_shape(old: torch.Size, new: torch.Size, value: torch.Tensor) -> torch.Te
     return value.new_empty(new) if value.shape == old else value
 
 
-def _refused(diagnosis: Diagnosis, refusal: Refusal, scene: Scene, root: str) -> Diagnosis:
-    record = scene.record(scene.nodes.get(refusal.node) or scene.nodes[root])
+def _refused(diagnosis: Diagnosis, refusal: Refusal, subject: Subject, root: str) -> Diagnosis:
+    record = subject.record(subject.nodes.get(refusal.node) or subject.nodes[root])
     diagnosis.differences.append(Difference(refusal.cause, refusal.text, refusal.advice, record.name, "", record.where))
     diagnosis.is_site = bool(refusal.text)
     diagnosis.proof = "no trial is possible, as this is the reason that the pattern itself gives."
@@ -90,15 +92,20 @@ def _refused(diagnosis: Diagnosis, refusal: Refusal, scene: Scene, root: str) ->
 
 class _Attempt:
     def __init__(
-        self, entry: matcher.PatternEntry, site: Site, scene: Scene, event: Event | None, stand_in: StandIn | None
+        self,
+        entry: matcher.PatternEntry,
+        site: Alignment,
+        subject: Subject,
+        event: Event | None,
+        stand_in: StandIn | None,
     ) -> None:
-        self._entry, self._site, self._scene, self._event = entry, site, scene, event
+        self._entry, self._site, self._subject, self._event = entry, site, subject, event
         self._scalars = matcher.replacement_parts(entry).get("scalar_workaround") or {}
-        self._copy = scene.copy()
-        mender = Mender(site, lambda node: self._copy[node.name], self._scalars)
-        self._root, self._rebuilt = mender.mend(), mender.rebuilt
+        self._copy = subject.copy()
+        fixer = Fixer(site, lambda node: self._copy[node.name], self._scalars)
+        self._root, self._rebuilt = fixer.fix(), fixer.rebuilt
         self._stood_in = stand_in is not None
-        for node in dict.fromkeys(mender.inputs) if stand_in else ():
+        for node in dict.fromkeys(fixer.inputs) if stand_in else ():
             value = graphs.value_of(node)
             if stand_in and isinstance(value, graphs.FakeTensor):
                 with value.fake_mode:
@@ -111,7 +118,7 @@ class _Attempt:
         ran_handler = self._event is not None and self._event.outcome in ("declined", "raised")
         if ran_handler:
             _give_own_attributes([self._copy[node.name] for node in self._site.nodes])
-        follow = {
+        follow: dict[MatcherStage, Callable[[Probe], bool]] = {
             "skipped": self._skipped,
             "structure": self._structure,
             "barrier": self._barrier,
@@ -120,25 +127,25 @@ class _Attempt:
             "handler": self._handler,
             "matched": self._matched,
         }
-        for _ in range(_MOST_TRIALS):
-            state = self._scene.state if ran_handler else None
-            outcome = try_at(self._entry, self._root, obey_guard=self._obey_guard, handler_on=state)
-            if not follow[outcome.stage](outcome):
+        for _ in range(_MOST_PROBES):
+            state = self._subject.state if ran_handler else None
+            probe = probe_at(self._entry, self._root, obey_guard=self._obey_guard, handler_on=state)
+            if not follow[probe.stage](probe):
                 break
         self._diagnosis.differences = list(dict.fromkeys(self._diagnosis.differences))
         return self._diagnosis
 
     # Each of these notes what the matcher stopped at, and returns whether it removed that for another trial.
 
-    def _note(self, cause: str, text: str, advice: str, node: fx.Node | None = None) -> None:
-        record = self._scene.record(node or self._site.root)
+    def _note(self, cause: Cause, text: str, advice: str, node: fx.Node | None = None) -> None:
+        record = self._subject.record(node or self._site.root)
         self._diagnosis.differences.append(Difference(cause, text, advice, record.name, "", record.where))
 
     def _stop(self, proof: str) -> bool:
         self._diagnosis.proof = proof
         return False
 
-    def _matched(self, _: Outcome) -> bool:
+    def _matched(self, _: Probe) -> bool:
         if self._event and self._event.outcome != "rewrote" and not self._diagnosis.differences:
             guard = self._event.outcome != "declined"
             text = f"its {'guard' if guard else 'handler'} said no during the compile, and says yes on a copy now"
@@ -149,7 +156,7 @@ class _Attempt:
         how = removed if self._obey_guard else f"{removed} (the guard bypassed)"
         return self._stop(f"on a copy with {how}, torch's matcher matches.")
 
-    def _skipped(self, _: Outcome) -> bool:
+    def _skipped(self, _: Probe) -> bool:
         nodes = [n for n in (self._root, *self._root.all_input_nodes) if isinstance(graphs.value_of(n), torch.Tensor)]
         kinds = {
             "meta" if v.is_meta else "sparse" if v.is_sparse else str(v.dtype) for v in map(graphs.value_of, nodes)
@@ -163,73 +170,73 @@ class _Attempt:
                     node.meta["val"] = torch.empty(value.shape)
         return not matcher.skips(self._root) or self._stop("no trial is possible with another type.")
 
-    def _structure(self, outcome: Outcome) -> bool:
+    def _structure(self, probe: Probe) -> bool:
         if not self._diagnosis.differences:
-            text = f"the ops agree, but torch's matcher rejects their form ({outcome.detail})"
+            text = f"the ops agree, but torch's matcher rejects their form ({probe.detail})"
             self._note("arguments", text, "Compare the pattern's lists and keywords with the graph's.")
-        return self._stop(f"with these removed, torch's matcher still says: {outcome.detail}.")
+        return self._stop(f"with these removed, torch's matcher still says: {probe.detail}.")
 
-    def _barrier(self, outcome: Outcome) -> bool:
-        node, last, barriers = min(outcome.nodes), max(outcome.nodes), []
+    def _barrier(self, probe: Probe) -> bool:
+        node, last, barriers = min(probe.nodes), max(probe.nodes), []
         while node is not last:
             node = node.next
-            barriers += [node] * matcher.is_mutation_op(node)
+            if matcher.is_mutation_op(node):
+                barriers.append(node)
         if not barriers:
             text = "the matched nodes are on different streams or memory pools"
             self._note("mutation", text, "Keep them on one stream.")
-            for node in outcome.nodes:
-                node.meta.pop("custom", None)
+            matcher.forget_streams(probe.nodes)
             return True
         names = ", ".join(barrier.name for barrier in barriers[:3])
         culprit = f"{op_name(barriers[0].target)} ({names})"
         text = f"{culprit} counts as a mutation and lies inside the match, and the matcher never crosses one"
         self._note("mutation", text, "Move it before or after these ops.", barriers[0])
-        if any(barrier in outcome.nodes for barrier in barriers):
+        if any(barrier in probe.nodes for barrier in barriers):
             return self._stop("no trial is possible, as the mutation is part of the pattern.")
         for barrier in reversed(barriers):
             barrier.replace_all_uses_with(new_input(barrier.graph, graphs.value_of(barrier)))
             barrier.graph.erase_node(barrier)
         return True
 
-    def _retrace(self, outcome: Outcome) -> bool:
+    def _retrace(self, probe: Probe) -> bool:
         advice = "Write the search function so that it traces the same for these shapes, strides and dtypes."
-        if outcome.retraced is None:
-            problem = f"raises {outcome.detail}" if outcome.raised else "is refused: it needs gradients for an integer"
+        if probe.retraced is None:
+            problem = f"raises {probe.detail}" if probe.raised else "is refused: it needs gradients for an integer"
             self._note("retrace", f"traced again with this site's inputs, the search function {problem}", advice)
             return self._stop("no trial is possible, as the second trace gives no pattern.")
-        site = site_at(outputs_of(outcome.retraced), self._root, Aligner(), _RETRACE_BUDGET)
-        differences = Wording(site, self._scene).differences() if site else []
-        literals = site and all(f.kind in ("constant", "length") for f in site.findings)
+        site = align_at(outputs_of(probe.retraced), self._root, Aligner(), _RETRACE_BUDGET)
+        differences = Wording(site, self._subject).differences() if site else []
+        literals = site and all(f.kind in ("unequal", "length") for f in site.findings)
         if site is None or not literals or site.is_exact:
             other = f": {differences[0].text}" if differences else ""
             text = f"traced again with this site's inputs, the search function gives other ops{other}"
             self._note("retrace", text, advice)
             return self._stop("no trial is possible, as the pattern itself changes with the inputs.")
         # Literals of a traced pattern are first compared here.
-        self._diagnosis.arguments |= Wording(site, self._scene).arguments_wanted()
+        self._diagnosis.arguments |= Wording(site, self._subject).arguments_wanted()
         for fit, difference in zip(site.findings, differences, strict=False):
             owner = next((node for node in site.nodes if node.name == difference.node), None)
-            follows = self._stood_in and isinstance(fit.tree, Literal) and _is_shape_or_dtype(fit.tree.value)
+            follows = self._stood_in and isinstance(fit.tree, Constant) and _is_shape_or_dtype(fit.tree.value)
             if owner not in self._rebuilt and not follows:
-                self._diagnosis.differences.append(Difference(**{**vars(difference), "pattern_node": ""}))
-        self._root = Mender(site, lambda node: node, self._scalars).mend()
+                self._diagnosis.differences.append(replace(difference, pattern_node=""))
+        self._root = Fixer(site, lambda node: node, self._scalars).fix()
         return True
 
-    def _guard(self, outcome: Outcome) -> bool:
-        if outcome.refusal and outcome.refusal.text and self._rebuilt:  # it may be about a node that was made up
+    def _guard(self, probe: Probe) -> bool:
+        if probe.refusal and probe.refusal.text and self._rebuilt:  # it may be about a node that was made up
             return self._stop("with these removed, the pattern's own check still refuses.")
-        if outcome.refusal:
-            _refused(self._diagnosis, outcome.refusal, self._scene, self._site.root.name)
+        if probe.refusal:
+            _refused(self._diagnosis, probe.refusal, self._subject, self._site.root.name)
             return False
-        verb = "raised" if outcome.raised else "said no"
-        text = f"the guard {outcome.function} {verb} {outcome.detail}".strip()
-        self._note("extra_check", text, "Mend the guard." if outcome.raised else "Meet that condition, or relax it.")
+        verb = "raised" if probe.raised else "said no"
+        text = f"the guard {probe.function} {verb} {probe.detail}".strip()
+        self._note("extra_check", text, "Fix the guard." if probe.raised else "Meet that condition, or relax it.")
         self._obey_guard = False
         return True
 
-    def _handler(self, outcome: Outcome) -> bool:
-        verb = "raised" if outcome.raised else "returned without changing the graph,"
-        text = f"the handler {outcome.function} {verb} {outcome.detail}".strip(" ,")
+    def _handler(self, probe: Probe) -> bool:
+        verb = "raised" if probe.raised else "returned without changing the graph,"
+        text = f"the handler {probe.function} {verb} {probe.detail}".strip(" ,")
         self._note("declined", text, "Meet that condition, or teach the handler this case.")
         return self._stop("no trial is possible, as a handler cannot be made to go on. It does the same on a copy.")
 
@@ -241,8 +248,8 @@ def _give_own_attributes(site: list[fx.Node]) -> None:
         if isinstance(value := graphs.attribute_of(node), torch.Tensor | torch.nn.Module):
             with graphs.real_tensors():
                 own = value.clone() if isinstance(value, torch.Tensor) and not value.is_leaf else copy.deepcopy(value)
-            graphs.set_attribute(node.graph.owning_module, node.target, own)
+            graphs.set_attribute(module_of(node.graph), str(node.target), own)
 
 
-def _is_shape_or_dtype(value: Any) -> bool:
+def _is_shape_or_dtype(value: object) -> bool:
     return isinstance(value, list | tuple | torch.dtype)

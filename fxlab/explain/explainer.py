@@ -2,9 +2,11 @@
 
 import contextlib
 import itertools
-import re
 from collections.abc import Iterable
 from dataclasses import replace
+
+import torch
+from torch import fx
 
 from fxlab._torch import graphs, inductor, shapes
 from fxlab._torch.hooks import unobserved
@@ -13,11 +15,12 @@ from fxlab.evidence.history import History
 from fxlab.evidence.names import selects
 from fxlab.explain import circumstances, ops
 from fxlab.explain.diagnose import diagnose
-from fxlab.explain.scene import Scene
-from fxlab.explain.search import MOST_COST, Candidate, Trail, find_candidates
-from fxlab.explain.trails import Scenes, Trails, has_gradients
+from fxlab.explain.pairings import Pairings, Subjects, has_gradients
+from fxlab.explain.search import MOST_COST, Candidate, Pairing, find_candidates
+from fxlab.explain.subject import Subject
 from fxlab.explain.tree import ops_in
 from fxlab.explain.wording import Wording, op_name
+from fxlab.graph.describe import argument_text
 from fxlab.plumbing.collector import collector_paused
 from fxlab.trace.explanation import Difference, Explanation, Miss
 from fxlab.trace.paths import without_paths
@@ -40,18 +43,21 @@ class Explainer:
             raise WrongTypeError(f"explain takes a pattern's name, not a {type(name).__name__}. Pass a string.")
         return self._explain(name, {})
 
-    def _explain(self, name: str | None, scenes: Scenes) -> Explanation:
+    def _explain(self, name: str | None, subjects: Subjects) -> Explanation:
         if name not in self._explained:
             with (
                 unobserved(),
+                # The recorded graphs have their casts in them, and a second trace must add none.
+                torch.autocast("cpu", enabled=False),
+                torch.autocast("cuda", enabled=False),
                 collector_paused(),  # what a search makes stays in use until its end
                 graphs.unset_fake_temporarily(),
                 graphs.quiet_fake_errors(),
                 contextlib.ExitStack() as stack,
             ):
-                trails = Trails(self._histories, name or None, scenes)
-                inquiry = _Inquiry(self._histories, name or None, trails, stack)
-                self._explained[name] = inquiry.run() if trails.tried or not name else self._never_tried(name)
+                pairings = Pairings(self._histories, name or None, subjects)
+                inquiry = _Inquiry(self._histories, name or None, pairings, stack)
+                self._explained[name] = inquiry.run() if pairings.tried or not name else self._never_tried(name)
         return self._explained[name]
 
     def worth_saving(self) -> list[Explanation]:
@@ -59,10 +65,10 @@ class Explainer:
         identities = {i.name: i for history in self._histories for sweep in history.sweeps for i, _ in sweep.entries}
         fired = {name for history in self._histories for name in history.rewritten}
         own = [name for name, i in identities.items() if i.is_users or not (i.is_torchs or name in fired)]
-        scenes: Scenes = {}  # copying the graphs is most of the work, so these questions share the copies
-        nearest = [miss.pattern for miss in self._explain(None, scenes).misses if miss.node]
+        subjects: Subjects = {}  # copying the graphs is most of the work, so these questions share the copies
+        nearest = [miss.pattern for miss in self._explain(None, subjects).misses if miss.node]
         for name in list(dict.fromkeys(nearest + own))[:_MOST_SAVED]:
-            self._explain(name, scenes)
+            self._explain(name, subjects)
         return list(self._explained.values())
 
     def _never_tried(self, name: str) -> Explanation:
@@ -79,44 +85,50 @@ class Explainer:
 class _Inquiry:
     """One question."""
 
-    def __init__(self, histories: list[History], name: str | None, trails: Trails, stack: contextlib.ExitStack) -> None:
-        self._histories, self._name, self._trails, self._stack = histories, name, trails, stack
+    def __init__(
+        self, histories: list[History], name: str | None, pairings: Pairings, stack: contextlib.ExitStack
+    ) -> None:
+        self._histories, self._name, self._pairings, self._stack = histories, name, pairings, stack
         self._modes: set[int] = set()
 
     def run(self) -> Explanation:
-        trails = list(self._trails)
-        for trail in trails:
-            self._hold_sizes(trail.scene)
-        candidates = self._search(trails)
-        first = {(t.spelling, t.history.label): t for t in reversed(trails) if not t.cause and not t.scene.is_joined}
-        for trail in first.values():
-            rewritten = trail.history.rewritten.get(trail.spelling.identity.name, set())
-            others = circumstances.exact_sites_at_other_times(trail, self._trails.scene)
+        pairings = list(self._pairings)
+        for pairing in pairings:
+            self._hold_sizes(pairing.subject)
+        candidates = self._search(pairings)
+        first = {
+            (t.variant, t.history.label): t
+            for t in reversed(pairings)
+            if not t.circumstance and not t.subject.is_joined
+        }
+        for pairing in first.values():
+            rewritten = pairing.history.rewritten.get(pairing.variant.identity.name, set())
+            others = circumstances.exact_sites_at_other_times(pairing, self._pairings.subject)
             candidates += [other for other in others if not rewritten & {node.name for node in other.site.nodes}]
             if self._name:
-                candidates += circumstances.sites_lost_before_lowering(trail, self._trails.scene)
-        misses = self._diagnose(self._grouped(candidates)) or self._trails.notes[:1]
-        events = [e for h in self._histories for s in h.sweeps for e in s.events if e.pattern in self._trails.names]
+                candidates += circumstances.sites_lost_before_lowering(pairing, self._pairings.subject)
+        misses = self._diagnose(self._grouped(candidates)) or self._pairings.notes[:1]
+        events = [e for h in self._histories for s in h.sweeps for e in s.events if e.pattern in self._pairings.names]
         rewrote = sum(event.outcome == "rewrote" for event in events)
         warnings = tuple(dict.fromkeys(event.warning for event in events if event.warning))
         if not misses and not rewrote and self._name:
             misses = [self._absent()]
         return Explanation(self._name or "", tuple(misses), rewrote, warnings)
 
-    def _search(self, trails: list[Trail]) -> list[Candidate]:
+    def _search(self, pairings: list[Pairing]) -> list[Candidate]:
         if self._name:
-            return find_candidates(trails, margin=0.7 if len(self._trails.names) > 1 else 2.6)
-        # Of the hundreds of built-in patterns, only those that one edit would mend are worth the search.
-        by_pattern: dict[str, list[Trail]] = {}
-        for trail in trails:
-            identity = trail.spelling.identity
-            by_pattern.setdefault(identity.name if identity.is_users else "", []).append(trail)
+            return find_candidates(pairings, margin=0.7 if len(self._pairings.names) > 1 else 2.6)
+        # Of the hundreds of built-in patterns, only those that one edit would fix are worth the search.
+        by_pattern: dict[str, list[Pairing]] = {}
+        for pairing in pairings:
+            identity = pairing.variant.identity
+            by_pattern.setdefault(identity.name if identity.is_users else "", []).append(pairing)
         searches = (find_candidates(same, 1.0, MOST_COST if name else 1.0) for name, same in by_pattern.items())
         return [candidate for found in searches for candidate in found]
 
-    def _hold_sizes(self, scene: Scene) -> None:
+    def _hold_sizes(self, subject: Subject) -> None:
         """Questions about symbolic sizes must leave no guard behind."""
-        mode = scene.fake_mode
+        mode = subject.fake_mode
         if id(mode) not in self._modes:
             self._modes.add(id(mode))
             self._stack.enter_context(shapes.noting_assumptions(mode))
@@ -127,20 +139,20 @@ class _Inquiry:
 
         def rank(candidate: Candidate) -> tuple[object, ...]:
             # Of equal accounts the latest wins: in a later round, or after freezing, less stands in the way.
-            trail = candidate.trail
-            late = trail.cause == "later_pass"
+            pairing = candidate.pairing
+            late = pairing.circumstance == "later_pass"
             return (
                 candidate.site.cost + late,
                 candidate.distance,
-                bool(trail.cause),
+                bool(pairing.circumstance),
                 candidate.event is None,
-                -sweeps[id(trail.sweep)],
+                -sweeps[id(pairing.sweep)],
             )
 
         claimed: dict[str, set[tuple[str, str]]] = {}
         chosen = []
         for candidate in sorted(candidates, key=rank):
-            taken = claimed.setdefault(candidate.trail.spelling.identity.name, set())
+            taken = claimed.setdefault(candidate.pairing.variant.identity.name, set())
             if not taken & candidate.places:
                 taken |= candidate.places
                 chosen.append(candidate)
@@ -148,7 +160,7 @@ class _Inquiry:
         for candidate in chosen:
             groups.setdefault(_likeness(candidate), []).append(candidate)
         for group in groups.values():
-            group.sort(key=lambda c: (c.trail.scene.label, id(c.trail.scene), c.site.root))
+            group.sort(key=lambda c: (c.pairing.subject.label, id(c.pairing.subject), c.site.root))
         return sorted(groups.values(), key=lambda group: (group[0].distance, -len(group)))
 
     def _diagnose(self, groups: list[list[Candidate]]) -> list[Miss]:
@@ -157,10 +169,10 @@ class _Inquiry:
             if len(misses) == _MOST_MISSES:
                 break
             if miss := _miss(group[0], len(group)):
-                key = (miss.pattern, *(_without_numbering(difference) for difference in miss.differences))
+                key = _account(group[0], miss)
                 # What the trial added counts too: a site whose guard also refuses is further away.
                 site = group[0].site
-                unseen = max(len(miss.differences) - max(len(site.findings) + len(site.strangers), 1), 0)
+                unseen = max(len(miss.differences) - max(len(site.findings) + len(site.outside_users), 1), 0)
                 distance = group[0].distance + (unseen + 0.1 * (not miss.verified)) / (site.credit + 1)
                 distance, first = misses.get(key, (distance, replace(miss, sites=0)))
                 misses[key] = (distance, replace(first, sites=first.sites + miss.sites))
@@ -168,28 +180,35 @@ class _Inquiry:
 
     def _absent(self) -> Miss:
         assert self._name is not None
-        tried = self._trails.tried
-        spelling, _, first_sweep = tried[0]
+        tried = self._pairings.tried
+        variant, _, first_sweep = tried[0]
         if all(id(s.entry) in sweep.off for s, _, sweep in tried):
             reason = Difference("not_run", f"the pattern was switched off in {first_sweep.step}", "Switch it on.")
             return Miss(self._name, "not_run", (reason,), proof="no trial is possible, as no site comes near it.")
-        stems = set().union(*(self._trails.scene(history, sweep.state).stems for _, history, sweep in tried))
+        stems = set().union(*(self._pairings.subject(history, sweep.state).stems for _, history, sweep in tried))
         lacks_backward = all(s.needs_gradients and not has_gradients(sweep) for s, _, sweep in tried)
-        if lacks_backward and all(ops.stem(op.target) in stems for op in ops_in(spelling.trees[:1])):
+        if lacks_backward and all(ops.stem(op.target) in stems for op in ops_in(variant.trees[:1])):
             text = "the pattern was traced together with its backward pass, and the graphs that it met have none"
             reason = Difference("missing_node", text, "Register it with fwd_only too, or apply it to a joint graph.")
             return Miss(self._name, "missing_node", (reason,), proof="no trial is possible without gradients.")
-        wanted = list(dict.fromkeys(op_name(op.target) for op in reversed(spelling.ops)))
-        lacking = list(dict.fromkeys(op_name(op.target) for op in spelling.ops if ops.stem(op.target) not in stems))
+        wanted = list(dict.fromkeys(op_name(op.target) for op in reversed(variant.ops)))
+        lacking = list(dict.fromkeys(op_name(op.target) for op in variant.ops if ops.stem(op.target) not in stems))
         detail = f"has no {', '.join(lacking[:5])}" if lacking else "has them, but not put together in that way"
         text = f"nothing in the graph is like it: it looks for {', '.join(wanted[:8])}, and the graph {detail}"
         return Miss(self._name, "absent", (Difference("absent", text),))
 
 
-def _without_numbering(difference: Difference) -> tuple[str, str]:
-    """A difference with the numbers taken off node names, so that it reads the same in every layer."""
-    text = re.sub(r"\b(?:arg\d+_1|primals_\d+)\b|(?<=[a-z])_\d+\b| \([\w.]+\)", "", difference.text)
-    return difference.cause, text
+def _account(candidate: Candidate, miss: Miss) -> object:
+    """Equal for misses that differ from a pattern in the same way, whichever layer they are in."""
+    subject = candidate.pairing.subject
+    places = [subject.record(subject.nodes[d.node]) for d in miss.differences if d.node in subject.nodes]
+    literals = [_literals(fit.value) for fit in candidate.site.findings if fit.kind == "unequal"]
+    reasons = [(difference.cause, difference.advice) for difference in miss.differences]
+    return (miss.pattern, *reasons, *((place.target, place.source) for place in places), *literals)
+
+
+def _literals(arguments: fx.node.Argument) -> str:
+    return argument_text(fx.map_arg(arguments, lambda _: None))
 
 
 def _with_inputs_named(miss: Miss) -> Miss:
@@ -199,24 +218,26 @@ def _with_inputs_named(miss: Miss) -> Miss:
 
 
 def _likeness(candidate: Candidate) -> object:
-    site, scene, event = candidate.site, candidate.trail.scene, candidate.event
+    """Equal for sites that one diagnosis can stand for."""
+    site, subject, event = candidate.site, candidate.pairing.subject, candidate.event
     reason = circumstances.circumstance(candidate)
-    differences = [*([reason] if reason else []), *Wording(site, scene).differences()]
+    shape = [(fit.kind, id(fit.tree)) for fit in site.fits]
+    users = [(id(fit.tree), *(user.target for user in others)) for fit, others in site.outside_users]
     # A guard or a second trace may judge sites of one structure differently, by their types and literals.
-    records = [scene.record(node) for node in site.nodes]
-    inputs = [scene.record(used).type for node in site.nodes for used in node.all_input_nodes]
-    literals = [re.sub(r"\b[a-z_][\w′]*\b(?![.=])", "", record.args) for record in records]
+    calls = [(node.target, _literals((node.args, node.kwargs))) for node in site.nodes]
+    inputs = [subject.record(used).type for node in site.nodes for used in node.all_input_nodes]
     verdict = event and (event.outcome, event.refusal and event.refusal.cause)
-    return (candidate.trail.spelling, verdict, *map(_without_numbering, differences), *inputs, *literals)
+    outside = reason and (reason.cause, reason.advice)
+    return (candidate.pairing.variant, verdict, outside, len(site.underused), *shape, *users, *calls, *inputs)
 
 
 def _miss(candidate: Candidate, sites: int) -> Miss | None:
-    trail, site, scene = candidate.trail, candidate.site, candidate.trail.scene
+    pairing, site, subject = candidate.pairing, candidate.site, candidate.pairing.subject
     with inductor.pass_environment(graphs.fake_mode_of(site.root.graph)):
-        diagnosis = diagnose(trail.spelling.entry, site, scene, candidate.event)
+        diagnosis = diagnose(pairing.variant.entry, site, subject, candidate.event)
     differences, proof = diagnosis.differences, diagnosis.proof
     if reason := circumstances.circumstance(candidate):
-        if trail.cause.endswith("_pass") and differences:
+        if pairing.circumstance in ("earlier_pass", "later_pass") and differences:
             return None  # it would not have matched then either
         if diagnosis.verified and not differences:
             when = {"consumed": "alone on the graph", "wrong_level": "on the graph at its own level"}
@@ -225,9 +246,9 @@ def _miss(candidate: Candidate, sites: int) -> Miss | None:
     if not diagnosis.is_site or not differences:
         return None
     differences = [replace(difference, text=without_paths(difference.text)) for difference in differences]
-    wording, record = Wording(site, scene), scene.record(site.root)
+    wording, record = Wording(site, subject), subject.record(site.root)
     return Miss(
-        trail.spelling.identity.name,
+        pairing.variant.identity.name,
         differences[0].cause,
         tuple(differences),
         record.name,
@@ -235,8 +256,8 @@ def _miss(candidate: Candidate, sites: int) -> Miss | None:
         diagnosis.verified,
         without_paths(proof),
         record.where,
-        trail.history.label,
-        trail.sweep.step,
+        pairing.history.label,
+        pairing.sweep.step,
         wording.pattern_nodes(diagnosis.arguments),
         wording.site_nodes([difference.node for difference in differences]),
         wording.links(),

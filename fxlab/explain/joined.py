@@ -9,17 +9,17 @@ from torch import fx
 
 from fxlab._torch import graphs
 from fxlab._torch.dynamo import Origin
-from fxlab.explain.scene import Scene
+from fxlab.explain.subject import Subject
 from fxlab.trace.records import Node
 
 PRIME = "′"  # a node of an earlier graph has one for each graph that it lies back
 MOST_JOINED = 6
 
 
-class JoinedScene(Scene):
+class JoinedSubject(Subject):
     is_joined = True
 
-    def __init__(self, parts: Sequence[Scene]) -> None:
+    def __init__(self, parts: Sequence[Subject]) -> None:
         super().__init__(parts[-1].label, parts[-1].state)
         self._parts = {PRIME * (len(parts) - 1 - index): part for index, part in enumerate(parts)}
 
@@ -52,7 +52,7 @@ class JoinedScene(Scene):
             earlier.append(_Earlier(primes, part))
         return bridges
 
-    def part_of(self, node: fx.Node) -> Scene:
+    def part_of(self, node: fx.Node) -> Subject:
         return self._parts[PRIME * node.name.count(PRIME)]
 
     def record(self, node: fx.Node) -> Node:
@@ -69,8 +69,8 @@ class JoinedScene(Scene):
 class _Earlier:
     """What a graph had and left behind, for the graphs after it."""
 
-    def __init__(self, primes: str, scene: Scene) -> None:
-        snapshot, origin = scene.state.snapshot, scene.state.describer.origin
+    def __init__(self, primes: str, subject: Subject) -> None:
+        snapshot, origin = subject.state.snapshot, subject.state.describer.origin
         self.primes, self.function = primes, origin.function
         self.inputs: dict[str, list[Node]] = {}
         for node in snapshot.nodes:

@@ -1,26 +1,50 @@
-"""How alike two ops are, and how much an op says about a site."""
+"""How alike two ops are, and how much an op says about a site.
+
+Graphs of both levels are searched, so ops go by their bare names here: those of the ATen ops that `graph/nodes.py`
+groups, and those of the torch-level calls that become them.
+"""
 
 import functools
 import operator
-from typing import Any
+from collections.abc import Iterable
 
 from fxlab._torch.graphs import OpOverload, OpOverloadPacket
+from fxlab.graph import nodes
 from fxlab.graph.describe import target_text
 
-CASTS = frozenset({"_to_copy", "convert_element_type", "to", "float", "half", "bfloat16", "type_as"})
-RESHAPES = frozenset({"view", "_unsafe_view", "reshape", "flatten", "unflatten", "unsqueeze", "squeeze", "expand"})
+_SYNONYMS = {"truediv": "div", "iadd": "add", "imul": "mul", "_softmax": "softmax", "_log_softmax": "log_softmax"}
+
+
+def stem(target: object) -> str:
+    """An op's name without namespace or overload: `aten.add_.Tensor`, `torch.add` and `x + y` all give `add`."""
+    return _bare(target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__))
+
+
+@functools.lru_cache(maxsize=4096)
+def _bare(name: str) -> str:
+    name = name.partition(".")[0].rstrip("_")
+    return _SYNONYMS.get(name, name)
+
+
+def _stems(targets: Iterable[object], *others: str) -> frozenset[str]:
+    return frozenset((*map(stem, targets), *others))
+
+
+CASTS = _stems(nodes.CASTS, "to", "float", "half", "bfloat16", "type_as")
+RESHAPES = _stems(nodes.RESHAPES, "flatten", "unflatten", "unsqueeze", "squeeze", "expand")
+PERMUTES = _stems(nodes.PERMUTES)
 COPIES = frozenset({"clone", "contiguous", "alias", "detach"})
-_PERMUTES = frozenset({"t", "transpose", "permute"})
-_GLUE = CASTS | RESHAPES | COPIES | _PERMUTES | {"getitem", "wait_tensor"}
+MATMULS = frozenset({"mm", "addmm", "bmm", "baddbmm", "matmul", "linear"})
+_VIEWS_AND_CASTS = CASTS | RESHAPES | COPIES | PERMUTES | {"getitem", "wait_tensor"}
 
 _FAMILIES = (
     CASTS,
     RESHAPES,
     COPIES,
-    _PERMUTES,
-    {"mm", "addmm", "bmm", "baddbmm", "matmul", "linear"},
-    {"add", "sub", "rsub"},
-    {"mul", "div"},
+    PERMUTES,
+    MATMULS,
+    _stems(nodes.ADD, "sub", "rsub"),
+    _stems(nodes.MUL + nodes.DIV),
     {"relu", "gelu", "silu", "tanh", "sigmoid", "leaky_relu", "elu", "mish", "softplus", "hardswish", "hardtanh"},
     {"sum", "mean", "amax", "amin", "max", "min", "var"},
     {"sqrt", "rsqrt"},
@@ -28,39 +52,31 @@ _FAMILIES = (
     {"softmax", "log_softmax"},
     {"auto_functionalized", "auto_functionalized_v2"},
 )
-_SYNONYMS = {"truediv": "div", "iadd": "add", "imul": "mul", "_softmax": "softmax", "_log_softmax": "log_softmax"}
+_FAMILY_OF = {name: index for index, family in enumerate(_FAMILIES) for name in family}
 
 
-@functools.lru_cache(maxsize=4096)
-def stem(target: Any) -> str:
-    """An op's name without namespace or overload: `aten.add_.Tensor`, `torch.add` and `x + y` all give `add`."""
-    name = target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
-    name = name.partition(".")[0].rstrip("_")
-    return str(_SYNONYMS.get(name, name))
+def is_view_or_cast(target: object) -> bool:
+    """Whether an op only moves or relabels data. Copies count too."""
+    return stem(target) in _VIEWS_AND_CASTS
 
 
-def is_glue(target: Any) -> bool:
-    """Whether an op only moves or relabels data."""
-    return stem(target) in _GLUE
-
-
-def weight(target: Any) -> float:
+def weight(target: object) -> float:
     """How much it means that a pattern and a site agree on this op."""
-    return 0.3 if is_glue(target) else 1.0
+    return 0.3 if is_view_or_cast(target) else 1.0
 
 
-@functools.lru_cache(maxsize=16384)
-def kinship(a: Any, b: Any) -> float:
-    """From 0 for unrelated ops to 0.75 for two overloads or spellings of one."""
-    if stem(a) == stem(b):
+def kinship(a: object, b: object) -> float:
+    """From 0 for unrelated ops to 0.75 for two overloads or forms of one."""
+    first, second = stem(a), stem(b)
+    if first == second:
         return 0.75
-    if any(stem(a) in family and stem(b) in family for family in _FAMILIES):
+    if first in _FAMILY_OF and _FAMILY_OF[first] == _FAMILY_OF.get(second):
         return 0.5
     namespace = getattr(a, "namespace", None)
     return 0.25 if namespace == getattr(b, "namespace", "") and namespace not in ("aten", "prims") else 0.0
 
 
-def level(target: Any) -> str:
+def level(target: object) -> str:
     """`aten` or `torch`, or empty for what graphs of both levels hold."""
     if isinstance(target, OpOverload | OpOverloadPacket):
         return "aten" if target_text(target).startswith(("aten.", "prims.")) else ""

@@ -1,4 +1,4 @@
-"""A pattern as a tree that the aligner can walk. An op that the pattern uses again becomes a `Hole` bound to it."""
+"""A pattern as a tree that the aligner can walk. An op that the pattern uses again becomes a `Wildcard` bound to it."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from fxlab.explain import ops
 
 
 @dataclass(eq=False)
-class Hole:
-    """Matches anything, but all holes with one key must match the same thing."""
+class Wildcard:
+    """Matches anything, but all wildcards with one key must match the same thing."""
 
     key: object
     name: str = ""
@@ -23,7 +23,7 @@ class Hole:
 
 
 @dataclass(eq=False)
-class Literal:
+class Constant:
     value: Any
 
 
@@ -77,7 +77,7 @@ class Op:
         return [*self.args, *self.kwargs.values()]
 
 
-Tree = Hole | Literal | Items | Each | Choice | Behind | Op
+Tree = Wildcard | Constant | Items | Each | Choice | Behind | Op
 
 
 def outputs_of(pattern: matcher.PatternExpr) -> list[Tree]:
@@ -86,18 +86,18 @@ def outputs_of(pattern: matcher.PatternExpr) -> list[Tree]:
     outputs = [output for output in outputs if output is not None]
     seen: dict[int, Op] = {}
 
-    def convert(expr: Any, reader: set[int]) -> Tree:
+    def convert(expr: object, reader: set[int]) -> Tree:
         if isinstance(expr, list | tuple):
             items = [convert(item, reader) for item in expr]
-            return Literal(expr) if all(isinstance(item, Literal) for item in items) else Items(items)
+            return Constant(expr) if all(isinstance(item, Constant) for item in items) else Items(items)
         if not isinstance(expr, matcher.PatternExpr):
-            return Literal(expr)
+            return Constant(expr)
         if isinstance(expr, matcher.KeywordArg | matcher.ExclusiveKeywordArg):
-            return Hole(expr.name, expr.name, isinstance(expr, matcher.ExclusiveKeywordArg))
+            return Wildcard(expr.name, expr.name, isinstance(expr, matcher.ExclusiveKeywordArg))
         if isinstance(expr, matcher.RepeatedExpr):
             return convert(expr.inner_pattern, reader)
         if isinstance(expr, matcher.ListOf):
-            return Hole(id(expr)) if expr.partial else Each(convert(expr.pattern, reader))
+            return Wildcard(id(expr)) if expr.partial else Each(convert(expr.pattern, reader))
         if isinstance(expr, Through):
             return Behind(expr.via, convert(expr.inner, reader))
         if isinstance(expr, AnyOf):
@@ -108,16 +108,16 @@ def outputs_of(pattern: matcher.PatternExpr) -> list[Tree]:
                     del seen[key]
             return Choice(options)
         if not isinstance(expr, matcher.TargetExpr):
-            return Hole(id(expr))
+            return Wildcard(id(expr))
         known = seen.get(id(expr))
         op = known or seen.setdefault(id(expr), Op(expr))
         op.readers += id(expr) not in reader
         reader.add(id(expr))
         if known:
-            return Hole(id(expr))
-        if expr.users is not matcher.MULTIPLE and not any(expr is output for output in outputs):
+            return Wildcard(id(expr))
+        if isinstance(expr.users, int) and not any(expr is output for output in outputs):
             op.users = expr.users
-        if not op.takes_anything:
+        if isinstance(expr, matcher.TargetArgsExpr):
             read: set[int] = set()
             op.args = [convert(arg, read) for arg in expr.args]
             op.kwargs = {name: convert(arg, read) for name, arg in expr.kwargs.items()}

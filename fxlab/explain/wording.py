@@ -1,23 +1,21 @@
 """A site's differences as sentences, and the pattern as nodes to draw beside it."""
 
-from typing import Any
-
 from torch import fx
 
 from fxlab._torch import matcher
 from fxlab._torch.graphs import OpOverload, is_view
 from fxlab.explain import ops
-from fxlab.explain.align import NOTHING, Fit, is_call
+from fxlab.explain.aligner import NOTHING, Fit, is_call
+from fxlab.explain.alignment import AGREEING, Alignment
 from fxlab.explain.joined import PRIME
-from fxlab.explain.scene import Scene
-from fxlab.explain.site import AGREEING, Site
-from fxlab.explain.tree import Hole, Items, Literal, Op, Tree
+from fxlab.explain.subject import Subject
+from fxlab.explain.tree import Constant, Items, Op, Tree, Wildcard
 from fxlab.graph.describe import argument_text, arguments_text, target_text
-from fxlab.trace.explanation import Difference
-from fxlab.trace.records import Node, short_target
+from fxlab.trace.explanation import Cause, Difference
+from fxlab.trace.records import Node, NodeKind, short_target
 
 
-def op_name(target: Any) -> str:
+def op_name(target: object) -> str:
     return short_target(target_text(target))
 
 
@@ -25,11 +23,11 @@ def _called(node: fx.Node) -> str:
     """What a node calls, looking inside `getitem` and `auto_functionalized`."""
     if ops.stem(node.target) == "getitem" and is_call(node.args[0]):
         return _called(node.args[0])
-    wrapped = node.args and isinstance(node.args[0], OpOverload)
+    wrapped = bool(node.args) and isinstance(node.args[0], OpOverload)
     return op_name(node.args[0] if wrapped else matcher.extract_target(node))
 
 
-def _value(value: Any) -> str:
+def _value(value: object) -> str:
     if is_call(value):
         return value.name if value.name.rstrip("0123456789_′") == _called(value) else f"{value.name} ({_called(value)})"
     return "nothing" if value is NOTHING else argument_text(value)
@@ -40,7 +38,7 @@ def _sketch(tree: Tree) -> str:
         return f"{op_name(tree.target)}(…)"
     if isinstance(tree, Items):
         return f"[{', '.join(map(_sketch, tree.items))}]"
-    return argument_text(tree.value) if isinstance(tree, Literal) else getattr(tree, "name", "") or "*"
+    return argument_text(tree.value) if isinstance(tree, Constant) else getattr(tree, "name", "") or "*"
 
 
 def _arguments(op: Op) -> str:
@@ -52,14 +50,14 @@ def _signature(op: Op) -> str:
 
 
 class Wording:
-    def __init__(self, site: Site, scene: Scene) -> None:
-        self._site, self._scene = site, scene
+    def __init__(self, site: Alignment, subject: Subject) -> None:
+        self._site, self._subject = site, subject
         self._parent = {id(child): fit for fit in site.fits for child in fit.children}
         self._names = {id(fit): f"p{index}" for index, fit in enumerate(site.fits)}
 
     def differences(self) -> list[Difference]:
         found = [self._finding(fit) for fit in self._site.findings if not self._is_tail_of_extra(fit)]
-        for fit, users in self._site.strangers:
+        for fit, users in self._site.outside_users:
             names = ", ".join("the graph's output" if user.op == "output" else _value(user) for user in users[:3])
             text = f"{_value(fit.value)} is also used by {names}, so fusing would lose a value that is needed"
             returned = any(user.op == "output" for user in users)
@@ -85,8 +83,8 @@ class Wording:
                 break
         return fit
 
-    def _difference(self, cause: str, text: str, advice: str, fit: Fit, node: Any) -> Difference:
-        record = self._scene.record(node if isinstance(node, fx.Node) else self._site.root)
+    def _difference(self, cause: Cause, text: str, advice: str, fit: Fit, node: object) -> Difference:
+        record = self._subject.record(node if isinstance(node, fx.Node) else self._site.root)
         drawn = self._names[id(fit)] if fit.kind not in ("extra", "passed", "bridge") else ""
         return Difference(cause, text, advice, record.name, drawn, record.where)
 
@@ -101,13 +99,13 @@ class Wording:
             return self._difference("extra_node", text, _advice_on_extra(value), fit, value)
         if fit.kind == "bridge":
             source = fit.children[0].value
-            earlier, later = self._scene.part_of(source), self._scene.part_of(value)
+            earlier, later = self._subject.part_of(source), self._subject.part_of(value)
             reason = earlier.state.describer.origin.graph_break
             text = f"{_value(source)} is in {earlier.label} and {user} is in {later.label}; ".replace(PRIME, "")
             text += f"Dynamo broke at: {reason}" if reason else "Dynamo could not trace the code between them"
             advice = "Move what breaks the graph away from these ops; fullgraph=True shows where it is."
             return self._difference("graph_break", text, advice, fit, fit.children[0].value)
-        if isinstance(tree, Hole):
+        if isinstance(tree, Wildcard):
             name = f"its input {tree.name}" if tree.name else "one value"
             if fit.kind == "shared":
                 text = f"the pattern wants {name} to differ from its other inputs, and {_value(value)} is two of them"
@@ -116,7 +114,7 @@ class Wording:
             text = f"the pattern uses {name} twice, where the graph has {first} and {_value(value)}"
             advice = "Compute the value once (or run CSE first), or give the pattern two inputs."
             return self._difference("repeated_input", text, advice, fit, value)
-        if isinstance(tree, Literal):
+        if isinstance(tree, Constant):
             text = f"the pattern wants {self._slot(fit)}{_sketch(tree)} in {user}, and the graph has {_value(value)}"
             if isinstance(tree.value, OpOverload):  # the op inside auto_functionalized
                 return self._difference("different_op", text, "Call the pattern's op.", owner, owner.value)
@@ -138,7 +136,7 @@ class Wording:
             after = f" after {_value(value)}" if value is not NOTHING else ""
             before = f" before {_value(owner.value)}" if owner is not fit and owner.kind != "missing" else ""
             text = f"the pattern has {wanted}{after}{' and' * bool(after and before)}{before}, and the graph has none"
-            advice = f"Add a spelling of the pattern without {wanted}."
+            advice = f"Add a variant of the pattern without {wanted}."
             if ops.stem(op.target) in ops.CASTS:
                 advice = "Casts to the same dtype vanish in tracing: register the pattern for this dtype too."
             return self._difference("missing_node", text, advice, fit, owner.value if before else value)
@@ -146,7 +144,7 @@ class Wording:
             found = "Tensor." * (value.op == "call_method") + target_text(matcher.extract_target(value))
             text = f"the pattern wants {target_text(op.target)}, and the graph has {found} at {value.name}"
             names = (wanted, short_target(found)) if wanted != short_target(found) else (target_text(op.target), found)
-            advice = f"Write {names[0]} in the model, or add a spelling with {names[1]}."
+            advice = f"Write {names[0]} in the model, or add a variant with {names[1]}."
             if "auto_functionalized" in found and "auto_functionalized" in wanted:
                 advice = "Inductor's setting enable_auto_functionalized_v2 chooses between them: set it to match."
             return self._difference("different_op", text, advice, fit, value)
@@ -172,22 +170,27 @@ class Wording:
         }
 
     def pattern_nodes(self, retraced: dict[str, str]) -> tuple[Node, ...]:
-        """The pattern in the spelling that came nearest. A traced one has its literals only in `retraced`."""
+        """The pattern in the variant that came nearest. A traced one has its literals only in `retraced`."""
         nodes = []
         for fit in self._site.fits:
             name = self._names[id(fit)]
-            if isinstance(fit.tree, Hole) and fit.kind == "hole" and fit.tree.name and isinstance(fit.value, fx.Node):
+            if (
+                isinstance(fit.tree, Wildcard)
+                and fit.kind == "wildcard"
+                and fit.tree.name
+                and isinstance(fit.value, fx.Node)
+            ):
                 nodes.append(Node(name, "placeholder", fit.tree.name, kind="input", model_name=fit.tree.name))
             elif isinstance(fit.tree, Op) and fit.kind not in ("extra", "bridge"):
                 inputs = tuple(name for child in fit.children for name in self._drawn_as(child))
                 target = matcher.extract_target(fit.value) if fit.kind in AGREEING else fit.tree.target
                 arguments = (fit.kind in AGREEING and retraced.get(fit.value.name)) or _arguments(fit.tree)
-                kind = "view" if is_view(target) or ops.stem(target) in ops.RESHAPES else "compute"
+                kind: NodeKind = "view" if is_view(target) or ops.stem(target) in ops.RESHAPES else "compute"
                 nodes.append(Node(name, fit.tree.expr.op, target_text(target), arguments, inputs, kind=kind))
         return tuple(nodes)
 
     def _drawn_as(self, fit: Fit) -> list[str]:
-        if isinstance(fit.tree, Hole) and not fit.children:
+        if isinstance(fit.tree, Wildcard) and not fit.children:
             return [self._names.get(id(self._site.bound.get(fit.tree.key, fit)), "")]
         if isinstance(fit.tree, Op) and fit.kind not in ("extra", "bridge"):
             return [self._names[id(fit)]]
@@ -196,18 +199,18 @@ class Wording:
     def site_nodes(self, also: list[str]) -> tuple[Node, ...]:
         """The site, what it reads, and the nodes named in `also`."""
         fits = self._site.fits
-        read = [fit.value for fit in fits if fit.kind in ("hole", "conflict", "shared", "missing", "bridge")]
-        others = [user for _, users in self._site.strangers for user in users[:3]]
-        named = [self._scene.nodes[name] for name in also if name in self._scene.nodes]
+        read = [fit.value for fit in fits if fit.kind in ("wildcard", "conflict", "shared", "missing", "bridge")]
+        others = [user for _, users in self._site.outside_users for user in users[:3]]
+        named = [self._subject.nodes[name] for name in also if name in self._subject.nodes]
         nodes = dict.fromkeys(n for n in (*read, *self._site.nodes, *others, *named) if isinstance(n, fx.Node))
         sources = {fit.value: fit.children[0].value.name for fit in fits if fit.kind == "bridge"}
-        records = [self._scene.record(node) for node in nodes]
+        records = [self._subject.record(node) for node in nodes]
         return tuple(
             r._replace(inputs=(sources[n],)) if n in sources else r for n, r in zip(nodes, records, strict=True)
         )
 
     def links(self) -> tuple[tuple[str, str], ...]:
-        agreeing = (f for f in self._site.fits if f.kind in ("same", "hole") and isinstance(f.value, fx.Node))
+        agreeing = (f for f in self._site.fits if f.kind in ("same", "wildcard") and isinstance(f.value, fx.Node))
         return tuple((self._names[id(fit)], fit.value.name) for fit in agreeing)
 
 

@@ -14,6 +14,7 @@ from fxlab.evidence.entries import EntryInfo, Refusal, Verdict, set_info, set_ve
 from fxlab.evidence.names import Identity, identity_of_function
 from fxlab.graph.describe import argument_text
 from fxlab.graph.nodes import holds, is_cast, is_tensor, keeps_order
+from fxlab.trace.explanation import Cause
 
 Plan = Callable[[], None]
 
@@ -21,7 +22,7 @@ Plan = Callable[[], None]
 class Decline(Exception):
     """Raised by a fusion's check. The reason is what `explain` shows. Without one, the place is no site at all."""
 
-    def __init__(self, text: str = "", node: Any = None, *, cause: str = "extra_check", advice: str = "") -> None:
+    def __init__(self, text: str = "", node: Any = None, *, cause: Cause = "extra_check", advice: str = "") -> None:
         self.refusal = Refusal(cause, text, advice, node.name if isinstance(node, fx.Node) else "")
 
 

@@ -3,19 +3,55 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 from fxlab.trace import display
 from fxlab.trace.records import Node
 
 _SCREEN_LINES = 14
 
+# These strings are in saved traces, so none may change. A new one gets a row in docs/misses.md, and is found by the
+# file of `fxlab/explain/` that is named above its group.
+Cause = Literal[
+    # The site's structure differs: wording.py, from what aligner.py found.
+    "different_op",
+    "extra_node",
+    "missing_node",
+    "operand_order",
+    "constant",
+    "arguments",
+    "extra_user",
+    "repeated_input",
+    "graph_break",
+    # The structure agrees, and the matcher stops at a later stage: diagnose.py.
+    "mutation",
+    "unsupported_dtype",
+    "retrace",
+    "extra_check",
+    "declined",
+    # The reason lies outside the site: circumstances.py.
+    "consumed",
+    "earlier_pass",
+    "wrong_level",
+    "not_run",
+    "absent",
+]
+
 
 @dataclass(frozen=True)
 class Difference:
-    """One way in which a site differs from the pattern."""
+    """One way in which a site differs from the pattern.
 
-    cause: str
+    Attributes:
+        cause: The kind of difference, such as "extra_user".
+        text: What differs.
+        advice: What to do about it, if anything is known.
+        node: The name of the graph's node at which it lies.
+        pattern_node: The name of the node in `Miss.pattern_nodes` at which it lies, if any.
+        where: The module and the source line of `node`.
+    """
+
+    cause: Cause
     text: str
     advice: str = ""
     node: str = ""
@@ -30,11 +66,24 @@ class Difference:
 class Miss:
     """A place where a pattern nearly matched, standing for `sites` places that miss in the same way.
 
-    `verified` is true only if torch's matcher accepted a copy of the graph with the differences removed.
+    Attributes:
+        pattern: The pattern's name.
+        cause: The cause of the first difference.
+        differences: Every way in which the site differs, each with its own source line and advice.
+        node: The name of the site's last node. It is empty if the pattern missed without coming near any site.
+        sites: How many places miss in this way.
+        verified: Whether torch's matcher accepted a copy of the graph with the differences removed.
+        proof: What was tried on the copy, or why nothing could be.
+        where: The module and the source line of `node`.
+        graph: The label of the graph.
+        step: The step in which the pattern was tried.
+        pattern_nodes: The variant of the pattern that came nearest, for drawing.
+        site_nodes: The site and what it reads, for drawing.
+        links: Pairs of a pattern node and the graph node that agrees with it.
     """
 
     pattern: str
-    cause: str
+    cause: Cause
     differences: tuple[Difference, ...]
     node: str = ""
     sites: int = 1
@@ -45,10 +94,11 @@ class Miss:
     step: str = ""
     pattern_nodes: tuple[Node, ...] = ()
     site_nodes: tuple[Node, ...] = ()
-    links: tuple[tuple[str, str], ...] = ()  # a pattern node and the graph node that agrees with it
+    links: tuple[tuple[str, str], ...] = ()
 
     @property
     def headline(self) -> str:
+        """The pattern and the place, in one line."""
         if not self.node:
             return f"{self.pattern} did not match [{self.cause}]"
         others = f"; {self.sites} sites miss in this way" if self.sites > 1 else ""
@@ -71,7 +121,22 @@ class Miss:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """The misses of a pattern, or of a family of patterns, nearest first."""
+    """What `explain` returns: why a pattern, or a family of patterns, did not match.
+
+    Attributes:
+        pattern: The name that was asked about, or "" for all patterns.
+        misses: The places where it nearly matched, nearest first.
+        rewrote: How many sites it did rewrite.
+        warnings: Rewrites that may be wrong, because the matcher ignored a keyword.
+
+    Example:
+        >>> def model(x, y):
+        ...     gate = torch.nn.functional.silu(x)
+        ...     return gate * y, gate.mean()
+        >>> explanation = fxlab.explore(model, (torch.ones(4), torch.ones(4))).explain("silu_mul")
+        >>> explanation.misses[0].cause
+        'extra_user'
+    """
 
     pattern: str
     misses: tuple[Miss, ...] = ()
@@ -80,6 +145,7 @@ class Explanation:
 
     @property
     def summary(self) -> str:
+        """How often the pattern rewrote, in one line. It is empty if there are only misses to tell of."""
         subject = self.pattern or "The patterns"
         if not self.rewrote:
             return "" if self.misses else f"{subject} came near no site."
@@ -99,7 +165,7 @@ class Explanation:
 
     __repr__ = __str__
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         if not self.misses or not self.misses[0].site_nodes:
             return {"text/plain": str(self)}
         return {"text/plain": str(self), "image/svg+xml": display.explanation_svg(self)}

@@ -309,3 +309,16 @@ def test_a_handler_that_runs_again_leaves_the_weights_alone():
     weight = model[0].weight.clone()
     assert trace.explain("halve").misses[0].cause == "declined"
     assert torch.equal(model[0].weight, weight)
+
+
+def test_the_autocast_of_the_caller_changes_no_answer():
+    def biased(a, b):
+        return (a @ b).relu() * 2
+
+    patterns = PatternMatcherPass()
+    register_replacement(biased, lambda a, b: a + b, [X, X + 1], fwd_only, patterns)
+    with fxlab.record() as trace:
+        patterns.apply(traced(lambda a, b: (a @ b).clone().relu() * 2, X, X + 1))
+    with torch.autocast("cpu", torch.bfloat16):
+        miss = trace.explain("biased").misses[0]
+    assert (miss.cause, miss.verified) == ("extra_node", True)

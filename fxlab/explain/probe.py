@@ -1,8 +1,8 @@
-"""Asking torch's own matcher about one entry at one node of a copy, and noting how far it gets."""
+"""A probe: asking torch's own matcher about one entry at one node of a copy, and noting how far it gets."""
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from torch import fx
 
@@ -14,11 +14,15 @@ from fxlab.explain.decision import Decision
 from fxlab.graph.edit import Edit
 from fxlab.graph.state import GraphState
 
+# Where the matcher can drop a site, in its own order, and last that it did not.
+MatcherStage = Literal["skipped", "structure", "barrier", "retrace", "guard", "handler", "matched"]
+
 
 @dataclass
-class Outcome:
-    # In order: skipped, structure, barrier, retrace, guard, handler, matched.
-    stage: str = "skipped"
+class Probe:
+    """How far the matcher got."""
+
+    stage: MatcherStage = "skipped"
     detail: str = ""  # the matcher's message, an error, or the line that decided
     function: str = ""
     raised: bool = False
@@ -30,85 +34,84 @@ class Outcome:
 class _OnlyAt:
     """A pattern that is tried at one node only."""
 
-    def __init__(self, pattern: matcher.PatternExpr, root: fx.Node, outcome: Outcome) -> None:
-        self._pattern, self._root, self._outcome = pattern, root, outcome
+    def __init__(self, pattern: matcher.PatternExpr, root: fx.Node, probe: Probe) -> None:
+        self._pattern, self._root, self._probe = pattern, root, probe
         self.op, self.fns = root.op, [matcher.extract_target(root)]
 
     def match(self, node: fx.Node) -> Any:
         if node is not self._root:
             return matcher.FailedMatch("another node")
         match = self._pattern.match(node)
-        if match:
-            self._outcome.stage, self._outcome.nodes = "barrier", list(match.nodes)
+        if isinstance(match, matcher.Match):
+            self._probe.stage, self._probe.nodes = "barrier", list(match.nodes)
         else:
-            self._outcome.stage, self._outcome.detail = "structure", match.format_string.partition(":")[0].strip(" {}")
+            self._probe.stage, self._probe.detail = "structure", matcher.failure_text(match)
         return match
 
 
-def try_at(
+def probe_at(
     entry: matcher.PatternEntry, root: fx.Node, *, obey_guard: bool = True, handler_on: GraphState | None = None
-) -> Outcome:
+) -> Probe:
     """The handler runs only if `handler_on` gives the state that the copy was made from."""
-    outcome, trial = Outcome(), copy.copy(entry)
+    probe, watched = Probe(), copy.copy(entry)
     parts = matcher.replacement_parts(entry)
     guard = info_of(entry).users_guard or parts.get("extra_check", entry.extra_check)
 
     def ask_guard(match: matcher.Match) -> Any:
-        outcome.stage, outcome.function = "guard", name_of(guard)
+        probe.stage, probe.function = "guard", name_of(guard)
         if not obey_guard:
             return True
         decision = Decision(guard)
         try:
             verdict = bool(decision.run(lambda: parts.get("extra_check", entry.extra_check)(match)))
         except Exception as error:
-            outcome.raised, outcome.detail = True, f"{brief(error)}, {decision.account(raised=True)}"
+            probe.raised, probe.detail = True, f"{brief(error)}, {decision.account(raised=True)}"
             return False
-        outcome.refusal = verdict_of(match).refusal
-        outcome.detail = "" if verdict or outcome.refusal else decision.account()
+        probe.refusal = verdict_of(match).refusal
+        probe.detail = "" if verdict or probe.refusal else decision.account()
         return verdict
 
-    def trace(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if function is parts["replace_fn"] and outcome.stage == "guard":
+    def trace(function: object, *args: object, **kwargs: object) -> Any:
+        if function is parts["replace_fn"] and probe.stage == "guard":
             return fx.GraphModule({}, fx.Graph())  # the pattern has matched by now
         try:
             return parts["trace_fn"](function, *args, **kwargs)
         except Exception as error:
-            outcome.raised, outcome.detail = True, brief(error)
+            probe.raised, probe.detail = True, brief(error)
             raise RuntimeError from error
 
     def check_replacement(match: matcher.Match) -> Any:
-        outcome.stage = "retrace"
+        probe.stage = "retrace"
         check = matcher.check_with(
-            entry, lambda pattern: setattr(outcome, "retraced", pattern), extra_check=ask_guard, trace_fn=trace
+            entry, lambda pattern: setattr(probe, "retraced", pattern), extra_check=ask_guard, trace_fn=trace
         )
         try:
             return check(match)
         except Exception as error:
-            outcome.raised, outcome.detail = True, brief(error)
+            probe.raised, probe.detail = True, brief(error)
             return False
 
     def apply(match: matcher.Match, graph: fx.Graph, node: fx.Node) -> None:
-        outcome.stage = "matched"
+        probe.stage = "matched"
         handler = getattr(entry, "handler", None)
         if handler_on is None or handler is None:
             return
         decision, edit = Decision(handler), Edit(handler_on, match.nodes)
-        outcome.function = name_of(handler)
+        probe.function = name_of(handler)
         try:
             edit.watch(graph, lambda: decision.run(lambda: entry.apply(match, graph, node)))
         except Exception as error:
-            outcome.stage, outcome.raised = "handler", True
-            outcome.detail = f"{brief(error)}, {decision.account(raised=True)}"
+            probe.stage, probe.raised = "handler", True
+            probe.detail = f"{brief(error)}, {decision.account(raised=True)}"
         else:
             if not edit.changed():
-                outcome.stage, outcome.detail = "handler", decision.account()
+                probe.stage, probe.detail = "handler", decision.account()
 
-    trial.pattern, trial.apply = _OnlyAt(entry.pattern, root, outcome), apply
-    trial.extra_check = check_replacement if parts else ask_guard
-    for node in root.graph.nodes:
-        node.meta.pop("mutation_region_id", None)
+    check = check_replacement if parts else ask_guard
+    vars(watched).update(pattern=_OnlyAt(entry.pattern, root, probe), extra_check=check, apply=apply)
+    matcher.forget_mutation_regions(root.graph)
     try:
-        matcher.pass_of([trial]).apply(root.graph)
+        matcher.pass_of([watched]).apply(root.graph)
     except Exception as error:  # the matcher itself, on a form that it cannot normalise
-        outcome.stage, outcome.detail = "structure", brief(error)
-    return outcome
+        probe.stage, probe.detail = "structure", brief(error)
+    return probe

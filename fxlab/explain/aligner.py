@@ -5,52 +5,82 @@ This is a tree edit distance, searched top-down within a budget and memoised acr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 from torch import fx
 
 from fxlab._torch import matcher
 from fxlab._torch.graphs import named_arguments, schema_of
 from fxlab.explain import ops
-from fxlab.explain.tree import Behind, Choice, Each, Hole, Items, Literal, Op, Tree
+from fxlab.explain.tree import Behind, Choice, Constant, Each, Items, Op, Tree, Wildcard
 
 # The order of these costs settles which account of a site is given. Finding an op of the pattern behind two other
 # ops, or behind a few views, is a better account than saying that it is not there.
 EXTRA_ITEM = 0.02
-EXTRA_GLUE = BRIDGE = 0.3
+EXTRA_VIEW = BRIDGE = 0.3
 SLIP = 0.5  # a literal, an order, a form or a user
 EXTRA_OP = 0.7
 RELATED_OP = 0.75
-MISSING_GLUE = 0.9
+MISSING_VIEW = 0.9
 REPEATED = 1.0
 OTHER_OP = 1.5
 MISSING_OP = 1.6
 UNLIKE_OP = 1.9
 MISSING_ROOT = 2.4
 
-NOTHING: Any = type("Nothing", (), {"__repr__": lambda _: "nothing"})()  # the graph has no value in this place
+
+class _Nothing:
+    def __repr__(self) -> str:
+        return "nothing"
+
+
+NOTHING = _Nothing()  # the graph has no value in this place
+
+FitKind = Literal[
+    "same",  # the node has the pattern's op
+    "swapped",  # that op or list, with two operands exchanged
+    "form",  # that op, with its arguments passed in another way
+    "different",  # another op
+    "missing",  # the graph lacks this op of the pattern
+    "extra",  # the pattern lacks this node of the graph
+    "passed",  # a node that the pattern looks through
+    "bridge",  # an input that an earlier graph computed
+    "equal",  # the pattern's literal
+    "unequal",  # another literal
+    "items",  # a list of the pattern's length
+    "length",  # a list of another length
+    "wildcard",  # whatever the graph has, at a wildcard's first use
+    # An `Alignment` sets these three, as a tree alone cannot see them.
+    "again",  # a later use of a wildcard, with the value that it is bound to
+    "conflict",  # a later use, with another value
+    "shared",  # one value for two wildcards that must differ
+]
 
 
 class Fit(NamedTuple):
     """How one part of a pattern lies on one value of a graph."""
 
-    kind: str  # same, swapped, form, different, missing, extra, passed, bridge, hole, literal, constant, items, length
+    kind: FitKind
     tree: Tree
-    value: Any
+    value: Any  # a node, a literal, a list or NOTHING, as `kind` says
     cost: float = 0.0
     children: tuple[Fit, ...] = ()
 
 
-def plain(value: Any) -> Any:
+Way = Callable[[float], Fit | None]  # one account of a value, worked out if it stays within the budget given
+
+
+def plain(value: object) -> object:
     return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
 
 
-def agrees(op: Op, value: Any) -> bool:
+def agrees(op: Op, value: object) -> bool:
     return isinstance(value, fx.Node) and value.op == op.expr.op and matcher.extract_target(value) in op.expr.fns_set
 
 
-def is_call(value: Any) -> bool:
+def is_call(value: object) -> TypeGuard[fx.Node]:
     return isinstance(value, fx.Node) and value.op.startswith("call")
 
 
@@ -61,21 +91,22 @@ class Aligner:
         self._bridges = bridges or {}
         self._memo: dict[tuple[Tree, fx.Node], Fit | float] = {}
 
-    def may_be_one(self, a: Any, b: Any) -> bool:
+    def may_be_one(self, a: object, b: object) -> bool:
         """Whether two nodes may be one value, seen from both sides of a graph break."""
-        are_nodes = isinstance(a, fx.Node) and isinstance(b, fx.Node)
-        return are_nodes and (b in self._bridges.get(a, ()) or a in self._bridges.get(b, ()))
+        if not (isinstance(a, fx.Node) and isinstance(b, fx.Node)):
+            return False
+        return b in self._bridges.get(a, ()) or a in self._bridges.get(b, ())
 
     def at_root(self, op: Op, node: fx.Node, budget: float) -> Fit | None:
         return _cheapest(self._ways(op, node, root=True), budget)
 
-    def fit(self, tree: Tree, value: Any, budget: float) -> Fit | None:
-        if isinstance(tree, Hole):
-            return Fit("hole", tree, value)
-        if isinstance(tree, Literal):
+    def fit(self, tree: Tree, value: object, budget: float) -> Fit | None:
+        if isinstance(tree, Wildcard):
+            return Fit("wildcard", tree, value)
+        if isinstance(tree, Constant):
             if value is NOTHING or (not isinstance(value, fx.Node) and plain(value) == plain(tree.value)):
-                return Fit("literal", tree, value)
-            return Fit("constant", tree, value, SLIP) if budget >= SLIP else None
+                return Fit("equal", tree, value)
+            return Fit("unequal", tree, value, SLIP) if budget >= SLIP else None
         if not isinstance(value, fx.Node):
             return self._fit(tree, value, budget)
         known = self._memo.get((tree, value), -1.0)
@@ -87,15 +118,15 @@ class Aligner:
         self._memo[tree, value] = found or budget
         return found
 
-    def _fit(self, tree: Tree, value: Any, budget: float) -> Fit | None:
+    def _fit(self, tree: Tree, value: object, budget: float) -> Fit | None:
         if isinstance(tree, Choice):
-            return _cheapest((lambda left, o=option: self.fit(o, value, left) for option in tree.options), budget)
+            return _cheapest((functools.partial(self.fit, option, value) for option in tree.options), budget)
         if isinstance(tree, Items | Each):
             return self._fit_list(tree, value, budget)
         assert isinstance(tree, Op | Behind)
         return _cheapest(self._ways(tree, value) if isinstance(tree, Op) else self._ways_behind(tree, value), budget)
 
-    def _fit_list(self, tree: Items | Each, value: Any, budget: float) -> Fit | None:
+    def _fit_list(self, tree: Items | Each, value: object, budget: float) -> Fit | None:
         values = list(value) if isinstance(value, list | tuple) else []
         items = tree.items if isinstance(tree, Items) else [tree.inner] * max(len(values), 1)
         if len(items) == len(values) or value is NOTHING:
@@ -106,8 +137,8 @@ class Aligner:
         return self._way("length", tree, value, SLIP, items, values)(budget)
 
     def _way(
-        self, kind: str, tree: Tree, value: Any, cost: float, parts: Sequence[Tree], values: Sequence[Any]
-    ) -> Callable[[float], Fit | None]:
+        self, kind: FitKind, tree: Tree, value: object, cost: float, parts: Sequence[Tree], values: Sequence[object]
+    ) -> Way:
         """One account of `value`: pay `cost`, and lay `parts` on `values`."""
 
         def attempt(budget: float) -> Fit | None:
@@ -123,17 +154,18 @@ class Aligner:
 
         return attempt
 
-    def _ways_behind(self, tree: Behind, value: Any) -> Iterator[Callable[[float], Fit | None]]:
+    def _ways_behind(self, tree: Behind, value: object) -> Iterator[Way]:
         passable = list(tree.via(value)) if is_call(value) else []
+        has_other_users = is_call(value) and len(value.users) > 1
         for behind in passable:
-            yield self._way("passed", tree, value, SLIP * (len(value.users) > 1), [tree], [behind])
+            yield self._way("passed", tree, value, SLIP if has_other_users else 0, [tree], [behind])
         yield lambda budget: self.fit(tree.inner, value, budget)
         if not passable:
             yield from self._detours(tree, value)
 
-    def _detours(self, tree: Tree, value: Any) -> Iterator[Callable[[float], Fit | None]]:
+    def _detours(self, tree: Tree, value: object) -> Iterator[Way]:
         if is_call(value):
-            cost = EXTRA_GLUE if ops.is_glue(value.target) else EXTRA_OP
+            cost = EXTRA_VIEW if ops.is_view_or_cast(value.target) else EXTRA_OP
             if ops.stem(value.target) == "getitem":  # it is only the tail of the op before it
                 cost = EXTRA_ITEM
             for behind in value.all_input_nodes[:3]:
@@ -143,9 +175,9 @@ class Aligner:
             for source in self._bridges.get(value, ()):
                 yield self._way("bridge", tree, value, BRIDGE, [tree], [source])
 
-    def _ways(self, op: Op, value: Any, root: bool = False) -> Iterator[Callable[[float], Fit | None]]:
+    def _ways(self, op: Op, value: object, root: bool = False) -> Iterator[Way]:
         parts = op.children
-        if agrees(op, value):
+        if isinstance(value, fx.Node) and agrees(op, value):
             if op.takes_anything:
                 yield self._way("same", op, value, 0, [], [])
                 return
@@ -157,35 +189,36 @@ class Aligner:
             yield from self._ways_with_other_op(op, value)
         if not root:
             yield from self._detours(op, value)
-        missing = MISSING_GLUE if ops.is_glue(op.target) else MISSING_ROOT if root else MISSING_OP
-        open_places = [index for index, part in enumerate(parts) if not isinstance(part, Literal)]
+        missing = MISSING_VIEW if ops.is_view_or_cast(op.target) else MISSING_ROOT if root else MISSING_OP
+        open_places = [index for index, part in enumerate(parts) if not isinstance(part, Constant)]
         for index in open_places[:3] if isinstance(value, fx.Node) else ():
-            if index == open_places[0] or not isinstance(parts[index], Hole):
+            if index == open_places[0] or not isinstance(parts[index], Wildcard):
                 yield self._way("missing", op, value, missing, parts, [*[NOTHING] * index, value])
         if not isinstance(value, fx.Node) or not open_places:
             yield self._way("missing", op, value, missing, parts, [])
 
-    def _ways_with_other_op(self, op: Op, node: fx.Node) -> Iterator[Callable[[float], Fit | None]]:
-        target, values = matcher.extract_target(node), list(node.args)
-        if ops.kinship(op.target, target) >= 0.5 or (ops.is_glue(op.target) and ops.is_glue(target)):
+    def _ways_with_other_op(self, op: Op, node: fx.Node) -> Iterator[Way]:
+        target = matcher.extract_target(node)
+        values: list[object] = list(node.args)
+        if ops.kinship(op.target, target) >= 0.5 or (ops.is_view_or_cast(op.target) and ops.is_view_or_cast(target)):
             cost = RELATED_OP
-        elif len(values) == len(op.args) and not (ops.is_glue(op.target) or ops.is_glue(target)):
+        elif len(values) == len(op.args) and not (ops.is_view_or_cast(op.target) or ops.is_view_or_cast(target)):
             cost = OTHER_OP
         else:
             cost = UNLIKE_OP
-        # A fused product has its bias first, ahead of the operands that the plain product has.
+        # A fused matmul has its bias first, ahead of the operands that the plain matmul has.
         has_bias, wants_bias = (ops.stem(fn) in ("addmm", "baddbmm") for fn in (target, op.target))
         if has_bias != wants_bias:
             values = values[1:] if has_bias else [NOTHING, *values]
         values = (values + [NOTHING] * len(op.args))[: len(op.args)] + [node.kwargs.get(k, NOTHING) for k in op.kwargs]
         # Literals of one op say nothing about those of another.
-        values = [NOTHING if isinstance(part, Literal) else v for part, v in zip(op.children, values, strict=True)]
+        values = [NOTHING if isinstance(part, Constant) else v for part, v in zip(op.children, values, strict=True)]
         yield self._way("different", op, node, cost, op.children, values)
         if swapped := _swapped(values):
             yield self._way("different", op, node, cost + SLIP, op.children, swapped)
 
 
-def _cheapest(ways: Any, budget: float) -> Fit | None:
+def _cheapest(ways: Iterable[Way], budget: float) -> Fit | None:
     best = None
     for way in ways:
         if found := way(budget):
@@ -195,10 +228,10 @@ def _cheapest(ways: Any, budget: float) -> Fit | None:
     return best
 
 
-def _swapped(values: Sequence[Any]) -> list[Any] | None:
+def _swapped(values: Sequence[object]) -> list[object] | None:
     """With the two operands exchanged, if there are two."""
     places = [index for index, value in enumerate(values) if isinstance(value, fx.Node)]
-    if len(places) == 1 and len(values) == 2 and isinstance(values[1 - places[0]], int | float):
+    if len(places) == 1 and len(values) == 2 and any(isinstance(value, int | float) for value in values):
         places = [0, 1]
     if len(places) < 2 or values[places[-2]] is values[places[-1]]:
         return None
@@ -207,8 +240,8 @@ def _swapped(values: Sequence[Any]) -> list[Any] | None:
     return swapped
 
 
-def _slots(op: Op, node: fx.Node) -> list[Any]:
-    """The node's value for each argument of the pattern, whichever way the node spells it."""
+def _slots(op: Op, node: fx.Node) -> list[object]:
+    """The node's value for each argument of the pattern, whichever way the node passes it."""
     if len(node.args) == len(op.args) and all(name in node.kwargs for name in op.kwargs):
         return [*node.args, *(node.kwargs[name] for name in op.kwargs)]
     if schema_of(node.target):

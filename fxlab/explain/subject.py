@@ -1,8 +1,10 @@
-"""Graphs to search: a recorded state, or such a state lowered to ATen."""
+"""Subject graphs, in which patterns are searched for: a recorded state, or such a state lowered to ATen."""
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,12 +14,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxlab._torch import graphs, matcher
 from fxlab.explain import ops
-from fxlab.explain.align import Aligner, is_call
+from fxlab.explain.aligner import Aligner, is_call
 from fxlab.graph.state import GraphState
 from fxlab.trace.records import Node
 
+_log = logging.getLogger(__name__)
 
-class Scene:
+
+class Subject:
     """A private graph that is only read. Trials run on further copies."""
 
     is_joined = False
@@ -40,7 +44,7 @@ class Scene:
         return self.copy()
 
     @cached_property
-    def fake_mode(self) -> Any:
+    def fake_mode(self) -> graphs.FakeTensorMode | None:
         return graphs.fake_mode_of(next(iter(self.nodes.values())).graph)
 
     @cached_property
@@ -56,8 +60,8 @@ class Scene:
 
     def forget_alignments(self) -> None:
         vars(self).pop("aligner", None)
-        for scene in vars(self).get("lowered", ()):
-            scene.forget_alignments()
+        for subject in vars(self).get("lowered", ()):
+            subject.forget_alignments()
 
     @cached_property
     def bridges(self) -> dict[fx.Node, list[fx.Node]]:
@@ -73,7 +77,7 @@ class Scene:
     def stems(self) -> set[str]:
         return {ops.stem(node.label) for node in self.state.snapshot.nodes if node.op.startswith("call")}
 
-    def part_of(self, node: fx.Node) -> Scene:
+    def part_of(self, node: fx.Node) -> Subject:
         return self
 
     def record(self, node: fx.Node) -> Node:
@@ -84,26 +88,27 @@ class Scene:
         return self.label, node.name
 
     @cached_property
-    def lowered(self) -> list[Scene]:
+    def lowered(self) -> list[Subject]:
         """With Inductor's decompositions and with none, as far as it can be traced."""
-        scenes = (self._lowered_with(matcher.select_decomp_table()), self._lowered_with({}))
-        return [scene for scene in scenes if scene]
+        subjects = (self._lowered_with(matcher.select_decomp_table()), self._lowered_with({}))
+        return [subject for subject in subjects if subject]
 
-    def _lowered_with(self, decompositions: dict[Any, Any]) -> Scene | None:
+    def _lowered_with(self, decompositions: Mapping[graphs.OpOverload, Callable[..., object]]) -> Subject | None:
         """This torch-level graph as ATen ops, or None if it cannot be traced."""
         gm = self.state.module()
         inputs = [graphs.value_of(node) for node in gm.graph.find_nodes(op="placeholder")]
 
-        def run(*args: Any) -> Any:
+        def run(*args: object) -> object:
             with fx.traceback.preserve_node_meta():
                 return fx.Interpreter(gm).run(*args)
 
         try:
             with graphs.faking(graphs.fake_mode_of(gm.graph)), torch.no_grad():
-                aten = make_fx(run, decompositions)(*inputs)
+                aten = make_fx(run, dict(decompositions))(*inputs)
         except Exception:
+            _log.debug("%s cannot be lowered to ATen ops", self.label, exc_info=True)
             return None
-        return Scene(self.label, GraphState.of(aten.graph, self.state.describer), self.state)
+        return Subject(self.label, GraphState.of(aten.graph, self.state.describer), self.state)
 
 
 def _has_level(target: str) -> bool:

@@ -1,35 +1,34 @@
-"""A site: an alignment, checked for what a tree cannot see (repeated inputs, other users, further outputs)."""
+"""A pattern laid on one site, checked for what a tree cannot see: repeated inputs, outside users, further outputs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch import fx
 
 from fxlab._torch import matcher
 from fxlab.explain import ops
-from fxlab.explain.align import EXTRA_GLUE, NOTHING, REPEATED, SLIP, Aligner, Fit, agrees, is_call, plain
-from fxlab.explain.tree import Each, Hole, Op, Tree, ops_in
+from fxlab.explain.aligner import EXTRA_VIEW, NOTHING, REPEATED, SLIP, Aligner, Fit, agrees, is_call, plain
+from fxlab.explain.tree import Each, Op, Tree, Wildcard, ops_in
 
 AGREEING = ("same", "swapped", "form")
-_QUIET = ("same", "passed", "hole", "literal", "items", "again")
+_QUIET = ("same", "passed", "wildcard", "equal", "items", "again")
 
 
-class Site:
-    """Adds three kinds of fit: `again` (a hole, as bound before), `conflict` (bound otherwise) and `shared`."""
+class Alignment:
+    """A pattern laid on one site: a fit for each of its outputs, with wildcards bound and users counted."""
 
     def __init__(self, fits: Sequence[Fit], aligner: Aligner) -> None:
         self._aligner = aligner
         self.cost = sum(fit.cost for fit in fits)
         self.bound: dict[object, Fit] = {}
-        self._claimed: list[Any] = []
+        self._claimed: list[object] = []
         self._readers: dict[fx.Node, set[fx.Node | None]] = {}
         self._skipped: set[fx.Node] = set()
         self.outputs = [self._resolve(fit, None) for fit in fits]
         self.fits = [part for output in self.outputs for part in _walk(output)]
         self.nodes = list(dict.fromkeys(f.value for f in self.fits if _owns_node(f)))
-        self.strangers: list[tuple[Fit, list[fx.Node]]] = []  # a node of the site, and its users outside it
+        self.outside_users: list[tuple[Fit, list[fx.Node]]] = []  # a node of the site, and its users outside it
         self.underused: list[tuple[Fit, int]] = []  # a node, and how many more users the pattern wants
         self._count_users()
 
@@ -40,12 +39,16 @@ class Site:
     @property
     def findings(self) -> list[Fit]:
         """The fits at which the graph differs, in the order in which the graph runs."""
-        once = {(f.kind, id(f.value if f.kind == "extra" else f.tree)): f for f in self.fits if f.kind not in _QUIET}
+        once = {}
+        for fit in self.fits:
+            if fit.kind not in _QUIET:
+                # An extra node can be reached by two paths, and a part of the pattern by several items of a list.
+                once[fit.kind, id(fit.value if fit.kind == "extra" else fit.tree)] = fit
         return list(once.values())
 
     @property
     def is_exact(self) -> bool:
-        return not (self.findings or self.strangers or self.underused)
+        return not (self.findings or self.outside_users or self.underused)
 
     @property
     def credit(self) -> float:
@@ -74,9 +77,9 @@ class Site:
         )
 
     def _resolve(self, fit: Fit, reader: fx.Node | None) -> Fit:
-        if isinstance(fit.tree, Hole):
-            return self._resolve_hole(fit, reader)
-        if isinstance(fit.value, fx.Node) and fit.kind not in ("missing", "constant"):
+        if isinstance(fit.tree, Wildcard):
+            return self._resolve_wildcard(fit, reader)
+        if isinstance(fit.value, fx.Node) and fit.kind not in ("missing", "unequal"):
             self._readers.setdefault(fit.value, set()).add(reader)
             reader = fit.value
         if fit.kind == "extra":
@@ -92,22 +95,23 @@ class Site:
             self.bound[id(fit.tree.expr)] = resolved
         return resolved
 
-    def _resolve_hole(self, fit: Fit, reader: fx.Node | None) -> Fit:
-        assert isinstance(fit.tree, Hole)
+    def _resolve_wildcard(self, fit: Fit, reader: fx.Node | None) -> Fit:
+        assert isinstance(fit.tree, Wildcard)
         first, value = self.bound.get(fit.tree.key), fit.value
-        if first is None or (first.value is NOTHING and isinstance(first.tree, Hole)):
+        if first is None or (first.value is NOTHING and isinstance(first.tree, Wildcard)):
             self.bound[fit.tree.key] = fit
             if fit.tree.exclusive and value in self._claimed:
                 self.cost += REPEATED
                 return fit._replace(kind="shared")
-            self._claimed += [value] * fit.tree.exclusive
+            if fit.tree.exclusive:
+                self._claimed.append(value)
             return fit
         chain = [value]
         while (
             chain[-1] is not first.value and is_call(chain[-1]) and len(chain) < 5 and self._is_detour(chain[-1], first)
         ):
             chain.append(chain[-1].all_input_nodes[0])
-        if self._aligner.may_be_one(value, first.value) and isinstance(first.tree, Hole):
+        if self._aligner.may_be_one(value, first.value) and isinstance(first.tree, Wildcard):
             return fit._replace(kind="again")
         if value is NOTHING or plain(chain[-1]) == plain(first.value):
             for node, user in zip(chain, [reader, *chain], strict=False):
@@ -115,14 +119,14 @@ class Site:
                     self._readers.setdefault(node, set()).add(user)
             resolved = fit._replace(kind="again", value=chain[-1])
             for node in reversed(chain[:-1]):
-                self.cost += EXTRA_GLUE * (node not in self._skipped)
+                self.cost += EXTRA_VIEW * (node not in self._skipped)
                 resolved = Fit("extra", fit.tree, node, children=(resolved,))
             return resolved
         self.cost += REPEATED
         return fit._replace(kind="conflict")
 
     def _is_detour(self, node: fx.Node, first: Fit) -> bool:
-        plausible = node in self._skipped or ops.is_glue(node.target) or isinstance(first.tree, Op)
+        plausible = node in self._skipped or ops.is_view_or_cast(node.target) or isinstance(first.tree, Op)
         return plausible and bool(node.all_input_nodes)
 
     def _count_users(self) -> None:
@@ -133,9 +137,9 @@ class Site:
             if limited and _owns_node(fit):
                 # Once the extra nodes above it are gone, their users are this node's.
                 others = [u for node in (fit.value, *above) for u in node.users if u not in self._readers.get(node, ())]
-                allowed = max(fit.tree.users - fit.tree.readers, 0) if isinstance(fit.tree, Op) else 0  # type: ignore[operator]
+                allowed = max((fit.tree.users or 0) - fit.tree.readers, 0) if isinstance(fit.tree, Op) else 0
                 if len(others) > allowed:
-                    self.strangers.append((fit, others[allowed:]))
+                    self.outside_users.append((fit, others[allowed:]))
                     self.cost += SLIP * (fit.kind != "passed")
                 elif len(others) < allowed:
                     self.underused.append((fit, allowed - len(others)))
@@ -161,7 +165,7 @@ def _walk(fit: Fit) -> Iterator[Fit]:
     yield fit
 
 
-def site_at(trees: Sequence[Tree], node: fx.Node, aligner: Aligner, budget: float) -> Site | None:
+def align_at(trees: Sequence[Tree], node: fx.Node, aligner: Aligner, budget: float) -> Alignment | None:
     """The nearest way in which the pattern lies with its first output at `node`."""
     first = aligner.at_root(trees[0], node, budget) if isinstance(trees[0], Op) else None
     if first is None:
@@ -176,13 +180,13 @@ def site_at(trees: Sequence[Tree], node: fx.Node, aligner: Aligner, budget: floa
             options = [fit for fit in (*found, aligner.fit(tree, NOTHING, left)) if fit]
             if not options:
                 return None
-            fits.append(min(options, key=lambda option: Site([*fits, option], aligner).cost))
-    site = Site(fits, aligner)
+            fits.append(min(options, key=lambda option: Alignment([*fits, option], aligner).cost))
+    site = Alignment(fits, aligner)
     if any(fit.kind == "conflict" for fit in site.fits):
         # Two inputs look alike to the aligner, so only their other uses can show that they are swapped.
         for index, fit in enumerate(fits):
-            for variant in _with_inputs_swapped(fit):
-                site = min(site, Site([*fits[:index], variant, *fits[index + 1 :]], aligner), key=lambda s: s.cost)
+            for swapped in _with_inputs_swapped(fit):
+                site = min(site, Alignment([*fits[:index], swapped, *fits[index + 1 :]], aligner), key=lambda s: s.cost)
     return site if site.cost <= budget + 1e-6 else None
 
 
@@ -208,9 +212,9 @@ def _beside(fits: Sequence[Fit], reach: int = 24) -> list[fx.Node]:
 
 def _with_inputs_swapped(fit: Fit) -> Iterator[Fit]:
     parts = fit.children
-    if fit.kind == "same" and len(parts) == 2 and all(isinstance(part.tree, Hole) for part in parts):
+    if fit.kind == "same" and len(parts) == 2 and all(isinstance(part.tree, Wildcard) for part in parts):
         swapped = (parts[0]._replace(value=parts[1].value), parts[1]._replace(value=parts[0].value))
         yield fit._replace(kind="swapped", cost=fit.cost + SLIP, children=swapped)
     for index, child in enumerate(parts):
-        for variant in _with_inputs_swapped(child):
-            yield fit._replace(cost=fit.cost + SLIP, children=(*parts[:index], variant, *parts[index + 1 :]))
+        for changed in _with_inputs_swapped(child):
+            yield fit._replace(cost=fit.cost + SLIP, children=(*parts[:index], changed, *parts[index + 1 :]))

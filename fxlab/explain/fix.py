@@ -7,15 +7,15 @@ import torch
 from torch import fx
 
 from fxlab._torch import graphs
-from fxlab.explain.align import NOTHING, Fit
-from fxlab.explain.site import Site
-from fxlab.explain.tree import Hole, Items, Literal, Op
+from fxlab.explain.aligner import NOTHING, Fit
+from fxlab.explain.alignment import Alignment
+from fxlab.explain.tree import Constant, Items, Op, Wildcard
 
 
-class Mender:
+class Fixer:
     """`copy_of` leads from a node of the site to the same node in the copy."""
 
-    def __init__(self, site: Site, copy_of: Callable[[fx.Node], fx.Node], scalars: dict[str, Any]) -> None:
+    def __init__(self, site: Alignment, copy_of: Callable[[fx.Node], fx.Node], scalars: dict[str, float]) -> None:
         self._site, self._copy_of, self._scalars = site, copy_of, scalars
         self._bound: dict[object, Any] = {}
         self._root = copy_of(site.root)
@@ -24,9 +24,9 @@ class Mender:
         self.rebuilt: set[fx.Node] = set()  # nodes whose literals the graph had no say in
         self.inputs: list[fx.Node] = []
 
-    def mend(self) -> fx.Node:
+    def fix(self) -> fx.Node:
         """Make the edits, and return the node at which the pattern should now match."""
-        for fit, others in self._site.strangers:
+        for fit, others in self._site.outside_users:
             for user in map(self._copy_of, others):
                 for used in user.all_input_nodes:
                     if used is self._copy_of(fit.value) or used in self._extras():
@@ -53,15 +53,16 @@ class Mender:
         tree, value = fit.tree, fx.map_arg(fit.value, self._copy_of)
         if fit.kind in ("extra", "bridge"):
             inner = self._visit(fit.children[0], reader)
-            self._bypassed += [value] * (fit.kind == "extra")
+            if fit.kind == "extra":
+                self._bypassed.append(value)
             return inner
         if fit.kind == "passed":
             value.replace_input_with(self._copy_of(fit.children[0].value), self._visit(fit.children[0], value))
             return value
-        if isinstance(tree, Hole):
+        if isinstance(tree, Wildcard):
             return self._fill(fit, tree, value, reader)
-        if isinstance(tree, Literal):
-            return value if fit.kind == "literal" and value is not NOTHING else tree.value
+        if isinstance(tree, Constant):
+            return value if fit.kind == "equal" and value is not NOTHING else tree.value
         if not isinstance(tree, Op):
             items = [self._visit(child, reader) for child in fit.children]
             known = value if isinstance(tree, Items) and isinstance(value, list | tuple) else ()
@@ -81,7 +82,7 @@ class Mender:
             node.kwargs = wanted if fit.kind == "form" else {**node.kwargs, **wanted}
         return node
 
-    def _inserted(self, op: Op, value: Any, reader: fx.Node) -> fx.Node:
+    def _inserted(self, op: Op, value: object, reader: fx.Node) -> fx.Node:
         place = self._graph.inserting_after(reader) if value is reader else self._graph.inserting_before(reader)
         with place:
             node = self._graph.create_node(op.expr.op, op.target)
@@ -89,23 +90,23 @@ class Mender:
         node.meta.update({key: like.meta[key] for key in ("val", "example_value") if key in like.meta})
         return node
 
-    def _fill(self, fit: Fit, hole: Hole, value: Any, reader: fx.Node) -> Any:
-        if fit.kind in ("again", "conflict") and hole.key in self._bound:
-            return self._bound[hole.key]
+    def _fill(self, fit: Fit, wildcard: Wildcard, value: object, reader: fx.Node) -> Any:
+        if fit.kind in ("again", "conflict") and wildcard.key in self._bound:
+            return self._bound[wildcard.key]
         if fit.kind == "shared":
             value = new_input(self._graph, graphs.value_of(value))
-        elif value is NOTHING and hole.key in self._bound:
-            value = self._bound[hole.key]
-        elif value is NOTHING and hole.name:
-            scalar = self._scalars.get(hole.name)
+        elif value is NOTHING and wildcard.key in self._bound:
+            value = self._bound[wildcard.key]
+        elif value is NOTHING and wildcard.name:
+            scalar = self._scalars.get(wildcard.name)
             value = new_input(self._graph, graphs.value_of(reader)) if scalar is None else scalar
-        self._bound[hole.key] = value
+        self._bound[wildcard.key] = value
         if isinstance(value, fx.Node):
             self.inputs.append(value)
         return value
 
 
-def new_input(graph: fx.Graph, value: Any) -> fx.Node:
+def new_input(graph: fx.Graph, value: object) -> fx.Node:
     with graph.inserting_before(next(iter(graph.nodes))):
         node = graph.placeholder("stand_in")
     node.meta["val"] = value

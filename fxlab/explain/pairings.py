@@ -1,0 +1,94 @@
+"""Where to look for a pattern: the graphs that it was tried on, those across graph breaks, and those at its level."""
+
+from collections.abc import Iterator
+
+from fxlab._torch import matcher
+from fxlab.evidence.history import History, Sweep
+from fxlab.evidence.names import selects
+from fxlab.explain import circumstances, ops
+from fxlab.explain.joined import MOST_JOINED, JoinedSubject
+from fxlab.explain.search import Pairing, Variant
+from fxlab.explain.subject import Subject
+from fxlab.graph.state import GraphState
+from fxlab.trace.explanation import Miss
+
+Subjects = dict[object, Subject]
+_SPLIT_IN_TRACING = {"linear", "matmul", "einsum", "layer_norm", "batch_norm", "rms_norm", "dropout"}
+
+
+class Pairings:
+    """For the patterns that `name` selects, or all that were on. The graph copies that it needs go in `subjects`."""
+
+    def __init__(self, histories: list[History], name: str | None, subjects: Subjects) -> None:
+        self._name, self._subjects = name, subjects
+        self.notes: list[Miss] = []  # misses that are known without a site
+        for subject in subjects.values():
+            subject.forget_alignments()
+        variants: dict[int, Variant] = {}
+        self.tried: list[tuple[Variant, History, Sweep]] = []
+        for history in histories:
+            for sweep in history.sweeps:
+                for identity, entry in sweep.entries:
+                    wanted = selects(name, identity.aliases, sweep.stage) if name else id(entry) not in sweep.off
+                    if wanted:
+                        self.tried.append((variants.setdefault(id(entry), Variant(identity, entry)), history, sweep))
+        self.names = {variant.identity.name for variant in variants.values()}
+
+    def subject(self, history: History, state: GraphState) -> Subject:
+        return self._subjects.setdefault((history.label, id(state)), Subject(history.label, state))
+
+    def __iter__(self) -> Iterator[Pairing]:
+        seen = set()
+        previous: dict[tuple[Variant, object], list[Subject]] = {}
+        for variant, history, sweep in self.tried:
+            subject = self.subject(history, sweep.state)
+            if (variant, subject) in seen or not variant.ops or (variant.needs_gradients and not has_gradients(sweep)):
+                continue
+            seen.add((variant, subject))
+            if variant.level and subject.level and variant.level != subject.level:
+                if self._name or not variant.identity.is_torchs:
+                    yield from self._at_other_level(Pairing(variant, subject, history, sweep))
+                continue
+            if not self._name and len(variant.ops) < 2 and variant.identity.is_torchs:
+                continue  # Inductor's one-op handlers look at every view and decline: no one counts that a miss
+            yield Pairing(variant, subject, history, sweep)
+            call = sweep.state.describer.origin.call
+            parts = previous.setdefault((variant, call), [])
+            if call and "backward" not in subject.label and all(part.label != subject.label for part in parts):
+                parts.append(subject)
+                if joined := self._joined(parts[-MOST_JOINED:], variant):
+                    yield Pairing(variant, joined, history, sweep)
+
+    def _joined(self, parts: list[Subject], variant: Variant) -> Subject | None:
+        if not any(variant.share_in(part) for part in parts[:-1]) or not variant.share_in(parts[-1]):
+            return None
+        return self._subjects.setdefault(tuple(parts), JoinedSubject(parts))
+
+    def _at_other_level(self, pairing: Pairing) -> Iterator[Pairing]:
+        """The same computation at the pattern's level, where there is a way to get it."""
+        variant = pairing.variant
+        if variant.level == "aten":
+            subjects = pairing.subject.lowered
+        else:
+            earlier = (self.subject(pairing.history, moment.state) for moment in pairing.history.moments)
+            subjects = [subject for subject in earlier if subject.level == "torch"][-1:]
+        for subject in subjects:
+            yield Pairing(variant, subject, pairing.history, pairing.sweep, "wrong_level")
+        if not subjects and _may_be_there(variant, pairing.subject):
+            proof = "no trial is possible, as the trace has no graph at the pattern's level."
+            reason = circumstances.wrong_level(variant)
+            self.notes.append(Miss(variant.identity.name, "wrong_level", (reason,), proof=proof))
+
+
+def has_gradients(sweep: Sweep) -> bool:
+    return matcher.FIRST_GRADIENT in sweep.state.snapshot.by_name
+
+
+def _may_be_there(variant: Variant, subject: Subject) -> bool:
+    """For a graph at the other level, where a large op of one side is several small ones of the other."""
+    if (share := variant.share_in(subject)) > 0.5:
+        return True
+    large = _SPLIT_IN_TRACING | set(map(ops.stem, matcher.select_decomp_table()))
+    if variant.level == "aten":
+        return share > 0 and bool(subject.stems & large)
+    return {ops.stem(op.target) for op in variant.ops} <= subject.stems | large
