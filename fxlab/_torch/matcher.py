@@ -191,9 +191,7 @@ def functionalized_call(node: fx.Node) -> tuple[Any, dict[str, Any]] | None:
     bases = cast(list[fx.Node], node.kwargs.get("_all_bases"))
     for key, value in node.kwargs.items():
         if key.endswith("_base_index") and value is not None:
-            kwargs[key[1:].removesuffix("_base_index")] = cast(list[fx.Node], node.kwargs["_all_bases"])[
-                cast(int, value)
-            ]
+            kwargs[key[1:].removesuffix("_base_index")] = bases[cast(int, value)]
         elif not key.startswith("_"):
             kwargs[key] = value
         elif key != "_all_bases":
