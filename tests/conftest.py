@@ -1,16 +1,44 @@
 import pytest
 import torch
+from support.gpu import cubins, on_stand_in
 
 from fxlab._torch import inductor
+
+TRITON_KERNELS = pytest.StashKey[dict]()
 
 
 def pytest_configure(config):
     torch.set_num_threads(1)  # tests run in as many processes as there are cores
+    config.addinivalue_line("markers", "stand_in: a gpu test that needs the stand-in GPU, and skips on a real card")
+    config.addinivalue_line("markers", "real_gpu: a gpu test that needs a real card, and skips on the stand-in")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("stand_in") and not on_stand_in():
+        pytest.skip("needs the stand-in GPU")
+    runs_tensorrt = item.get_closest_marker("gpu") and "trt" in item.fixturenames
+    if on_stand_in() and (runs_tensorrt or item.get_closest_marker("real_gpu")):
+        pytest.skip("needs a real GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    if not item.get_closest_marker("gpu") or not torch.cuda.is_available():
+        return (yield)
+    # Around the fixtures too. Torch stays on the capture's stream after a capture fails, so the stream is put back.
+    with cubins.collecting() as item.stash[TRITON_KERNELS], torch.cuda.stream(torch.cuda.default_stream()):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A gpu test also fails if a Triton kernel that it generated does not compile for real cards."""
+    result = yield
+    for source, name in item.stash.get(TRITON_KERNELS, {}).items():
+        cubins.build(source, name)
+    return result
 
 
 @pytest.fixture(autouse=True, scope="session")
