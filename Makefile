@@ -9,13 +9,19 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
 CORE := tests/recording tests/explain tests/ops tests/patterns tests/passes tests/lab tests/targets/test_*.py tests/measure
 
-.PHONY: lab test quick core lint notebooks
+.PHONY: lab test test-cuda quick core lint notebooks
 
 lab: $(READY)
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/01_quick_start.ipynb
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+# On a real card where there is one, and otherwise on the stand-in GPU, which needs a CUDA build of torch:
+#   make test-cuda TORCH=2.14.1 VENV=.venv-2.14.1 EXTRAS=test
+# To use an interpreter as it is, and install nothing: make test-cuda CUDA_PYTHON=python3
+test-cuda: $(if $(CUDA_PYTHON),,$(READY))
+	$(or $(CUDA_PYTHON),$(BIN)/python) tests/support/gpu/run.py -m pytest -m gpu $(PYTEST_ARGS)
 
 quick: $(READY)
 	$(BIN)/pytest -n 2 -m "not slow"
