@@ -294,6 +294,15 @@ def test_tritons_reductions_and_functions_equal_eager():
     assert_close(torch.compile(function)(x), function(x), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_tritons_atomics_add_every_row(dtype):
+    def function(table, rows, values):
+        return table.index_add(0, rows, values - values.mean(1, keepdim=True))
+
+    args = randn(3, 32, dtype=dtype), torch.tensor([0, 2, 2, 1, 0], device="cuda"), randn(5, 32, dtype=dtype)
+    assert_near([torch.compile(function)(*args)], [function(*args)], dtype)
+
+
 def test_a_kernel_compiles_to_cubins_and_a_broken_one_does_not():
     with cubins.collecting() as kernels:
         torch.compile(lambda x: x.cos() * 3)(randn(24))

@@ -1,5 +1,6 @@
 """What Triton's interpreter lacks for Inductor's kernels: bfloat16, libdevice, and reductions of usable speed."""
 
+import ctypes
 import math
 
 import numpy as np
@@ -11,6 +12,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 def install():
     _add_bfloat16()
+    _mend_atomics()
     for name, function in _LIBDEVICE.items():
         setattr(libdevice, name, _elementwise(function))
     interpreter.ReduceOps.generic_reduce = _reduce_in_pairs
@@ -62,6 +64,25 @@ def _add_bfloat16():
     InterpreterBuilder.get_bf16 = lambda self, value: _rounded([value])
     for name in ("unary_op", "binary_op", "ternary_op", "create_fma", "create_dot"):
         setattr(InterpreterBuilder, name, in_float32(getattr(InterpreterBuilder, name)))
+
+
+def _mend_atomics():
+    update = InterpreterBuilder.create_atomic_rmw
+
+    def atomic(self, operation, pointers, values, mask, *order):
+        # The interpreter reads these as flat memory, which a broadcast mask is not.
+        pointers, values, mask = (TensorHandle(part.data.copy(), part.dtype) for part in (pointers, values, mask))
+        if values.dtype.scalar != tl.bfloat16:
+            return update(self, operation, pointers, values, mask, *order)
+        before = np.zeros_like(values.data)
+        for index in zip(*mask.data.nonzero(), strict=True):  # adding is the only atomic that bfloat16 has
+            cell = ctypes.c_uint16.from_address(int(pointers.data[index]))
+            before[index] = cell.value
+            terms = TensorHandle(np.array([cell.value, values.data[index]], np.uint16), tl.bfloat16)
+            cell.value = _rounded([_widened(terms).data.sum()]).data.item()
+        return TensorHandle(before, tl.bfloat16)
+
+    InterpreterBuilder.create_atomic_rmw = atomic
 
 
 def _from_torch(name):
