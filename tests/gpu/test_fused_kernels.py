@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from fxlab.patterns.kernels import kernel_of, reference_of
-from fxlab.session import settings  # noqa: F401  (defines the ops)
+from fxlab.ops.kernels import kernel_of, reference_of
+from fxlab.patterns import library  # noqa: F401  (defines the ops)
 
 pytestmark = pytest.mark.gpu
 
