@@ -1,9 +1,7 @@
-"""Functional collectives, process groups by name, and torchrun's way to start a rank."""
+"""Functional collectives, DTensor, and process groups by name."""
 
 import sys
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -26,12 +24,12 @@ def is_active() -> bool:
     return bool(dist.is_available() and dist.is_initialized())
 
 
-def group_named(name: str) -> Any:
+def group_named(name: str) -> "dist.ProcessGroup | None":
     """None if there is no such group, or no longer."""
     if not is_active():
         return None
     try:
-        return dist.distributed_c10d._resolve_process_group(name)
+        return dist.distributed_c10d._resolve_process_group(cast(Any, name))
     except (RuntimeError, ValueError):
         return None
 
@@ -50,30 +48,20 @@ def forget_meshes() -> None:
         _clear_sharding_prop_cache()
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
+def _is_instance(value: object, module: str, name: str) -> bool:
     """Without importing the module, which takes a second and needs distributed support."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def is_dtensor(value: Any) -> bool:
+def is_dtensor(value: object) -> bool:
     return _is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
-def is_in_flight(value: Any) -> bool:
+def is_in_flight(value: object) -> bool:
     return _is_instance(value, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor that holds this rank's values, once they have arrived."""
-    tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
-    return tensor.trigger_wait() if is_in_flight(tensor) else tensor
-
-
-def start_rank(arguments: Sequence[str], environment: dict[str, str], rank: int, out: Path, err: Path) -> Any:
-    """A `Popen` of Python in its own session. torchrun's layers above this one replace the caller's signal handlers."""
-    from torch.distributed.elastic.multiprocessing.subprocess_handler import get_subprocess_handler
-
-    handler = get_subprocess_handler(sys.executable, tuple(arguments), environment, str(out), str(err), rank)
-    for file in (handler._stdout, handler._stderr):
-        file.close()  # the rank has its own handles
-    return handler.proc
+    local: Any = cast(Any, tensor)._local_tensor if is_dtensor(tensor) else tensor
+    return local.trigger_wait() if is_in_flight(local) else local

@@ -6,6 +6,7 @@ import math
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -16,11 +17,10 @@ from typing import Any, TextIO, TypeVar
 import torch
 import torch.distributed as dist
 
-from fxlab._torch import distributed
 from fxlab.distributed import worker
-from fxlab.distributed.shipping import pack_function
 from fxlab.distributed.simulation import require_world_size
 from fxlab.errors import RunError, UsageError, WrongTypeError, brief, unknown_name
+from fxlab.plumbing.processes import python_process
 
 Returned = TypeVar("Returned")
 
@@ -30,7 +30,12 @@ _POLL_SECONDS, _SETTLE_SECONDS, _EXIT_SECONDS = 0.02, 0.5, 5.0
 
 
 class RankError(RunError):
-    """A rank raised, died or ran out of time. `ranks` are the ones at fault."""
+    """A rank raised, died or ran out of time.
+
+    Args:
+        message: What happened, with the rank's traceback or stack.
+        ranks: The ranks at fault, which the attribute `ranks` holds.
+    """
 
     def __init__(self, message: str, ranks: tuple[int, ...] = ()) -> None:
         super().__init__(message)
@@ -42,9 +47,27 @@ def run(
 ) -> list[Returned]:
     """Call `fn(rank)` in `world_size` new processes that share a process group, and return the results by rank.
 
-    `fn` may be defined in a notebook cell. `backend="nccl"` gives each rank a GPU. If a rank raises or dies, or
-    `timeout` seconds pass, all ranks are ended and a `RankError` shows that rank's traceback.
+    The ranks run on this machine and talk over loopback only. What they print appears here, line by line.
+
+    Args:
+        fn: A function of the rank. It may be defined in a notebook cell. It and its result must be picklable.
+        world_size: The number of ranks.
+        backend: "gloo" for CPU tensors, or "nccl", which gives each rank a GPU of its own.
+        timeout: Seconds until the ranks are taken to hang.
+
+    Returns:
+        What `fn` returned on each rank, in the order of the ranks.
+
+    Raises:
+        RankError: A rank raised or died, or the time ran out. All ranks are ended, and the message shows where.
+        FxlabError: An argument is wrong, `fn` cannot be sent, or this machine lacks what the backend needs.
+
+    Example:
+        >>> fxlab.distributed.run(lambda rank: 10 * rank, 2)
+        [0, 10]
     """
+    from fxlab.distributed.shipping import pack_function  # only real ranks need cloudpickle
+
     if not callable(fn):
         raise WrongTypeError(f"fn is a {type(fn).__name__}. Pass a function of the rank: run(fn, world_size).")
     require_world_size(world_size)
@@ -54,10 +77,12 @@ def run(
     function = pack_function(fn)
     with tempfile.TemporaryDirectory(prefix="fxlab-ranks-") as name, contextlib.ExitStack() as stack:
         (Path(name) / worker.FUNCTION).write_bytes(function)
-        arguments, ranks = ["-P", "-c", _START, name, backend, str(timeout), str(os.getpid())], []
+        arguments, ranks = ["-c", _START, name, backend, str(timeout)], []
         for index in range(world_size):
-            ranks.append(_Rank(index, Path(name), arguments, _environment(index, world_size)))
-            stack.callback(ranks[-1].end)
+            mailbox, environment = worker.Mailbox(Path(name), index), _environment(index, world_size)
+            process = stack.enter_context(python_process(arguments, environment, mailbox.out, mailbox.err))
+            ranks.append(_Rank(index, mailbox, process))
+            stack.callback(ranks[-1].echo, last=True)
         _watch(ranks, timeout)
         _wait_until(lambda: not any(rank.is_alive() for rank in ranks), _EXIT_SECONDS)
         return [rank.result() for rank in ranks]
@@ -81,7 +106,6 @@ def _environment(rank: int, world_size: int) -> dict[str, str]:
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size)),
         **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback),
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads),
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "PYTHONUNBUFFERED": "1",
     }
 
@@ -99,15 +123,16 @@ class _Echo:
             file.seek(self._offset)
             self._offset += len(new := file.read())
         *lines, self._unfinished = (self._unfinished + self._decoder.decode(new)).split("\n")
-        for line in lines + [self._unfinished] * (last and bool(self._unfinished)):
+        if last and self._unfinished:
+            lines.append(self._unfinished)
+        for line in lines:
             print(self._prefix, line, file=stream)
 
 
 class _Rank:
-    def __init__(self, index: int, folder: Path, arguments: list[str], environment: dict[str, str]) -> None:
-        self.index, self.mailbox = index, worker.Mailbox(folder, index)
-        self._out, self._err = (_Echo(path, f"[rank {index}]") for path in (self.mailbox.out, self.mailbox.err))
-        self.process = distributed.start_rank(arguments, environment, index, self.mailbox.out, self.mailbox.err)
+    def __init__(self, index: int, mailbox: worker.Mailbox, process: subprocess.Popen[bytes]) -> None:
+        self.index, self.mailbox, self.process = index, mailbox, process
+        self._out, self._err = (_Echo(path, f"[rank {index}]") for path in (mailbox.out, mailbox.err))
 
     def is_alive(self) -> bool:
         return self.process.poll() is None
@@ -131,13 +156,6 @@ class _Rank:
         except Exception as error:
             problem = f"The result of rank {self.index} cannot be read in this process: {brief(error)}"
             raise RankError(f"{problem}. Return plain data.", (self.index,)) from error
-
-    def end(self) -> None:
-        """The rank, and whatever it started, such as Inductor's compile workers."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # they have all gone already
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-        self.echo(last=True)
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
@@ -178,7 +196,7 @@ def _raised(ranks: list[_Rank]) -> RankError:
 def _died(rank: _Rank) -> RankError:
     code = rank.process.returncode
     how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
-    hint = " That often means too little memory: use fewer ranks or a smaller model." * (code == -signal.SIGKILL)
+    hint = " That often means too little memory: use fewer ranks or a smaller model." if code == -signal.SIGKILL else ""
     last_words = rank.stack() or rank.mailbox.err.read_text(errors="replace")[-2000:] or "It left no traceback."
     message = f"Rank {rank.index} {how} before it returned. All ranks were ended.{hint}\n\n{last_words}"
     return RankError(message, (rank.index,))

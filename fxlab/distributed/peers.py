@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,8 +13,11 @@ from fxlab._torch.distributed import group_named
 from fxlab.distributed.simulation import NOT_REAL, is_simulating
 from fxlab.errors import RunError, UsageError
 from fxlab.graph.state import GraphState
-from fxlab.trace.records import Switch
+from fxlab.trace.records import Node, Switch
 
+Shared = TypeVar("Shared")
+
+_FUSED_OPS = "fxlab_dist."
 _SAME_SWITCHES = "Every rank must set the same switches and make the same calls, or their collectives do not pair up."
 
 
@@ -26,7 +29,7 @@ class Peers:
 
     @classmethod
     def of(cls, graphs: Iterable[GraphState]) -> Peers:
-        return cls(tuple(dict.fromkeys(group for group, _ in _collectives(graphs))))
+        return cls(tuple(dict.fromkeys(node.group for node in _collectives(graphs))))
 
     def __bool__(self) -> bool:
         return bool(self.groups)
@@ -35,7 +38,7 @@ class Peers:
         if self and is_simulating():
             raise RunError(NOT_REAL)
 
-    def share(self, value: Any) -> dict[int, Any]:
+    def share(self, value: Shared) -> dict[int, Shared]:
         """Every rank's value, by rank. Passing on all that is known, group by group, covers a whole mesh."""
         self.require_real()
         known = {dist.get_rank() if self and dist.is_initialized() else 0: value}
@@ -51,20 +54,20 @@ class Peers:
     def anywhere(self, condition: bool) -> bool:
         return any(self.share(condition).values())
 
-    def are_alike(self, value: Any) -> bool:
+    def are_alike(self, value: object) -> bool:
         return all(theirs == value for theirs in self.share(value).values())
 
     def slowest(self, times: list[float]) -> list[float]:
         return [max(column) for column in zip(*self.share(times).values(), strict=True)]
 
-    def require_same(self, facts: Mapping[str, Any], remedy: str = _SAME_SWITCHES) -> None:
+    def require_same(self, facts: Mapping[str, object], remedy: str = _SAME_SWITCHES) -> None:
         """Raise the same error on every rank if any fact differs. A fact that a rank lacks counts as "off"."""
         _require_same(self.share(dict(facts)), remedy)
 
     def require_same_program(self, call: str, switches: Iterable[Switch], graphs: Iterable[GraphState]) -> None:
         """The same switches, and the same fused collectives: one pairs up with itself, not with what it replaced."""
-        fused = [(group, op.partition(".")[2]) for group, op in _collectives(graphs) if op.startswith("fxlab_dist.")]
-        by_group = {name: [op.removesuffix(".default") for group, op in fused if group == name] for name in self.groups}
+        fused = [node for node in _collectives(graphs) if node.target.startswith(_FUSED_OPS)]
+        by_group = {name: [node.label for node in fused if node.group == name] for name in self.groups}
         on = {f"the {switch.kind} {switch.name}": "on" for switch in switches if switch.on}
         shared = self.share(({"the call": call, **on}, by_group))
         _require_same({rank: facts for rank, (facts, _) in shared.items()}, _SAME_SWITCHES)
@@ -76,14 +79,12 @@ class Peers:
             _require_same(facts, "The ranks' graphs differ. Make them alike, or switch that pattern off on all ranks.")
 
 
-def _collectives(graphs: Iterable[GraphState]) -> Iterator[tuple[str, str]]:
-    """The group and op of each. From the records, since a copy of the graph is too slow to make at every call."""
-    for node in (node for graph in graphs for node in graph.snapshot.nodes):
-        if node.group:
-            yield node.group, node.target
+def _collectives(graphs: Iterable[GraphState]) -> Iterator[Node]:
+    """From the records, since a copy of the graph is too slow to make at every call."""
+    return (node for graph in graphs for node in graph.snapshot.nodes if node.group)
 
 
-def _require_same(by_rank: Mapping[int, Mapping[str, Any]], remedy: str) -> None:
+def _require_same(by_rank: Mapping[int, Mapping[str, object]], remedy: str) -> None:
     (first, ours), *others = by_rank.items()
     for rank, theirs in others:
         for fact in (*ours, *theirs):

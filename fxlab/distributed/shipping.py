@@ -1,6 +1,5 @@
 """Pickling a function for the ranks, and their results for the caller."""
 
-import contextlib
 import io
 import linecache
 import marshal
@@ -11,19 +10,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
+import torch
 
 from fxlab._torch import distributed
 from fxlab.errors import UsageError, brief
+from fxlab.plumbing.processes import pickled_by_value
 
 
 class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if (type(value).__module__, type(value).__name__) == ("fxlab.lab.lab", "Lab"):
             raise UsageError("it holds a Lab, which stays in the process that made it. Use its .trace, or a .table")
         if distributed.is_dtensor(value):
             raise UsageError("it holds a DTensor, which needs its process group. Use .full_tensor() or .to_local()")
-        if distributed.is_in_flight(value):
-            return value.wait().__reduce_ex__(cloudpickle.DEFAULT_PROTOCOL)
+        if isinstance(value, torch.Tensor) and distributed.is_in_flight(value):
+            return distributed.local_part(value).__reduce_ex__(cloudpickle.DEFAULT_PROTOCOL)
         return super().reducer_override(value)
 
 
@@ -46,7 +47,7 @@ class _GlobalsOf:
 
 
 class _FunctionPickler(_Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, types.CodeType):  # with its cell's text, for tracebacks and for the nodes' source lines
             return _code_with_source, (marshal.dumps(value), linecache.getlines(value.co_filename))
         if isinstance(value, types.FunctionType) and id(value.__globals__) not in self.globals_ref:
@@ -57,7 +58,7 @@ class _FunctionPickler(_Pickler):
         return super().reducer_override(value)
 
 
-def _packed(pickler: type[_Pickler], value: Any, problem: str, remedy: str) -> bytes:
+def _packed(pickler: type[_Pickler], value: object, problem: str, remedy: str) -> bytes:
     buffer = io.BytesIO()
     try:
         pickler(buffer).dump(value)
@@ -69,10 +70,8 @@ def _packed(pickler: type[_Pickler], value: Any, problem: str, remedy: str) -> b
 
 def pack_function(function: Callable[..., Any]) -> bytes:
     module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", ""))
-    with contextlib.ExitStack() as stack:
-        if module and module.__name__ != "__main__" and not _is_importable(module.__name__):
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+    is_loose = module is not None and module.__name__ != "__main__" and not _is_importable(module.__name__)
+    with pickled_by_value(module if is_loose else None):
         return _packed(
             _FunctionPickler,
             function,
@@ -87,7 +86,7 @@ def _is_importable(name: str) -> bool:
     return top != "__main__" and any(finder.find_spec(top, None) for finder in sys.meta_path)
 
 
-def pack_result(result: Any) -> bytes:
+def pack_result(result: object) -> bytes:
     return _packed(
         _Pickler, result, "The result cannot be sent back", "Return tensors, traces, tables or other plain data."
     )

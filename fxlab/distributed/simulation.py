@@ -3,7 +3,6 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import torch.distributed as dist
 
@@ -16,7 +15,7 @@ NOT_REAL = (
 )
 
 
-def require_world_size(world_size: Any) -> None:
+def require_world_size(world_size: object) -> None:
     if not dist.is_available():
         raise RunError("This build of torch has no torch.distributed. Install one that has.")
     if type(world_size) is not int:
@@ -30,14 +29,26 @@ def is_simulating() -> bool:
 
 
 @contextlib.contextmanager
-def simulate(world_size: int, *, rank: int = 0) -> Iterator[Any]:
-    """Be `rank` of `world_size` ranks, with no other process. Gives the default process group.
-
-        with fxlab.distributed.simulate(4) as group:
-            lab = fxlab.explore(model, x)
+def simulate(world_size: int, *, rank: int = 0) -> Iterator["dist.ProcessGroup"]:
+    """Be `rank` of `world_size` ranks, with no other process.
 
     Collectives and DTensor trace as they would on real ranks. The lab's switches and explanations go on working
     after the block. It never runs, as the values that collectives return here are not real.
+
+    Args:
+        world_size: The number of ranks to pretend.
+        rank: The one that this process plays.
+
+    Returns:
+        A context manager, which gives the default process group and ends it afterwards.
+
+    Raises:
+        FxlabError: An argument is out of range, this process already has a group, or torch cannot make one.
+
+    Example:
+        >>> with fxlab.distributed.simulate(4, rank=1) as group:
+        ...     print(group.rank(), group.size())
+        1 4
     """
     require_world_size(world_size)
     if type(rank) is not int or not 0 <= rank < world_size:
@@ -49,6 +60,7 @@ def simulate(world_size: int, *, rank: int = 0) -> Iterator[Any]:
     excepthook = sys.excepthook  # torch replaces it with one that puts the rank before every line
     distributed.start_fake_group(world_size, rank)
     try:
+        assert dist.group.WORLD is not None
         yield dist.group.WORLD
     finally:
         sys.excepthook = excepthook

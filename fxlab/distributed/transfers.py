@@ -1,7 +1,8 @@
 """Collectives as one exchange with each peer, so that a caller can compute while each is under way."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from fxlab.errors import RunError
 _TAG = 0x6678  # on gloo, this keeps the exchanges apart from the model's own sends
 
 
-def live_group(name: str, size: int) -> Any:
+def live_group(name: str, size: int) -> dist.ProcessGroup:
     group = group_named(name)
     if group is None or group.size() != size:
         raise RunError(
@@ -25,7 +26,9 @@ def live_group(name: str, size: int) -> Any:
     return group
 
 
-def start_exchange(outgoing: torch.Tensor, incoming: torch.Tensor, step: int, group: Any) -> list[Any]:
+def start_exchange(
+    outgoing: torch.Tensor, incoming: torch.Tensor, step: int, group: dist.ProcessGroup
+) -> list[dist.Work]:
     """Send to the rank `step` ahead, and receive from the one `step` behind."""
     if outgoing.is_cuda and "nccl" not in dist.get_backend(group):
         raise RunError("gloo cannot send GPU tensors to a peer. Use NCCL, or switch the collective patterns off.")
@@ -36,13 +39,15 @@ def start_exchange(outgoing: torch.Tensor, incoming: torch.Tensor, step: int, gr
     return list(dist.batch_isend_irecv([receive, send]))
 
 
-def finish(transfers: Sequence[Any]) -> None:
+def finish(transfers: Sequence[dist.Work]) -> None:
     for transfer in transfers:
         transfer.wait()
 
 
 def gather(
-    shard: torch.Tensor, group: Any, consume: Callable[[int, torch.Tensor], None] = lambda rank, shard: None
+    shard: torch.Tensor,
+    group: dist.ProcessGroup,
+    consume: Callable[[int, torch.Tensor], None] = lambda rank, shard: None,
 ) -> torch.Tensor:
     """Every rank's shard, stacked. Each goes to `consume` while the next is on its way, this rank's own first."""
     rank, size = group.rank(), group.size()
@@ -56,7 +61,7 @@ def gather(
     return shards
 
 
-def scatter(produce: Callable[[int], torch.Tensor], reduce_op: str, group: Any) -> torch.Tensor:
+def scatter(produce: Callable[[int], torch.Tensor], reduce_op: str, group: dist.ProcessGroup) -> torch.Tensor:
     """The sum or average of what each rank's `produce` makes for this rank. Each part leaves as the next is made."""
     rank, size = group.rank(), group.size()
     transfers, sent, parts = [], [], []

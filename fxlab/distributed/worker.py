@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from fxlab.distributed.shipping import pack_result
+from fxlab.plumbing.files import write_atomically
+from fxlab.plumbing.processes import end_with_parent
 
 FUNCTION = "function"
 DUMP_STACK = getattr(signal, "SIGUSR1", signal.SIGTERM)
@@ -29,23 +30,12 @@ class Mailbox:
         )
 
 
-def _post(path: Path, content: bytes) -> None:
-    """The launcher must never see half a file."""
-    draft = path.with_name(f"{path.name}.draft")
-    draft.write_bytes(content)
-    draft.replace(path)
+def main(folder_name: str, backend: str, timeout: str) -> None:
+    from fxlab.distributed.shipping import pack_result  # only real ranks need cloudpickle
 
-
-def _die_with(launcher: int) -> None:
-    while os.getppid() == launcher:
-        time.sleep(0.5)
-    os.killpg(0, signal.SIGKILL)
-
-
-def main(folder_name: str, backend: str, timeout: str, launcher: str) -> None:
     folder, rank, world_size = Path(folder_name), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     mailbox = Mailbox(folder, rank)
-    threading.Thread(target=_die_with, args=(int(launcher),), daemon=True).start()
+    end_with_parent()
     # faulthandler can write a stack even where the interpreter is stuck in a collective, or has crashed.
     stack = os.open(mailbox.stack, os.O_WRONLY | os.O_CREAT)
     faulthandler.enable(stack, all_threads=False)
@@ -62,11 +52,11 @@ def main(folder_name: str, backend: str, timeout: str, launcher: str) -> None:
             timeout=datetime.timedelta(seconds=float(timeout) + 60),  # the launcher's limit comes first
         )
         function = pickle.loads((folder / FUNCTION).read_bytes())
-        _post(mailbox.result, pack_result(function(rank)))
+        write_atomically(mailbox.result, pack_result(function(rank)))
     except BaseException as error:
         lines = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
         summary = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
-        _post(mailbox.error, pickle.dumps((time.time(), summary, "".join(lines))))
+        write_atomically(mailbox.error, pickle.dumps((time.time(), summary, "".join(lines))))
         # Leaving would make the other ranks fail too, and bury the cause. The launcher ends them all.
         threading.Event().wait()
     # The others may still be reading what this rank sent. But one that waits for more must get an error, not hang.

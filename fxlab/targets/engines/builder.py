@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -11,9 +10,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import cloudpickle
-
 from fxlab.errors import RunError, brief
+from fxlab.plumbing.processes import pickled_by_value, python_process
 from fxlab.targets.engines import worker
 from fxlab.targets.engines.interface import Engine, Spec
 
@@ -40,33 +38,24 @@ def build_apart(
 
 
 def _run_worker(folder: Path, timeout: float, progress: Callable[[str], None]) -> int:
-    path = os.pathsep.join([str(Path(__file__).parents[3]), *map(os.path.abspath, sys.path)])
-    # Its temporary files go in the folder, which is removed even if it is killed.
-    environment = os.environ | {"PYTHONPATH": path, "TMPDIR": str(folder)}
-    command, started = [sys.executable, "-P", "-m", worker.__name__, str(folder)], time.monotonic()
-    with (folder / "log").open("wb") as log:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
-    try:
+    environment = {"TMPDIR": str(folder)}  # which is removed even if the builder is killed
+    log, started = folder / "log", time.monotonic()
+    with python_process(["-m", worker.__name__, str(folder)], environment, log, log) as process:
         while (elapsed := time.monotonic() - started) < timeout:
             progress(f"building, {elapsed:.0f} s")
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return process.wait(min(_REPORT_EVERY, timeout - elapsed))
-        raise RunError(f"the builder was stopped after {timeout:g} s, the Lowering's timeout")
-    finally:  # also on an interrupt
-        process.kill()
-        process.wait()
+    raise RunError(f"the builder was stopped after {timeout:g} s, the Lowering's timeout")
 
 
 def _pickled(engine: Engine, spec: Spec) -> bytes:
     """A user's class goes by value: the builder may be unable to import the notebook or script that defines it."""
-    module = sys.modules.get(type(engine).__module__)
-    installed = (
-        module is None or module.__name__.startswith("fxlab.") or "-packages" in str(vars(module).get("__file__"))
-    )
-    with contextlib.ExitStack() as stack:
-        if module and not installed and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+    import cloudpickle
+
+    name = type(engine).__module__
+    module = sys.modules.get(name)
+    installed = name.startswith("fxlab.") or "-packages" in str(getattr(module, "__file__", ""))
+    with pickled_by_value(None if installed else module):
         try:
             return bytes(cloudpickle.dumps((engine, spec)))
         except Exception as error:

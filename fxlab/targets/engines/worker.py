@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from fxlab.errors import FxlabError
+from fxlab.plumbing.processes import end_with_parent
 from fxlab.targets.engines.interface import Adapter
 
 JOB, MODEL, PLAN, RESULT = "job.pickle", "model.onnx", "plan", "result.json"
@@ -26,4 +27,5 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    end_with_parent()
     main(Path(sys.argv[1]))
