@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -32,6 +33,11 @@ def quiet_exporter() -> Iterator[None]:
             log.setLevel(level)
 
 
+def without_autocast() -> contextlib.AbstractContextManager[None]:
+    """The graph already has autocast's casts. Tracing a decomposition under it would add more."""
+    return torch._C._DisableAutocast()
+
+
 @functools.cache
 def _registry() -> Any:
     from torch.onnx._internal.exporter._registration import ONNXRegistry
@@ -40,7 +46,7 @@ def _registry() -> Any:
         return ONNXRegistry.from_torchlib(opset_version=OPSET)
 
 
-def has_translation(target: Any) -> bool:
+def has_translation(target: object) -> bool:
     return bool(_registry().is_registered(target))
 
 
@@ -87,7 +93,7 @@ def translate(graph: fx.Graph, constants: Mapping[str, torch.Tensor], outputs: S
     return bytes(ir.to_proto(model).SerializeToString())
 
 
-def known_facts(mode: FakeTensorMode | None, symbols: Sequence[Any]) -> list[str]:
+def known_facts(mode: FakeTensorMode | None, symbols: Sequence[sympy.Symbol]) -> list[str]:
     """What Dynamo guards about these sizes, and so what a trace may take for granted without asking."""
     env = mode.shape_env if mode else None
     if env is None or not symbols:
@@ -96,7 +102,8 @@ def known_facts(mode: FakeTensorMode | None, symbols: Sequence[Any]) -> list[str
     return [*ranges, *sorted(str(guard.expr) for guard in env.guards)]
 
 
-def is_guaranteed(mode: FakeTensorMode, expr: Any, answer: Any) -> bool:
+def is_guaranteed(mode: FakeTensorMode, expr: sympy.Basic, answer: object) -> bool:
     """Whether an expression in the sizes has this value for every input that passes Dynamo's guards."""
-    known = mode.shape_env._maybe_evaluate_static(expr, axioms=mode.shape_env.get_axioms())
+    env = mode.shape_env
+    known = env._maybe_evaluate_static(expr, axioms=env.get_axioms()) if env else None
     return known is not None and bool(known == answer)

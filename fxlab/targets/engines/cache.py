@@ -6,7 +6,6 @@ import hashlib
 import importlib.metadata
 import json
 import os
-import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,8 @@ from typing import Any
 import torch
 
 from fxlab._torch import onnx
-from fxlab.errors import FxlabWarning, RunError, brief
+from fxlab.errors import FxlabWarning, PathError, RunError, brief
+from fxlab.plumbing.files import write_atomically
 from fxlab.plumbing.version import VERSION
 
 _SUFFIX = ".fxlab-engine"  # only such files are ever deleted
@@ -46,7 +46,7 @@ def key_of(*parts: object) -> str:
 
 
 @dataclass(frozen=True)
-class Cache:
+class EngineCache:
     folder: Path | None  # None keeps nothing
     most_bytes: int
 
@@ -69,7 +69,7 @@ class Cache:
         header, _, plan = body.partition(b"\n")
         return json.loads(header), plan
 
-    def write(self, key: str, header: Any, plan: bytes = b"") -> None:
+    def write(self, key: str, header: object, plan: bytes = b"") -> None:
         if self.folder is None:
             return
         body = json.dumps(header).encode() + b"\n" + plan
@@ -80,17 +80,11 @@ class Cache:
             return
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            # A reader sees the whole entry or none. What a killed writer leaves is evicted like any entry.
-            handle, partial = tempfile.mkstemp(_SUFFIX, "partial-", self.folder)
-            try:
-                with os.fdopen(handle, "wb") as file:
-                    file.writelines((_checksum(key, body), body))
-                os.replace(partial, self.folder / f"{key}{_SUFFIX}")
-            finally:
-                Path(partial).unlink(missing_ok=True)
+            write_atomically(self.folder / f"{key}{_SUFFIX}", _checksum(key, body) + body)
             self._evict(self.folder)
         except OSError as error:
-            message = f"The engine cache cannot be written ({brief(error)}). Pass another folder as cache=, or False."
+            cause = brief(error.__context__ if isinstance(error, PathError) and error.__context__ else error)
+            message = f"The engine cache cannot be written ({cause}). Pass another folder as cache=, or False."
             warnings.warn(message, FxlabWarning, stacklevel=1)
 
     def _evict(self, folder: Path) -> None:

@@ -3,21 +3,23 @@
 import math
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import Argument
 
 from fxlab._torch import graphs, onnx, shapes
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import SYMBOLIC, expr_of
 from fxlab.errors import RunError, brief
 from fxlab.graph.describe import target_text
-from fxlab.graph.nodes import RESHAPES, aten
+from fxlab.graph.nodes import RESHAPES, aten, function_of
 from fxlab.ops.kernels import reference_of
+from fxlab.targets.engines.exact import exact_form
 from fxlab.targets.engines.part import Part
 from fxlab.targets.engines.sizes import Values, dim_with, evaluate
 
@@ -29,7 +31,7 @@ _ATTENTION = (
     *(f"aten._scaled_dot_product_{kernel}_attention.default" for kernel in ("flash", "efficient", "cudnn")),
 )
 
-_Arguments = tuple[Any, Any]
+_Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 def input_name(index: int) -> str:
@@ -59,8 +61,8 @@ class Exported:
 
 def export(part: Part, at: Values | None = None) -> Exported:
     """With `at`, the model is for those sizes only. Raises a RunError if an op has no ONNX form."""
-    mode = graphs.fake_mode_of(part.nodes[0].graph)
-    with graphs.real_tensors(), onnx.quiet_exporter(), graphs.quiet_fake_errors():
+    mode = graphs.fake_mode_of(part.nodes[0].graph) or graphs.new_fake_mode()
+    with graphs.real_tensors(), onnx.without_autocast(), onnx.quiet_exporter(), graphs.quiet_fake_errors():
         try:
             with shapes.noting_assumptions(mode) as asked:
                 writer = _Writer(part, mode if at is None else graphs.new_fake_mode(), at)
@@ -82,7 +84,7 @@ def _given(node: fx.Node, copies: dict[fx.Node, Any]) -> _Arguments:
 
 
 def _zero_where_all_masked(attended: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """As torch has it. Mending the result, and not the softmax, leaves the attention whole for an engine to fuse."""
+    """As torch has it. Fixing the result, and not the softmax, leaves the attention whole for an engine to fuse."""
     visible = mask if mask.dtype == torch.bool else mask > -math.inf
     return torch.where(visible.float().sum(-1, keepdim=True) > 0, attended, 0.0)
 
@@ -90,7 +92,7 @@ def _zero_where_all_masked(attended: torch.Tensor, mask: torch.Tensor) -> torch.
 class _Writer:
     """Writes a part as a graph of ops that the exporter can translate."""
 
-    def __init__(self, part: Part, mode: Any, at: Values | None) -> None:
+    def __init__(self, part: Part, mode: graphs.FakeTensorMode, at: Values | None) -> None:
         self.graph, self.constants = fx.Graph(), dict[str, torch.Tensor]()
         self._mode, self._at, self._tag = mode, at, ""
         self._last_input: fx.Node | None = None
@@ -107,16 +109,21 @@ class _Writer:
             if not isinstance(size, SYMBOLIC) or not expr_of(size).free_symbols:
                 copies[node] = evaluate(size, {})
             elif part.is_read(node):
-                copies[node] = self._add(aten.sym_size.int, (dim_with(size, holders), {}), size)
+                place = dim_with(size, holders)
+                assert place is not None, "a size that no input has gets a carrier"
+                copies[node] = self._add(aten.sym_size.int, (place, {}), size)
             else:
-                copies[node] = self._add(node.target, _given(node, copies), size)
+                copies[node] = self._add(function_of(node), _given(node, copies), size)
         for index, node in enumerate(part.nodes):
             self._tag = f"fx{index}_"
-            copies[node] = self._lower(node.target, _given(node, copies), self._value(node))
+            target, (args, kwargs) = function_of(node), _given(node, copies)
+            if form := exact_form(node):
+                target, args, kwargs = form, (target, graphs.named_arguments(target, args, kwargs)), {}
+            copies[node] = self._lower(target, (args, kwargs), self._value(node))
         self.graph.output(tuple(copies[node] for node in part.outputs))
 
     def _value(self, node: fx.Node) -> Any:
-        def fixed(value: Any) -> Any:
+        def fixed(value: object) -> Any:
             if not isinstance(value, torch.Tensor):
                 return evaluate(value, self._at or {})
             with self._mode:
@@ -124,7 +131,7 @@ class _Writer:
 
         return val(node) if self._at is None else graphs.pytree.tree_map(fixed, val(node))
 
-    def _input(self, name: str, value: Any) -> fx.Node:
+    def _input(self, name: str, value: object) -> fx.Node:
         node = self.graph.placeholder(name)
         if self._last_input:  # a decomposition may bring a constant after the first ops
             self._last_input.append(node)
@@ -132,12 +139,12 @@ class _Writer:
         node.meta["val"] = value
         return node
 
-    def _constant(self, tensor: torch.Tensor, value: Any) -> fx.Node:
+    def _constant(self, tensor: torch.Tensor, value: object) -> fx.Node:
         node = self._input(f"constant_{len(self.constants)}", value)
         self.constants[node.name] = tensor.detach()
         return node
 
-    def _add(self, target: Any, given: _Arguments, value: Any) -> fx.Node:
+    def _add(self, target: Callable[..., Any], given: _Arguments, value: object) -> fx.Node:
         if target is not operator.getitem and not onnx.has_translation(target):
             raise RunError(f"no ONNX form: the exporter has none for {target_text(target)}")
         name = self._tag + target.__name__.partition(".")[0].strip("_")
@@ -145,7 +152,7 @@ class _Writer:
         node.meta["val"] = value
         return node
 
-    def _lower(self, target: Any, given: _Arguments, value: Any) -> Any:
+    def _lower(self, target: Callable[..., Any], given: _Arguments, value: Any) -> Any:
         args, kwargs = given
         if target is operator.getitem and not isinstance(args[0], fx.Node):
             return args[0][args[1]]
@@ -164,11 +171,11 @@ class _Writer:
                 tensor = graphs.attribute_of(node)
                 copies[node] = self._constant(tensor, graphs.fake_like(tensor, self._mode))
             elif node.op == "call_function":
-                inner = aten.reshape.default if node.target in RESHAPES else node.target
+                inner = aten.reshape.default if node.target in RESHAPES else function_of(node)
                 copies[node] = self._add(inner, _given(node, copies), val(node))
         return fx.map_arg(traced.graph.output_node().args[0], copies.get)
 
-    def _attention(self, given: dict[str, Any], value: Any) -> Any:
+    def _attention(self, given: dict[str, Any], value: torch.Tensor | Sequence[torch.Tensor]) -> Any:
         """Each device's kernel as the general op, since only its translation knows grouped heads."""
         query, key, mask = given["query"], given["key"], given.get("attn_mask", given.get("attn_bias"))
         grouped = val(query).dim() == 4 and not shapes.same_size(val(query).shape[1], val(key).shape[1])
@@ -179,9 +186,16 @@ class _Writer:
             result = self._lower(_zero_where_all_masked, ((result, mask), {}), first)
         return result if first is value else [result, *[None] * (len(value) - 1)]
 
-    def _decomposed(self, target: Any, args: Any, kwargs: Any, sources: list[fx.Node]) -> fx.GraphModule:
-        def call(*values: Any) -> Any:
-            given_args, given_kwargs = fx.map_arg((args, kwargs), dict(zip(sources, values, strict=True)).get)
+    def _decomposed(
+        self,
+        target: Callable[..., Any],
+        args: Sequence[Argument],
+        kwargs: Mapping[str, Argument],
+        sources: list[fx.Node],
+    ) -> fx.GraphModule:
+        def call(*values: object) -> Any:
+            given: dict[fx.Node, Any] = dict(zip(sources, values, strict=True))
+            given_args, given_kwargs = fx.map_arg((args, kwargs), given.__getitem__)
             return (reference_of(target) or target)(*given_args, **given_kwargs)
 
         # Every layer of a model asks for the same few.

@@ -1,11 +1,9 @@
 """One partition in an engine: exporting it, building or finding its plan, and calling it."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -17,20 +15,18 @@ from fxlab.targets.engines.builder import build_apart
 from fxlab.targets.engines.cache import key_of
 from fxlab.targets.engines.export import export, input_name, output_name
 from fxlab.targets.engines.interface import Binding, Run, Spec
+from fxlab.targets.engines.options import LoweringOptions
 from fxlab.targets.engines.part import Part
 from fxlab.targets.engines.ranges import Ranges
-from fxlab.targets.engines.sizes import Values, evaluate, symbols_in
-from fxlab.targets.engines.support import one_line
-
-if TYPE_CHECKING:
-    from fxlab.targets.engines.settings import Lowering
+from fxlab.targets.engines.sizes import Values, evaluate, symbols_in, tensors_of
+from fxlab.targets.engines.support import EMPTY, one_line
 
 
 @dataclass(frozen=True)
-class Site:
+class GraphFacts:
     """What the partitions of one graph share."""
 
-    lowering: Lowering
+    options: LoweringOptions
     label: str
     device: str
     ranges: Ranges
@@ -52,7 +48,7 @@ class Built:
 
 
 @dataclass
-class _Call:
+class _SizedRun:
     """How the part runs at one set of sizes."""
 
     run: Run | None  # None: in torch
@@ -61,31 +57,31 @@ class _Call:
 
 
 class Lowered:
-    def __init__(self, name: str, part: Part, in_torch: Run, site: Site) -> None:
-        self.name, self._part, self._in_torch, self._site = name, part, in_torch, site
-        self._engine = site.lowering.adapter
+    def __init__(self, name: str, part: Part, in_torch: Run, graph: GraphFacts) -> None:
+        self.name, self._part, self._in_torch, self._graph = name, part, in_torch, graph
+        self._engine = graph.options.engine
         self._symbols = sorted(symbols_in(*part.inputs, *part.nodes, *part.arithmetic), key=str)
         self._tensors = [index for index, node in enumerate(part.inputs) if is_tensor(node)]
-        self._calls: dict[tuple[int, ...], _Call] = {}
+        self._calls: dict[tuple[int, ...], _SizedRun] = {}
 
     def build(self, now: Values) -> Built:
         """Raises a RunError that says why, if the build fails."""
-        bounds = [self._site.ranges[symbol] for symbol in self._symbols]
+        bounds = [self._graph.ranges[symbol] for symbol in self._symbols]
         self._first = self._built(now, self._engine.needs_ranges and all(least == most for least, most in bounds))
         return self._first
 
     def failed(self, error: RunError) -> str:
         """Raise or warn, as the settings say. Returns the reason."""
-        reason, lowering = one_line(str(error)).rstrip("."), self._site.lowering
-        problem = f"{lowering.name} cannot build {self.name} of {self._site.label}: {reason}."
-        if lowering.on_failure == "raise" or lowering.require_full:
+        reason, options = one_line(str(error)).rstrip("."), self._graph.options
+        problem = f"{self._engine.name} cannot build {self.name} of {self._graph.label}: {reason}."
+        if options.raise_on_failure:
             raise RunError(f"{problem} Leave the op at fault out with keep_in_torch.") from error
-        self._site.warn(f"{problem} That part runs in PyTorch.")
+        self._graph.warn(f"{problem} That part runs in PyTorch.")
         return reason
 
     def _built(self, now: Values, fixed: bool) -> Built:
-        site, part, spec = self._site, self._part, self._spec(now, fixed)
-        fingerprint, at = self._engine.fingerprint(site.device), now if fixed and self._symbols else None
+        graph, part, spec = self._graph, self._part, self._spec(now, fixed)
+        fingerprint, at = self._engine.fingerprint(graph.device), now if fixed and self._symbols else None
         facts = onnx.known_facts(graphs.fake_mode_of(part.nodes[0].graph), self._symbols)
         shaped = (
             (spec, [now[s] for s in self._symbols]) if fixed or self._engine.needs_ranges else (spec.device, spec.tf32)
@@ -93,19 +89,19 @@ class Lowered:
         key = key_of(part.text(), self._engine.name, fingerprint, fixed, shaped, facts)
 
         def report(doing: str) -> None:
-            site.progress(f"{self.name} of {site.label}: {doing}")
+            graph.progress(f"{self.name} of {graph.label}: {doing}")
 
-        if fingerprint and (entry := site.lowering.store.read(key)):
+        if fingerprint and (entry := graph.options.cache.read(key)):
             try:
                 return Built(self._load(entry[1], spec), entry[0], len(entry[1]), cached=True)
             except RunError as error:
                 warnings.warn(f"The cached {self.name} is built again, as {error}", FxlabWarning, stacklevel=1)
         report("exporting to ONNX")
         exported = export(part, at)
-        plan, layers = build_apart(self._engine.engine, exported.onnx, spec, site.lowering.timeout, report)
+        plan, layers = build_apart(self._engine.engine, exported.onnx, spec, graph.options.timeout, report)
         built = Built(self._load(plan, spec), layers, len(plan), False, exported.assumptions)
         if fingerprint and not exported.assumptions:  # those could not be checked by whoever reads the entry
-            site.lowering.store.write(key, layers, plan)
+            graph.options.cache.write(key, layers, plan)
         return built
 
     def _load(self, plan: bytes, spec: Spec) -> Run | None:
@@ -117,9 +113,9 @@ class Lowered:
             raise RunError(f"its plan does not load: {brief(error)}") from error
 
     def _spec(self, now: Values, fixed: bool) -> Spec:
-        ends = [now if fixed else {s: bounds[end] for s, bounds in self._site.ranges.items()} for end in (0, 1)]
+        ends = [now if fixed else {s: bounds[end] for s, bounds in self._graph.ranges.items()} for end in (0, 1)]
 
-        def binding(name: str, dtype: torch.dtype, shape: Sequence[Any]) -> Binding:
+        def binding(name: str, dtype: torch.dtype, shape: Sequence[int | torch.SymInt]) -> Binding:
             sizes = [[evaluate(size, values) for values in (now, *ends)] for size in shape]
             usual = tuple(size[0] for size in sizes)
             return Binding(
@@ -131,29 +127,36 @@ class Lowered:
         return Spec(
             tuple(binding(input_name(index), *item) for index, item in enumerate(inputs)),
             tuple(binding(output_name(i), val(n).dtype, val(n).shape) for i, n in enumerate(self._part.outputs)),
-            self._site.device,
+            self._graph.device,
             torch.backends.cuda.matmul.fp32_precision == "tf32",
         )
 
-    def _call_at(self, now: Values) -> _Call:
-        built = self._first
-        outside = [s for s in self._symbols if not self._site.ranges[s][0] <= now[s] <= self._site.ranges[s][1]]
+    def _has_empty_tensor(self, now: Values) -> bool:
+        tensors = tensors_of(*self._part.tensors, *(node for node in self._part.nodes if is_tensor(node)))
+        return any(evaluate(size, now) == 0 for tensor in tensors for size in tensor.shape)
+
+    def _call_at(self, now: Values) -> _SizedRun:
+        built, sizes = self._first, [now[symbol] for symbol in self._symbols]
+        if self._has_empty_tensor(now):
+            self._graph.warn(f"{self.name} of {self._graph.label} runs in PyTorch at the sizes {sizes}, as {EMPTY}.")
+            return _SizedRun(None)
+        outside = [s for s in self._symbols if not self._graph.ranges[s][0] <= now[s] <= self._graph.ranges[s][1]]
         if (self._engine.needs_ranges and outside) or not shapes.assumptions_hold(built.assumptions, dict(now)):
-            self._site.warn(
-                f"{self.name} of {self._site.label} was not built for the sizes {[now[s] for s in self._symbols]}, so "
+            self._graph.warn(
+                f"{self.name} of {self._graph.label} was not built for the sizes {sizes}, so "
                 "they get an engine of their own. shape_range or second_example sets the sizes that one engine covers."
             )
             try:
                 built = self._built(now, fixed=True)
             except RunError as error:
                 self.failed(error)
-                return _Call(None)
+                return _SizedRun(None)
         lengths = [evaluate(val(node), now) for node in self._part.carried]
-        carriers = [torch.empty(length, dtype=torch.bool, device=self._site.device) for length in lengths]
+        carriers = [torch.empty(length, dtype=torch.bool, device=self._graph.device) for length in lengths]
         expected = [(val(n).dtype, *(evaluate(size, now) for size in val(n).shape)) for n in self._part.outputs]
-        return _Call(built.run, carriers, expected)
+        return _SizedRun(built.run, carriers, expected)
 
-    def __call__(self, sizes: tuple[int, ...], *args: Any) -> Sequence[Any]:
+    def __call__(self, sizes: tuple[int, ...], *args: torch.Tensor) -> Sequence[Any]:
         if sizes not in self._calls:
             self._calls[sizes] = self._call_at(self._part.sizes.values(sizes))
         call = self._calls[sizes]
@@ -164,12 +167,12 @@ class Lowered:
         except FxlabError:
             raise
         except Exception as error:
-            problem = f"{self.name} of {self._site.label} fails to run: {one_line(brief(error))}"
+            problem = f"{self.name} of {self._graph.label} fails to run: {one_line(brief(error))}"
             raise RunError(f"{problem}. Check the inputs in eager mode.") from error
         if call.expected is not None:
             if (found := [(result.dtype, *result.shape) for result in results]) != call.expected:
                 raise RunError(
-                    f"{self.name} of {self._site.label} returns {found}, and torch would return {call.expected}. "
+                    f"{self.name} of {self._graph.label} returns {found}, and torch would return {call.expected}. "
                     "Leave the op at fault out with keep_in_torch."
                 )
             call.expected = None

@@ -3,11 +3,11 @@
 import functools
 import hashlib
 import inspect
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import fx
+from torch.fx.node import Target
 
 from fxlab._torch import graphs
 from fxlab._torch.graphs import value_of as val
@@ -51,7 +51,7 @@ class Part:
         for node in (*self.constants, *self.nodes):
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in self.outputs))
-        return fx.GraphModule({node.target: graphs.attribute_of(node) for node in self.constants}, graph)
+        return fx.GraphModule({str(node.target): graphs.attribute_of(node) for node in self.constants}, graph)
 
     def text(self) -> str:
         """All that decides the ONNX model: ops, edges, literals with their types, shapes, dtypes and constants."""
@@ -78,19 +78,21 @@ def _type_text(node: fx.Node) -> str:
     return " ".join(f"{v.dtype}{list(v.shape)}" if isinstance(v, torch.Tensor) else str(v) for v in leaves)
 
 
-@functools.lru_cache(maxsize=1024)
-def _op_text(target: Any) -> str:
+def _op_text(target: Target) -> str:
     reference = reference_of(target)
-    if reference is None:
-        return target_text(target)
+    return target_text(target) if reference is None else f"{target} {_source_digest(reference)}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _source_digest(reference: Callable[..., object]) -> str:
     try:  # a fused op means what its reference says, and that can be edited
         source = inspect.getsource(inspect.getmodule(reference) or reference).encode()
     except (OSError, TypeError):
         source = repr((reference.__code__.co_code, reference.__code__.co_consts, reference.__code__.co_names)).encode()
-    return f"{target} {hashlib.sha256(source).hexdigest()}"
+    return hashlib.sha256(source).hexdigest()
 
 
 def _digest(tensor: torch.Tensor) -> str:
     with graphs.real_tensors():
         flat = tensor.detach().cpu().clone(memory_format=torch.contiguous_format).view(-1)
-        return hashlib.sha256(flat.view(torch.uint8).numpy()).hexdigest() if flat.numel() else ""
+        return hashlib.sha256(flat.view(torch.uint8).numpy().data).hexdigest() if flat.numel() else ""

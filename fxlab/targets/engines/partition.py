@@ -13,7 +13,7 @@ from torch import fx
 from fxlab._torch import graphs
 from fxlab.graph import nodes
 from fxlab.graph.meta import NOTE, PARTITION
-from fxlab.targets.engines.interface import TORCH
+from fxlab.targets.engines.interface import TORCH, partition_name
 from fxlab.targets.engines.sizes import Sizes
 from fxlab.targets.engines.support import owner, with_items
 
@@ -33,13 +33,21 @@ def plan(graph: fx.Graph, reasons: dict[fx.Node, str], weights: Collection[int],
         if len(stages.ops_in(stage)) < least:
             stages.sink(stages.ops_in(stage))  # they may fit in a later engine
             small = stages.ops_in(stage)
-            reason = f"block too small: {len(small)} op{'s' * (len(small) != 1)}, and min_block_size is {least}"
+            count = "1 op" if len(small) == 1 else f"{len(small)} ops"
+            reason = f"block too small: {count}, and min_block_size is {least}"
             stages.reasons |= dict.fromkeys(small, reason)
     stages.sink([node for node in stages.of if node not in reasons])
     in_engine = {stage for op, stage in stages.of.items() if stages.reasons.get(op) == ""}
     calls = sorted((n for n in graph.nodes if n.op.startswith("call")), key=lambda node: stages.of[owner(node)])
-    runs = itertools.groupby(calls, lambda node: stages.of[owner(node)] if stages.of[owner(node)] in in_engine else 0)
-    return [Block(bool(key), {node: stages.reasons.get(owner(node), "") for node in run}) for key, run in runs]
+
+    def engine_stage(node: fx.Node) -> int | None:
+        stage = stages.of[owner(node)]
+        return stage if stage in in_engine else None
+
+    return [
+        Block(stage is not None, {node: stages.reasons.get(owner(node), "") for node in run})
+        for stage, run in itertools.groupby(calls, engine_stage)
+    ]
 
 
 class _Stages:
@@ -67,14 +75,18 @@ class _Stages:
             if self.reasons.get(op):
                 # Nothing moves across a write, and random ops, collectives and custom ops keep their order.
                 writes = bool(nodes.written_by(op)) or not isinstance(op.target, graphs.OpOverload)
-                stage = last if writes else stage if nodes.is_pure(op) else max(stage, last_effect)
-                stage += stage % 2
-                last_effect = last_effect if nodes.is_pure(op) else stage
+                if writes:
+                    stage = last
+                elif not nodes.is_pure(op):
+                    stage = max(stage, last_effect)
+                stage += stage % 2  # up to the next stage in torch
+                if not nodes.is_pure(op):
+                    last_effect = stage
                 if writes:
                     last_write = stage
                     self._latest = dict.fromkeys(self.of, stage) | self._latest
             elif op in self.reasons:
-                stage += 1 - stage % 2
+                stage += 1 - stage % 2  # up to the next stage in an engine
             self.of[op], last = stage, max(last, stage)
         return last
 
@@ -84,7 +96,8 @@ class _Stages:
         free = {inputs[at] for at in weights} | {n for n in graph.nodes if n.op == "get_attr"}
         free |= {node for node in inputs if not nodes.is_tensor(node)}
         for op in self.of:
-            of_input = (nodes.is_alias(op) or nodes.is_cast(op)) and nodes.base_of(op.args[0]).op == "placeholder"
+            is_view_or_cast = nodes.is_alias(op) or nodes.is_cast(op)
+            of_input = is_view_or_cast and nodes.base_of(nodes.node_arg(op)).op == "placeholder"
             if op not in self.reasons or of_input or all(owner(used) in free for used in op.all_input_nodes):
                 free.add(op)
         return [op for op in self.of if op in free and not self.reasons.get(op)]
@@ -115,10 +128,11 @@ def mark(gm: fx.GraphModule, blocks: list[Block], engine: str) -> None:
     for node in old.find_nodes(op="placeholder"):
         copy(node)
     for block in blocks:
-        name = f"{engine if block.in_engine else TORCH}_{next(counts[block.in_engine])}"
+        name = partition_name(engine if block.in_engine else TORCH, next(counts[block.in_engine]))
         for node, reason in block.nodes.items():
-            note = engine if block.in_engine else reason or "it computes a size" * sizes.is_size(node)
-            copy(node).meta.update({PARTITION: name, NOTE: note})
+            if not reason and sizes.is_size(node):
+                reason = "it computes a size"
+            copy(node).meta.update({PARTITION: name, NOTE: engine if block.in_engine else reason})
     copy(old.output_node())
     graphs.reserve_names(graph, graphs.names_in_use(old))
     gm.graph = graph

@@ -50,7 +50,7 @@ def plain_pooling(gm: fx.GraphModule, context: Context) -> None:
             if len(used) == 1 and calls(used[0], operator.getitem) and used[0].args[1] == 0:
                 for unused in node.users.keys() - set(used):
                     gm.graph.erase_node(unused)
-                Builder.swap(used[0], _PLAIN_POOLING[node.target], *node.args, **node.kwargs)
+                Builder.swap(used[0], _PLAIN_POOLING[nodes.op_of(node)], *node.args, **node.kwargs)
 
 
 def remove_size_inputs(gm: fx.GraphModule, context: Context) -> None:
@@ -68,9 +68,10 @@ def reshape_by_own_size(gm: fx.GraphModule, context: Context) -> None:
     An engine can then tell that the leading dimension does not change.
     """
     for node in list(gm.graph.nodes):
-        if not calls(node, *nodes.RESHAPES) or not node.args[1] or not isinstance(node.args[1][0], fx.Node):
+        sizes = nodes.list_arg(node, 1) if calls(node, *nodes.RESHAPES) else []
+        if not sizes or not isinstance(sizes[0], fx.Node):
             continue
-        source, (batch, *rest) = node.args
+        source, batch, rest = nodes.node_arg(node), sizes[0], sizes[1:]
         own = calls(batch, aten.sym_size.int) and batch.args[0] is source
         if not own and dim_with(val(batch), [source]) == (source, 0):
             node.update_arg(1, [Builder(node)(aten.sym_size.int, source, 0), *rest])
@@ -86,7 +87,7 @@ def limit_clamp_bounds(gm: fx.GraphModule, context: Context) -> None:
     for node in gm.graph.nodes:
         if calls(node, *_CLAMPS) and val(node).dtype == torch.float16:
             given = nodes.arguments(node)
-            bounds = [given[name] for name in _CLAMPS[node.target]]
+            bounds = [given[name] for name in _CLAMPS[nodes.op_of(node)]]
             limited = [_within_half(bound) if nodes.is_number(bound) else bound for bound in bounds]
             if limited != bounds:
                 node.args, node.kwargs = (given["self"], *limited), {}

@@ -14,7 +14,7 @@ from fxlab.graph.nodes import aten, calls
 from fxlab.targets.engines.sizes import READS_SIZE, tensors_of
 
 # As under autocast: these gain most, and sum in float32 inside.
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "permute_matmul")
+_MATMULS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "permute_matmul")
 # These stay narrow if their inputs are. Any other op may need the range, as the squares in a norm do.
 _FOLLOWERS = (
     *("relu", "gelu", "silu", "silu_mul", "sigmoid", "tanh", "leaky_relu", "neg", "clone", "cat"),
@@ -23,7 +23,7 @@ _FOLLOWERS = (
 
 
 def narrow(graph: fx.Graph, lowered: Collection[fx.Node], dtype: torch.dtype) -> None:
-    """Have the float32 products among `lowered` compute in `dtype`. All other nodes see the types that they saw."""
+    """Have the float32 matmuls among `lowered` compute in `dtype`. All other nodes see the types that they saw."""
     mode, narrowed = graphs.fake_mode_of(graph), set[fx.Node]()
     casts: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
 
@@ -37,7 +37,7 @@ def narrow(graph: fx.Graph, lowered: Collection[fx.Node], dtype: torch.dtype) ->
             continue
         wide = [used for used in node.all_input_nodes if nodes.is_tensor(used) and val(used).dtype == torch.float32]
         arriving = [used for used in node.all_input_nodes if used in narrowed]
-        if node in lowered and (wide or arriving) and _is_product(node):
+        if node in lowered and (wide or arriving) and _is_matmul(node):
             for used in wide:
                 cast(_finite_mask(node, used, dtype), node, dtype)
         elif not (node in lowered and arriving and not wide and _follows(node)):
@@ -47,17 +47,18 @@ def narrow(graph: fx.Graph, lowered: Collection[fx.Node], dtype: torch.dtype) ->
         if calls(node, *nodes.RESHAPES):  # a cast packs its result, which may then allow no view
             graphs.retarget(node, node.op, aten.reshape.default)
         was = tensors_of(node)
-        node.meta["val"] = fake_result(node.target, node.args, node.kwargs, mode)
+        assert mode is not None
+        node.meta["val"] = fake_result(nodes.function_of(node), node.args, node.kwargs, mode)
         if any(a.dtype != b.dtype for a, b in zip(was, tensors_of(node), strict=True)):
             narrowed.add(node)
 
 
 def _name(node: fx.Node) -> str:
-    return str(node.target.__name__).partition(".")[0]
+    return nodes.function_of(node).__name__.partition(".")[0]
 
 
-def _is_product(node: fx.Node) -> bool:
-    return _name(node) in _PRODUCTS or "scaled_dot_product" in _name(node)
+def _is_matmul(node: fx.Node) -> bool:
+    return _name(node) in _MATMULS or "scaled_dot_product" in _name(node)
 
 
 def _follows(node: fx.Node) -> bool:

@@ -1,8 +1,9 @@
 """From other example inputs to the range of each symbolic size."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
+import sympy
 import torch
 from torch import fx
 
@@ -14,27 +15,30 @@ from fxlab.targets.engines.interface import Shape
 from fxlab.targets.engines.sizes import Values, symbols_in
 
 Example = tuple[tuple[str, Shape], ...]  # the name of each input, if it was given, and its shape
-Ranges = dict[Any, tuple[int, int]]
+Ranges = dict[sympy.Symbol, tuple[int, int]]
 
 
-def example_of(given: Any) -> Example:
+def example_of(given: object) -> Example:
     """From a tensor or a shape, a tuple of them, or a dict of them by the inputs' names. Only shapes are kept."""
     if _shape_of(given) is not None:
         given = [given]
     elif _is_list(given) and given and all(_is_list(item) and item and isinstance(item[0], str) for item in given):
         return tuple(given)  # dataclasses.replace passes back what this returned
-    items = given.items() if isinstance(given, Mapping) else [("", item) for item in given] if _is_list(given) else []
+    if isinstance(given, Mapping):
+        items = list(given.items())
+    else:
+        items = [("", item) for item in given] if _is_list(given) else []
     example = tuple((str(name), shape) for name, item in items if (shape := _shape_of(item)) is not None)
     if not example:
         raise WrongTypeError(f"An example is a tensor or a shape, or a tuple or dict of them, not {given!r}.")
     return example
 
 
-def _is_list(value: Any) -> bool:
+def _is_list(value: object) -> TypeGuard[Sequence[Any]]:
     return isinstance(value, list | tuple)
 
 
-def _shape_of(value: Any) -> Shape | None:
+def _shape_of(value: object) -> Shape | None:
     if isinstance(value, torch.Tensor):
         return tuple(value.shape)
     return tuple(value) if _is_list(value) and value and all(type(n) is int and n >= 0 for n in value) else None

@@ -5,7 +5,7 @@ from collections import Counter
 import pandas as pd
 
 from fxlab.errors import UsageError
-from fxlab.targets.engines.interface import TORCH
+from fxlab.targets.engines.interface import TORCH, engine_of
 from fxlab.trace.records import Node
 from fxlab.trace.trace import Trace
 
@@ -29,8 +29,8 @@ def partition_table(trace: Trace) -> pd.DataFrame:
 def _row(graph: str, name: str, nodes: list[Node]) -> tuple[object, ...]:
     ops = [node for node in nodes if node.target != "operator.getitem" and node.kind != "scalar"] or nodes
     counts = ", ".join(f"{op} ×{n}" if n > 1 else op for op, n in Counter(op.label for op in ops).most_common())
-    if not name.startswith(TORCH):
-        return name, name.rpartition("_")[0], len(nodes), "", counts, graph
+    if engine_of(name) != TORCH:
+        return name, engine_of(name), len(nodes), "", counts, graph
     reasons: dict[str, dict[str, None]] = {}
     for node in ops:
         reasons.setdefault(node.note, {})[node.label] = None
@@ -39,6 +39,5 @@ def _row(graph: str, name: str, nodes: list[Node]) -> tuple[object, ...]:
 
 
 def _with_ops(reason: str, labels: list[str]) -> str:
-    if len(labels) == 1 and f"{labels[0]}." in reason:
-        return reason
-    return f"{reason} ({', '.join(labels[:4])}{', …' * (len(labels) > 4)})"
+    shown = labels if len(labels) <= 4 else [*labels[:4], "…"]
+    return f"{reason} ({', '.join(shown)})"

@@ -14,10 +14,10 @@ from fxlab.graph.nodes import aten
 
 READS_SIZE = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default)
 
-Values = Mapping[Any, int]  # of each symbol
+Values = Mapping[sympy.Symbol, int]  # of each symbol
 
 
-def evaluate(size: Any, values: Values) -> Any:
+def evaluate(size: object, values: Values) -> Any:
     if not isinstance(size, SYMBOLIC):
         return size
     kind = int if isinstance(size, torch.SymInt) else float if isinstance(size, torch.SymFloat) else bool
@@ -28,13 +28,13 @@ def tensors_of(*nodes: fx.Node) -> list[torch.Tensor]:
     return [leaf for node in nodes for leaf in graphs.pytree.tree_leaves(val(node)) if isinstance(leaf, torch.Tensor)]
 
 
-def symbols_in(*nodes: fx.Node) -> set[Any]:
+def symbols_in(*nodes: fx.Node) -> set[sympy.Symbol]:
     leaves = [leaf for node in nodes for leaf in graphs.pytree.tree_leaves(val(node))]
     sizes = [size for leaf in leaves for size in (leaf.shape if isinstance(leaf, torch.Tensor) else [leaf])]
     return {symbol for size in sizes if isinstance(size, SYMBOLIC) for symbol in expr_of(size).free_symbols}
 
 
-def dim_with(size: Any, tensors: Sequence[fx.Node]) -> tuple[fx.Node, int] | None:
+def dim_with(size: object, tensors: Sequence[fx.Node]) -> tuple[fx.Node, int] | None:
     """The first tensor that has this symbolic size, and where."""
     dims = ((node, dim, its) for node in tensors for dim, its in enumerate(val(node).shape))
     return next(((n, dim) for n, dim, its in dims if isinstance(its, SYMBOLIC) and expr_of(its) == expr_of(size)), None)
@@ -66,5 +66,5 @@ class Sizes:
     def read(self, args: Sequence[Any]) -> tuple[int, ...]:
         return tuple(args[at] if dim is None else args[at].shape[dim] for at, dim in self.places.values())
 
-    def values(self, sizes: Sequence[int]) -> dict[Any, int]:
+    def values(self, sizes: Sequence[int]) -> dict[sympy.Symbol, int]:
         return dict(zip(self.places, sizes, strict=True))

@@ -9,12 +9,13 @@ from torch import fx
 
 from fxlab._torch import graphs
 from fxlab._torch.graphs import value_of as val
-from fxlab._torch.shapes import same_shape
+from fxlab._torch.shapes import same_size
 from fxlab.errors import RunError
 from fxlab.graph import nodes
 from fxlab.graph.describe import target_text
 from fxlab.graph.nodes import calls
-from fxlab.targets.engines.cache import Cache, key_of
+from fxlab.targets.engines.cache import EngineCache, key_of
+from fxlab.targets.engines.exact import exporter_fault
 from fxlab.targets.engines.export import export, untagged
 from fxlab.targets.engines.interface import Adapter
 from fxlab.targets.engines.part import Part
@@ -25,12 +26,13 @@ _EXPORTED_NAMESPACES = ("aten", "prims", "fxlab", "torchvision")
 # The exporter fills in the further results of these with stand-ins, or gives them another meaning.
 _FIRST_RESULT_ONLY = ("scaled_dot_product", "batch_norm", "group_norm", "layer_norm", "embedding_bag", "max_pool")
 _VERDICTS_KEPT = 4096
+EMPTY = "a tensor here is empty, and ONNX gives a size of 0 other meanings"
 
 
 def owner(node: fx.Node) -> fx.Node:
     """A `getitem` goes wherever the op goes whose result it picks."""
-    while calls(node, operator.getitem) and node.args[0].op == "call_function":
-        node = node.args[0]
+    while calls(node, operator.getitem) and nodes.node_arg(node).op == "call_function":
+        node = nodes.node_arg(node)
     return node
 
 
@@ -45,7 +47,7 @@ def one_line(text: str) -> str:
 class Support:
     """Asks the exporter and the engine about each op, once for each combination of arguments and shapes."""
 
-    def __init__(self, engine: Adapter, forced: Collection[str], cache: Cache) -> None:
+    def __init__(self, engine: Adapter, forced: Collection[str], cache: EngineCache) -> None:
         self._engine, self._forced, self._cache = engine, forced, cache
         self._verdicts: dict[str, dict[str, str]] = {}
 
@@ -53,7 +55,7 @@ class Support:
         """For each op, other than sizes and `getitem`: why it stays in torch, or nothing if it need not."""
         sizes, device, tied = Sizes(graph), device_of(graph), _tied_to_memory(graph)
         fingerprint = self._engine.fingerprint(str(device))
-        key = key_of("verdicts", self._engine.name, fingerprint)
+        key = key_of("verdicts", self._engine.name, fingerprint, device.type)
         # With these on disk, a later process that also finds its engines there never loads the exporter.
         if key not in self._verdicts:
             entry = self._cache.read(key) if fingerprint else None
@@ -80,7 +82,7 @@ class Support:
             return "it draws random numbers, and an engine would not follow torch's seed"
         if node.target in nodes.READ_STRIDES:
             return "it reads memory as torch lays it out"
-        if fault := _exporter_fault(node):
+        if fault := exporter_fault(node):
             return f"no ONNX form: the exporter {fault}"
         further = [item for item in with_items(node)[1:] if item.args[1] and item.users]
         if further and node.target.namespace == "aten" and any(word in name for word in _FIRST_RESULT_ONLY):
@@ -102,6 +104,8 @@ class Support:
                 return f"{self._engine.name} has no {dtype}"
             if tensor.dtype == torch.float64:
                 return "it is float64, and the ONNX exporter rounds Python numbers to float32"
+            if same_size(tensor.numel(), 0):
+                return EMPTY
             if tensor.device != device:
                 return f"a tensor here is on {tensor.device}, and the rest of the graph on {device}"
         return ""
@@ -122,21 +126,6 @@ class Support:
                 message = self._engine.rejects(model)
                 verdicts[key] = message and one_line(f"{self._engine.name} rejects it: {message}")
         return verdicts[key]
-
-
-def _exporter_fault(node: fx.Node) -> str:
-    """Calls that the exporter accepts, and gets wrong."""
-    given, name = nodes.arguments(node), node.target.overloadpacket.__name__
-    if given.get("divisor_override") is not None:
-        return "ignores divisor_override"
-    if name == "atan2":
-        return "gives the wrong sign where an operand is zero"
-    if name == "scatter_reduce" and given["reduce"] == "mean":
-        return "does not average in a scatter"
-    scatters = name.startswith("scatter") and nodes.is_tensor(given.get("src"))
-    if scatters and not same_shape(val(given["src"]).shape, val(given["index"]).shape):
-        return "needs src and index to have one shape"
-    return ""
 
 
 def _is_size_of_input(node: fx.Node) -> bool:

@@ -5,11 +5,13 @@ import functools
 import importlib
 import importlib.util
 import json
+import logging
 import os
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import Any, SupportsInt
 
 from fxlab.errors import RunError, brief
 from fxlab.targets.engines.interface import Run, Spec
@@ -26,15 +28,17 @@ def installed_module() -> str:
 
 
 @functools.cache
-def _logger(trt: Any) -> Any:
+def _logger(trt: ModuleType) -> Any:
     """TensorRT says why something failed only to its logger. It keeps the first one, so that must stay alive."""
 
-    class Logger(trt.ILogger):  # type: ignore[misc]
+    base: Any = trt.ILogger
+
+    class Logger(base):
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self._errors: deque[str] = deque(maxlen=2)
 
-        def log(self, severity: Any, message: str) -> None:
+        def log(self, severity: SupportsInt, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
                 self._errors.append(message)
 
@@ -48,15 +52,34 @@ def _logger(trt: Any) -> Any:
 
 
 @functools.cache
-def _builder(trt: Any) -> Any:
+def _builder(trt: ModuleType) -> Any:
     """A new one would load TensorRT's kernel library again, for each op that is put to the parser."""
-    return trt.Builder(_logger(trt))
+    try:
+        return trt.Builder(_logger(trt))
+    except (TypeError, RuntimeError) as error:  # the binding's TypeError says only that it got a null pointer
+        raise RunError(
+            f"TensorRT's builder does not start: {_logger(trt).reason()}. Check that the driver is recent enough "
+            "for this TensorRT, and that the GPU has free memory."
+        ) from error
 
 
 def _has_gpu() -> bool:
     import torch
 
     return bool(torch.cuda.is_available())
+
+
+def _unsupported_by_rtx(trt: ModuleType, device: str) -> str:
+    """RTX lists the kinds of card that it has kernels for. Data-centre ones such as the H100 are not among them."""
+    import torch
+
+    major, minor = torch.cuda.get_device_capability(device)
+    if hasattr(trt.ComputeCapability, f"SM{major}{minor}"):
+        return ""
+    return (
+        f"TensorRT-RTX does not support the {torch.cuda.get_device_name(device)}, whose compute capability is "
+        f"{major}.{minor}. Install fxlab[tensorrt], which is then used in its place."
+    )
 
 
 @dataclass(frozen=True)
@@ -82,7 +105,11 @@ class TensorRT:
             return _NO_GPU
         if not device.startswith("cuda"):
             return f"TensorRT runs on a GPU, and this graph is on {device}. Move the model and its inputs to 'cuda'."
-        return ""
+        module = installed_module()
+        return _unsupported_by_rtx(importlib.import_module(module), device) if "rtx" in module else ""
+
+    def caveat(self, device: str) -> str:
+        return "peak_mb leaves out the memory that TensorRT allocates itself."
 
     def fingerprint(self, device: str) -> str:
         if self.cannot_build():
@@ -98,8 +125,12 @@ class TensorRT:
     def rejects(self, onnx: bytes) -> str:
         if self.cannot_build():
             return ""
-        with _parsed(onnx) as (*_, problem):
-            return str(problem)
+        try:
+            with _parsed(onnx) as (*_, problem):
+                return str(problem)
+        except RunError as error:  # no verdict on this op, and the build will say the same
+            logging.getLogger(__name__).warning("The parser was not asked: %s", error)
+            return ""
 
     def build(self, onnx: bytes, spec: Spec) -> bytes:
         _see_only(spec.device)
@@ -110,6 +141,8 @@ class TensorRT:
             config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
             if not spec.tf32 and hasattr(trt.BuilderFlag, "TF32"):
                 config.clear_flag(trt.BuilderFlag.TF32)
+            if hasattr(trt.BuilderFlag, "REQUIRE_USER_ALLOCATION"):  # without it, RTX cannot run in a CUDA graph
+                config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
             inputs = [network.get_input(index) for index in range(network.num_inputs)]
             dynamic = {tensor.name for tensor in inputs if -1 in tuple(tensor.shape)}
             for binding in spec.inputs:

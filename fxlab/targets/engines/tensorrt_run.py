@@ -1,7 +1,8 @@
-"""Running a TensorRT engine on torch's own GPU memory. This module has not been run on a GPU."""
+"""Running a TensorRT engine on torch's own GPU memory. This has run against a stand-in only, never on a GPU."""
 
 import threading
-from typing import Any
+from types import ModuleType
+from typing import Any, Protocol
 
 import torch
 
@@ -11,17 +12,24 @@ from fxlab.targets.engines.interface import Spec
 _ALIGNMENT = 256
 
 
+class ErrorLog(Protocol):
+    def reason(self) -> str: ...
+
+
 class Execution:
-    def __init__(self, trt: Any, logger: Any, plan: bytes, spec: Spec) -> None:
+    def __init__(self, trt: ModuleType, logger: ErrorLog, plan: bytes, spec: Spec) -> None:
         self._logger, self._spec, self._lock = logger, spec, threading.Lock()
         with torch.cuda.device(spec.device):
             # Each of these must live as long as the next.
             self._runtime = trt.Runtime(logger)
             self._engine = self._runtime.deserialize_cuda_engine(plan)
             self._require(self._engine is not None, "load the engine")
-            self._context = self._engine.create_execution_context()
-            self._require(self._context is not None, "create an execution context")
+            self._context = self._new_context()
             self._stream = torch.cuda.Stream()
+        # A CUDA graph goes on using the memory and the shapes of the context that it captured.
+        self._captured: list[object] = []
+        self._is_captured = False
+        self._last_shapes: list[torch.Size] | None = None
         self._names = {self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)}
         for binding in (*spec.inputs, *spec.outputs):
             found = self._engine.get_tensor_dtype(binding.name) if binding.name in self._names else None
@@ -32,6 +40,24 @@ class Execution:
         if not succeeded:
             raise RunError(f"TensorRT cannot {what}: {self._logger.reason()}")
 
+    def _new_context(self) -> Any:
+        context = self._engine.create_execution_context()
+        self._require(context is not None, "create an execution context")
+        return context
+
+    def _choose_context(self, shapes: list[torch.Size]) -> None:
+        """A capture takes over the context of the run before it, which is warm. The next run gets a new one."""
+        if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+            if shapes != self._last_shapes:
+                raise RunError(
+                    "TensorRT cannot be captured at shapes that it has not just run. Call the model once first."
+                )
+            self._is_captured = True
+        elif self._is_captured:
+            self._captured.append(self._context)
+            self._context, self._is_captured = self._new_context(), False
+        self._last_shapes = shapes
+
     def _bind(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the memory that was bound. Even an empty tensor needs an address."""
         tensor = tensor if tensor.numel() else tensor.new_empty(1)
@@ -39,8 +65,10 @@ class Execution:
         return tensor
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        spec, context, bound, outputs = self._spec, self._context, [], []
+        spec, bound, outputs = self._spec, [], []
         with self._lock, torch.cuda.device(spec.device):
+            self._choose_context([tensor.shape for tensor in inputs])
+            context = self._context
             for binding, tensor in zip(spec.inputs, inputs, strict=True):
                 if binding.name in self._names:
                     self._require(context.set_input_shape(binding.name, tuple(tensor.shape)), f"take {tensor.shape}")

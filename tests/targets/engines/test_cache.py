@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from fxlab.errors import FxlabWarning
 from fxlab.targets.engines import cache, lowered, support
-from fxlab.targets.engines.cache import Cache
+from fxlab.targets.engines.cache import EngineCache
 from fxlab.targets.engines.onnx_runtime import OnnxRuntime
 
 pytestmark = pytest.mark.usefixtures("built_here")
@@ -72,7 +72,7 @@ def test_corrupt_entries_are_made_again(cache_folder):
 
 def test_an_intact_entry_that_does_not_load_is_built_again(cache_folder):
     hit(chain, X)
-    store = Cache(cache_folder, 2**20)
+    store = EngineCache(cache_folder, 2**20)
     for path in cache_folder.iterdir():
         header, plan = store.read(path.stem)
         store.write(path.stem, header, plan[:20])
@@ -87,7 +87,7 @@ def test_the_cache_can_be_moved_or_switched_off(cache_folder, tmp_path):
 
 
 def test_the_entries_used_longest_ago_are_evicted(tmp_path):
-    store = Cache(tmp_path, 2500)
+    store = EngineCache(tmp_path, 2500)
     (tmp_path / "notes.txt").write_bytes(b"x" * 9000)
     for age, key in enumerate("ab"):
         store.write(key, [], b"x" * 1000)
@@ -103,7 +103,7 @@ def test_a_write_that_fails_leaves_the_old_entry_whole(tmp_path, monkeypatch):
     def full(*_):
         raise OSError("disk full")
 
-    store = Cache(tmp_path, 2**20)
+    store = EngineCache(tmp_path, 2**20)
     store.write("a", ["layer"], b"old\nplan")
     monkeypatch.setattr(os, "replace", full)
     with pytest.warns(FxlabWarning, match="disk full"):

@@ -98,3 +98,42 @@ def test_the_engine_keeps_its_place_on_the_callers_stream(trt):
         assert_close(lab(late), chain(late), atol=1e-4, rtol=1e-3)
     assert_close(first, chain(x), atol=1e-4, rtol=1e-3)  # the second run did not write over it
     assert len(next(iter(lab.generated_code().values())).splitlines()) > 1
+
+
+@pytest.mark.parametrize(("capability", "is_supported"), [((9, 0), False), ((10, 0), False), ((8, 9), True)])
+def test_rtx_names_the_extra_for_a_card_that_it_does_not_support(trt, monkeypatch, capability, is_supported):
+    if "rtx" not in trt.__name__:
+        pytest.skip("needs TensorRT-RTX")
+    monkeypatch.setattr(tensorrt, "_has_gpu", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Some Card")
+    said = tensorrt.TensorRT().cannot_run("cuda:0")
+    assert said == "" if is_supported else "Some Card" in said and "Install fxlab[tensorrt]," in said
+
+
+def test_a_builder_that_does_not_start(trt, monkeypatch, built_here):
+    def no_builder(logger):
+        logger.log(trt.ILogger.Severity.ERROR, "CUDA driver version is insufficient")
+        raise TypeError("pybind11::init(): factory function returned nullptr")
+
+    monkeypatch.setattr(tensorrt, "_builder", tensorrt._builder.__wrapped__)
+    monkeypatch.setattr(trt, "Builder", no_builder)
+    lab = lab_of(chain, X, "tensorrt", on_failure="raise")
+    assert engines_of(lab) == ["tensorrt"]
+    with pytest.raises(RunError, match="builder does not start: CUDA driver version is insufficient"):
+        lab(X)
+
+
+def test_rtx_builds_engines_that_a_cuda_graph_can_capture(trt, monkeypatch, built_here):
+    if "rtx" not in trt.__name__:
+        pytest.skip("needs TensorRT-RTX")
+    build, flags = trt.Builder.build_serialized_network, []
+
+    def noting_flag(builder, network, config):
+        flags.append(config.get_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION))
+        return build(builder, network, config)
+
+    monkeypatch.setattr(trt.Builder, "build_serialized_network", noting_flag)
+    with pytest.raises(RunError, match="1 engine was built"):
+        lab_of(lambda x: chain(x).clamp(min=0.5).argmax(0), X, "tensorrt", require_full=True)(X)
+    assert flags == [True]

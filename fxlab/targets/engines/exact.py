@@ -1,0 +1,163 @@
+"""Calls that the exporter or an engine accepts, and gets wrong. Each is exported in another form, or stays in torch."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxlab._torch import graphs
+from fxlab._torch.graphs import value_of as val
+from fxlab._torch.shapes import same_shape
+from fxlab.graph import nodes
+from fxlab.graph.nodes import aten
+
+Form = Callable[..., Any]  # takes the op and its arguments by name, and computes the same from other ops
+Given = dict[str, Any]
+
+_ALWAYS_WRONG = {
+    "atan2": "gives the wrong sign where an operand is zero",
+    "signbit": "misses the sign of -0.0",
+    "logaddexp": "overflows where an operand is large",
+    "logaddexp2": "overflows where an operand is large",
+    "xlogy": "loses NaNs",
+    "heaviside": "takes NaN for a positive number",
+}
+_SERIES_BELOW = 0.05  # up to here, five terms are as exact as float32
+
+
+def exporter_fault(node: fx.Node) -> str:
+    """What the exporter would do wrong with a call that has no exact form, if anything."""
+    given, name, result = nodes.arguments(node), _name(node), val(node)
+    if name in _ALWAYS_WRONG:
+        return _ALWAYS_WRONG[name]
+    if given.get("divisor_override") is not None:
+        return "ignores divisor_override"
+    if name == "scatter_reduce" and given["reduce"] == "mean":
+        return "does not average in a scatter"
+    scatters = name.startswith("scatter") and nodes.is_tensor(given.get("src"))
+    if scatters and not same_shape(val(given["src"]).shape, val(given["index"]).shape):
+        return "needs src and index to have one shape"
+    if not isinstance(result, Tensor):
+        return ""
+    if result.is_floating_point():
+        divides = name in ("floor_divide", "remainder", "fmod") or given.get("rounding_mode")
+        return "rounds the quotient first, which can put it off by one" if divides else ""
+    wide_sum = name == "sum" and val(given["self"]).dtype == torch.int64
+    if wide_sum or name == "prod" or (name == "pow" and given["exponent"] not in (2, 3)):
+        return "uses an op that computes in floating point, and rounds large integers"
+    return ""
+
+
+def exact_form(node: fx.Node) -> Form | None:
+    """What to export in a call's place, if its own translation differs from torch for some values."""
+    if nodes.namespace_of(node.target) != "aten":
+        return None
+    given, name = nodes.arguments(node), _name(node)
+    first = val(given.get("self"))
+    if not isinstance(first, Tensor):
+        return None
+    if name == "div" and given.get("rounding_mode"):
+        return _divide_integers
+    if name in ("argmax", "argmin"):
+        return _place_of_extreme
+    if not first.is_floating_point():
+        return None
+    if name in ("amax", "amin", "max", "min") and "other" not in given:
+        return _extreme_and_place if isinstance(val(node), tuple | list) else _extreme
+    if node.target in (aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default):
+        return _clamp
+    if name in ("addmm", "baddbmm") and given["beta"] == 0:
+        return _matmul_alone
+    if name == "pow" and given["exponent"] in (0.5, -0.5):
+        return _root
+    if name in ("add", "sub", "mul", "div") and first.dtype == torch.float16 and _is_beyond_half(given["other"]):
+        return _in_float32
+    return {"log1p": _log1p, "expm1": _expm1, "sign": _sign}.get(name)
+
+
+def _name(node: fx.Node) -> str:
+    return str(nodes.op_of(node).overloadpacket.__name__)
+
+
+def _is_beyond_half(number: object) -> bool:
+    half = torch.finfo(torch.float16)
+    return nodes.is_number(number) and number != 0 and not half.tiny <= abs(number) <= half.max
+
+
+def _divide_integers(op: graphs.OpOverload, given: Given) -> Tensor:
+    """The exporter's goes through float32."""
+    x, y = given["self"], given["other"]
+    multiple = x if given["rounding_mode"] == "floor" else x - torch.fmod(x, y)
+    return torch.floor_divide(multiple, y)
+
+
+def _extreme(op: graphs.OpOverload, given: Given) -> Tensor:
+    """ONNX's reductions may pass over a NaN."""
+    x, dims, keepdim = given["self"], given.get("dim"), given.get("keepdim", False)
+    dims = [dims] if isinstance(dims, int) else dims or list(range(x.dim()))
+    if not x.dim():
+        return x.clone()
+    reduce = torch.amax if op.overloadpacket in (aten.amax, aten.max) else torch.amin
+    return torch.where(x.isnan().float().amax(dims, keepdim) > 0, math.nan, reduce(x, dims, keepdim))
+
+
+def _place_of_extreme(op: graphs.OpOverload, given: Given) -> Tensor:
+    """In torch, the first NaN is both the largest and the smallest."""
+    x, dim, keepdim = given["self"], given["dim"], given["keepdim"]
+    if dim is None or not x.dim():
+        place = _place_of_extreme(op, {"self": x.reshape(-1), "dim": 0, "keepdim": False})
+        return place.reshape([1] * x.dim()) if keepdim and x.dim() else place
+    find = torch.argmax if op.overloadpacket in (aten.argmax, aten.max) else torch.argmin
+    if not x.is_floating_point():
+        return find(x, dim, keepdim)
+    nans = x.isnan().float()
+    return torch.where(nans.amax(dim, keepdim) > 0, nans.argmax(dim, keepdim), find(x, dim, keepdim))
+
+
+def _extreme_and_place(op: graphs.OpOverload, given: Given) -> tuple[Tensor, Tensor]:
+    return _extreme(op, given), _place_of_extreme(op, given)
+
+
+def _clamp(op: graphs.OpOverload, given: Given) -> Tensor:
+    """To ONNX, an absent bound is the largest finite number."""
+    low = -math.inf if given.get("min") is None else torch.sym_float(given["min"])
+    high = math.inf if given.get("max") is None else torch.sym_float(given["max"])
+    return torch.clamp(given["self"], low, high)
+
+
+def _matmul_alone(op: graphs.OpOverload, given: Given) -> Tensor:
+    """With beta=0 the addend is not read, and may be uninitialised."""
+    if op.overloadpacket is aten.addmm:
+        return torch.mm(given["mat1"], given["mat2"]) * given["alpha"]
+    return torch.bmm(given["batch1"], given["batch2"]) * given["alpha"]
+
+
+def _root(op: graphs.OpOverload, given: Given) -> Tensor:
+    """Unlike a power, a root of -inf is NaN."""
+    return torch.sqrt(given["self"]) if given["exponent"] > 0 else torch.rsqrt(given["self"])
+
+
+def _in_float32(op: graphs.OpOverload, given: Given) -> Tensor:
+    """As torch computes it. The exporter would first round the number to 0 or to infinity."""
+    scale = {"alpha": given["alpha"]} if "alpha" in given else {}
+    return op(given["self"].float(), given["other"], **scale).half()
+
+
+def _log1p(op: graphs.OpOverload, given: Given) -> Tensor:
+    """ONNX has neither this nor `expm1`, and `log(1 + x)` loses a small x."""
+    x = given["self"].float()
+    series = x * (1 - x * (1 / 2 - x * (1 / 3 - x * (1 / 4 - x / 5))))
+    return torch.where(x.abs() < _SERIES_BELOW, series, torch.log(1 + x)).to(given["self"].dtype)
+
+
+def _expm1(op: graphs.OpOverload, given: Given) -> Tensor:
+    x = given["self"].float()
+    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x / 120))))
+    return torch.where(x.abs() < _SERIES_BELOW, series, torch.exp(x) - 1).to(given["self"].dtype)
+
+
+def _sign(op: graphs.OpOverload, given: Given) -> Tensor:
+    """In torch, the sign of NaN is 0."""
+    return torch.where(given["self"].isnan(), 0.0, given["self"].sign())
