@@ -1,29 +1,52 @@
-"""torch.profiler: its raw memory events, and its noise."""
+"""torch.profiler: its raw events, and its noise."""
 
 import contextlib
 import os
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch.autograd import DeviceType
+from torch.autograd.profiler_util import FunctionEvent
+from torch.profiler import ProfilerActivity
+
+# CUPTI's records of its own work. They come as events of the CPU, with the kernels of whichever op has their number.
+_CUPTI_OVERHEAD = (
+    *("Activity Buffer Request", "Buffer Flush", "Command Buffer Full", "Driver Compiler", "Instrumentation"),
+    *("Lazy Function Loading", "Resource", "Runtime Triggered Module Loading", "Unknown"),
+)
 
 
-def allocations(profile: Any) -> list[int]:
+def is_gpu_kernel(event: FunctionEvent) -> bool:
+    """A kernel or a copy. The GPU's events also have a span for each `record_function`, over the kernels in it."""
+    return event.device_type == DeviceType.CUDA and not event.is_user_annotation and event.name not in _CUPTI_OVERHEAD
+
+
+def gpu_microseconds(event: FunctionEvent) -> float:
+    """The time of the kernels that an event of the CPU launched, with those of the events inside it."""
+    if event.name in _CUPTI_OVERHEAD:
+        return 0.0
+    own = sum(kernel.duration for kernel in event.kernels if kernel.name != event.name)
+    return float(own + sum(map(gpu_microseconds, event.cpu_children)))
+
+
+def allocations(profile: torch.profiler.profile) -> list[int]:
     """The bytes of each allocation and release on the CPU that a profiler saw, in order. Releases are negative."""
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    results = cast(Any, profile.profiler).kineto_results  # whose stub lacks `nbytes`
+    events = [event for event in results.events() if event.name() == "[memory]"]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
 
 
 @contextlib.contextmanager
-def profiling(**options: Any) -> Iterator[Any]:
+def profiling(*activities: ProfilerActivity, memory: bool = False) -> Iterator[torch.profiler.profile]:
     """`torch.profiler.profile`, without the lines that Kineto prints at each start and stop."""
     quiet = "KINETO_LOG_LEVEL" not in os.environ
     try:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*clears events at the end of each cycle")
-            with torch.profiler.profile(**options) as profile:
+            with torch.profiler.profile(activities=activities, profile_memory=memory) as profile:
                 yield profile
     finally:
         if quiet:

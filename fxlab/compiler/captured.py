@@ -20,7 +20,7 @@ from fxlab.graph.nodes import written_bases
 from fxlab.graph.state import GraphState
 from fxlab.passes.base import Context
 from fxlab.targets.base import Build, Program
-from fxlab.targets.cuda_graphs import CudaGraphs
+from fxlab.targets.cuda_graphs import with_cuda_graphs
 from fxlab.trace.records import CAPTURE, Step
 
 _SIZES_KEPT = 32
@@ -36,7 +36,6 @@ class CapturedGraph:
         self.replayer = Replayer(History(label, moments=[*earlier, Moment(CAPTURE, self.state)]))
         self._symbols = shapes.size_symbols(gm.graph)
         inputs, written = gm.graph.find_nodes(op="placeholder"), written_bases(gm.graph)
-        self._written = [position for position, node in enumerate(inputs) if node in written]
         self.weight_positions = [
             position
             for position, node in enumerate(inputs)
@@ -130,6 +129,6 @@ class CapturedGraph:
                 name = settings.target.name
                 raise RunError(f"The target {name} cannot build {self.label}: {brief(error)}. Try 'aten'.") from error
             if settings.cuda_graphs:
-                program.run = CudaGraphs(program.run, self.weight_positions, self._written)
+                program = with_cuda_graphs(program, replay.history.state.module().graph, build, self.weight_positions)
             replay.programs[key] = program
         return replay.programs[key]

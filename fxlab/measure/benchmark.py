@@ -126,7 +126,8 @@ def _measure(
             row |= {"median_ms": 1000 * median, "device": timing.device_name(device)}
             row["compile_s"] = max(row.get("compile_s", 0.0) - median, 0.0)
             if with_eager:
-                row["peak_mb"] = timing.peak_bytes(variants[name], device) / 1e6
+                programs = runners[name].programs if name in runners else []
+                row["peak_mb"] = timing.peak_bytes(variants[name], device, programs) / 1e6
                 sandbox.undo()
     return rows, times
 

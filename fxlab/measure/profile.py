@@ -1,16 +1,20 @@
 """Where the time goes, from torch.profiler, and what each rewrite saved beside what it should have."""
 
+import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd.profiler_util import FunctionEvent
+from torch.profiler import ProfilerActivity
 
-from fxlab._torch.profiler import profiling
+from fxlab._torch.profiler import gpu_microseconds, is_gpu_kernel, profiling
 from fxlab.compiler.captured import CapturedGraph
 from fxlab.compiler.compilers import OwnPipeline, Runner
+from fxlab.graph.nodes import function_of
 from fxlab.graph.state import GraphState
 from fxlab.measure.bench import Bench
 from fxlab.measure.results import Profile
@@ -21,6 +25,8 @@ from fxlab.workload.workload import Sandbox
 
 _RUNS = 7
 _MARK = "fxlab:"
+_RUN_MARK = f"{_MARK}run"
+_NO_KERNELS = "The profiler recorded no GPU kernel, so there are no times. It needs CUPTI, and permission to use it."
 _SAVINGS = (
     *("pattern", "graph", "node", "module", "kernels_before", "kernels_after"),
     *("bytes_before", "bytes_after", "ms_before", "ms_after"),
@@ -29,44 +35,76 @@ NodeTimes = dict[tuple[str, str], float]
 
 
 def profile(bench: Bench) -> Profile:
-    compiler, times = bench.compiler, NodeTimes()
-    by_node = isinstance(compiler, OwnPipeline) and bench.target == "aten"
+    compiler, times, notes = bench.compiler, NodeTimes(), []
+    has_nodes = isinstance(compiler, OwnPipeline) and bench.target == "aten"
+    by_node = has_nodes and not bench.settings.cuda_graphs
     with bench.workload.sandbox() as sandbox:
-        if isinstance(compiler, OwnPipeline) and by_node:
+        if isinstance(compiler, OwnPipeline) and has_nodes:
             # A node that one rewrite made and the next removed runs only in a graph between the two.
             for back in reversed(range(max(len(_states(graph, bench)) for graph in compiler.graphs))):
                 bench.progress("Profiling" if back == 0 else "Profiling the graph before a round of rewrites")
                 times |= _node_times(bench, compiler, sandbox, back)
+        if by_node:
             rows = _node_rows(bench, times)
         else:
-            rows = _op_rows(sandbox, compiler.runner(bench.settings, bench.progress))
+            runner = compiler.runner(bench.settings, bench.progress)
+            events = _events(sandbox, runner)
+            rows = _kernel_rows(events) if _is_on_gpu(sandbox) else _op_rows(events)
+            if any(program.cuda_graphs for program in runner.programs):
+                notes.append("The CUDA graphs were replayed. A replay has no nodes, so times are per kernel.")
+            else:
+                notes.append(f"{bench.target} did not run the graph node by node, so times are per op or kernel.")
+            if has_nodes:
+                notes.append("The times of the rewrites come from running their nodes without a CUDA graph.")
+            notes += [note for program in runner.programs for note in program.notes]
+    if bench.workload.device().type == "cuda" and all(math.isnan(row["ms"]) for row in rows):
+        notes.append(_NO_KERNELS)
     total = sum(row["ms"] for row in rows) or 1.0
     rows = sorted((row | {"share": row["ms"] / total} for row in rows), key=lambda row: -row["ms"])
     columns = ("node", "op", "ms", "share", "bytes", "module", "graph") if by_node else ("op", "ms", "share", "calls")
-    notes = [] if by_node else [f"{bench.target} does not run the graph node by node, so times are per op or kernel."]
     return Profile(
         bench.measurement("profile", columns, rows, notes),
         bench.measurement("savings", _SAVINGS, _savings(bench, times)),
     )
 
 
-def _events(sandbox: Sandbox, runner: Runner) -> tuple[list[Any], bool]:
-    on_gpu = sandbox.workload.device().type == "cuda"
-    kinds = [torch.profiler.ProfilerActivity.CPU, *[torch.profiler.ProfilerActivity.CUDA] * on_gpu]
+def _is_on_gpu(sandbox: Sandbox) -> bool:
+    return sandbox.workload.device().type == "cuda"
 
-    def run(count: int) -> None:
-        for _ in range(count):
-            with torch.profiler.record_function(f"{_MARK}run"):
-                sandbox.run(runner.call)
-            sandbox.undo()
+
+def _events(sandbox: Sandbox, runner: Runner) -> list[FunctionEvent]:
+    """Those of `_RUNS` calls, without those of restoring the model's state between them."""
+
+    def run() -> None:
+        with torch.profiler.record_function(_RUN_MARK):
+            sandbox.run(runner.call)
 
     with runner.context():
-        run(2)
-        with profiling(activities=kinds) as profiler:
-            run(_RUNS)
-            if on_gpu:
-                torch.cuda.synchronize()
-    return [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CPU], on_gpu
+        for _ in range(2):
+            run()
+            sandbox.undo()
+        if not _is_on_gpu(sandbox):
+            with profiling(ProfilerActivity.CPU) as profiler:
+                for _ in range(_RUNS):
+                    run()
+                    sandbox.undo()
+            return list(filter(_is_in_run, profiler.events()))
+        # Neither a kernel nor autograd's thread says which call it belongs to, so each call is profiled alone.
+        events, device = [], sandbox.workload.device()
+        for _ in range(_RUNS):
+            torch.cuda.synchronize(device)
+            with profiling(ProfilerActivity.CPU, ProfilerActivity.CUDA) as profiler:
+                run()
+                torch.cuda.synchronize(device)
+            events += profiler.events()
+            sandbox.undo()
+        return events
+
+
+def _is_in_run(event: FunctionEvent) -> bool:
+    while event.cpu_parent and event.name != _RUN_MARK:
+        event = event.cpu_parent
+    return bool(event.name == _RUN_MARK)
 
 
 def _states(graph: CapturedGraph, bench: Bench) -> list[GraphState]:
@@ -77,40 +115,46 @@ def _states(graph: CapturedGraph, bench: Bench) -> list[GraphState]:
 
 
 class _Marking(fx.Interpreter):
-    label = ""
+    """Runs each node inside a marker for the profiler, and notes in `marks` which node each marker stands for."""
+
+    def __init__(self, module: fx.GraphModule, label: str, marks: dict[str, tuple[str, str]]) -> None:
+        super().__init__(module)
+        self._marks = {node: f"{_MARK}{label}:{node.name}" for node in module.graph.nodes}
+        marks.update({mark: (label, node.name) for node, mark in self._marks.items()})
 
     def run_node(self, node: fx.Node) -> Any:
         if node.op != "call_function":
             return super().run_node(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        with torch.profiler.record_function(f"{_MARK}{self.label}:{node.name}"):
-            return node.target(*args, **kwargs)
+        with torch.profiler.record_function(self._marks[node]):
+            return function_of(node)(*args, **kwargs)
 
 
 def _node_times(bench: Bench, compiler: OwnPipeline, sandbox: Sandbox, back: int) -> NodeTimes:
     """Milliseconds per node, in each graph's state that lies `back` from its last."""
     interpreters: dict[tuple[CapturedGraph, int], _Marking] = {}
+    marks: dict[str, tuple[str, str]] = {}
 
     def run(graph: CapturedGraph, args: Sequence[Any]) -> Any:
         graph, replay = graph.for_call(bench.settings, args)
         if (graph, id(replay)) not in interpreters:
             states = _states(graph, bench)
-            interpreter = _Marking(runnable(states[max(len(states) - 1 - back, 0)].module()))
-            interpreter.label = graph.label
-            interpreters[graph, id(replay)] = interpreter
+            module = runnable(states[max(len(states) - 1 - back, 0)].module())
+            interpreters[graph, id(replay)] = _Marking(module, graph.label, marks)
         return interpreters[graph, id(replay)].run(*args)
 
-    events, on_gpu = _events(sandbox, compiler.intercepted(run))
+    events, on_gpu = _events(sandbox, compiler.intercepted(run)), _is_on_gpu(sandbox)
+    if on_gpu and not any(map(is_gpu_kernel, events)):
+        return dict.fromkeys((marks[event.name] for event in events if event.name in marks), math.nan)
     samples = defaultdict(list)
     for event in events:
-        if event.name.startswith(_MARK) and event.name.count(":") == 2:
-            samples[tuple(event.name.split(":")[1:])].append(
-                event.device_time_total if on_gpu else event.cpu_time_total - _overhead(event)
-            )
-    return {key: statistics.median(values) * len(values) / _RUNS / 1000 for key, values in samples.items()}  # type: ignore[misc]
+        if event.name in marks and event.device_type == torch.autograd.DeviceType.CPU:
+            spent = gpu_microseconds(event) if on_gpu else event.cpu_time_total - _overhead(event)
+            samples[marks[event.name]].append(spent)
+    return {key: statistics.median(values) * len(values) / _RUNS / 1000 for key, values in samples.items()}
 
 
-def _overhead(marker: Any) -> float:
+def _overhead(marker: FunctionEvent) -> float:
     """A marker's own time is the profiler's, unless the node called no op that the profiler knows."""
     return float(marker.self_cpu_time_total) if marker.cpu_children else 0.0
 
@@ -127,29 +171,36 @@ def _node_rows(bench: Bench, times: NodeTimes) -> list[dict[str, Any]]:
     return rows
 
 
-def _op_rows(sandbox: Sandbox, runner: Runner) -> list[dict[str, Any]]:
-    events, on_gpu = _events(sandbox, runner)
+def _op_rows(events: Iterable[FunctionEvent]) -> list[dict[str, Any]]:
+    def name(event: FunctionEvent) -> str:
+        # Generated C++ has no events of its own, so its time stays with the call of the graph.
+        opaque = event.name.startswith(("## Call", "Torch-Compiled", _MARK))
+        return "(generated code, engines and Python)" if opaque else str(event.name)
+
+    return _rows((name(event), event.self_cpu_time_total) for event in events)
+
+
+def _kernel_rows(events: Sequence[FunctionEvent]) -> list[dict[str, Any]]:
+    kernels = [(event.name, event.time_range.elapsed_us()) for event in events if is_gpu_kernel(event)]
+    return _rows(kernels or [(event.name, math.nan) for event in events if event.name.startswith("aten::")])
+
+
+def _rows(microseconds: Iterable[tuple[str, float]]) -> list[dict[str, Any]]:
     spent = defaultdict(list)
-    for event in events:
-        root = event
-        while root.cpu_parent and root.name != f"{_MARK}run":
-            root = root.cpu_parent
-        if root.name == f"{_MARK}run" or on_gpu:  # on a GPU, autograd runs in a thread of its own
-            # Generated C++ has no events of its own, so its time stays with the call of the graph.
-            opaque = event.name.startswith(("## Call", "Torch-Compiled", _MARK))
-            name = "(generated code, engines and Python)" if opaque else event.name
-            spent[name].append(event.self_device_time_total if on_gpu else event.self_cpu_time_total)
+    for name, duration in microseconds:
+        spent[name].append(duration)
     return [{"op": op, "ms": sum(t) / _RUNS / 1000, "calls": round(len(t) / _RUNS)} for op, t in spent.items()]
 
 
 def _savings(bench: Bench, times: NodeTimes) -> Iterable[dict[str, Any]]:
+    def spent(graph: str, nodes: Iterable[Node]) -> float | None:
+        return sum(times.get((graph, node.name), 0.0) for node in nodes) if times else None
+
     for step in bench.compiler.trace(bench.settings).steps:
-        spent: Callable[[Iterable[Node]], float | None] = lambda nodes, graph=step.graph: (  # type: ignore[misc]  # noqa: E731
-            sum(times.get((graph, node.name), 0.0) for node in nodes) if times else None
-        )
         for rewrite in step.rewrites:
             before, after = predicted(rewrite)
             root = next((node for node in rewrite.before if (node.name,) == rewrite.matched[-1:]), rewrite.before[0])
             place = (rewrite.pattern, step.graph, root.name, root.module)
             figures = (before.kernels, after.kernels, before.nbytes, after.nbytes)
-            yield dict(zip(_SAVINGS, (*place, *figures, spent(rewrite.removed), spent(rewrite.added)), strict=True))
+            measured = (spent(step.graph, rewrite.removed), spent(step.graph, rewrite.added))
+            yield dict(zip(_SAVINGS, (*place, *figures, *measured), strict=True))

@@ -6,17 +6,18 @@ import platform
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from fxlab._torch import profiler
 from fxlab.plumbing.collector import collector_paused
+from fxlab.targets.base import Program
 
-Run = Callable[[], Any]
+Run = Callable[[], object]
 Timer = Callable[[Run], float]
 
 _WARM_UP_RUNS = 2
@@ -57,7 +58,12 @@ def timer_for(device: torch.device) -> Timer:
         return CudaEvents(device)
     if device.type == "cpu":
         return wall_clock
-    return lambda run: wall_clock(lambda: (run(), torch.accelerator.synchronize(device)))
+
+    def until_done(run: Run) -> None:
+        run()
+        torch.accelerator.synchronize(device)
+
+    return lambda run: wall_clock(lambda: until_done(run))
 
 
 def device_name(device: torch.device) -> str:
@@ -67,7 +73,7 @@ def device_name(device: torch.device) -> str:
     models = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
     model = models[0].partition(":")[2].strip() if models else platform.processor() or platform.machine()
     threads = torch.get_num_threads()
-    return f"cpu ({model}, {threads} thread{'s' * (threads > 1)})"
+    return f"cpu ({model}, {threads} {'thread' if threads == 1 else 'threads'})"
 
 
 def time_interleaved(
@@ -121,15 +127,20 @@ def speedup(baseline: Sequence[float], variant: Sequence[float]) -> Ratio:
     return Ratio(value, min(float(low), value), max(float(high), value))
 
 
-def peak_bytes(run: Run, device: torch.device) -> float:
-    """The most memory that one call holds at a time, beyond what was allocated before it."""
+def peak_bytes(run: Run, device: torch.device, programs: Iterable[Program] = ()) -> float:
+    """The most memory that one call holds at a time, beyond what was allocated before it.
+
+    A CUDA graph allocates nothing as it runs. It counts with all that it keeps reserved, if `programs` has it.
+    """
     if device.type == "cuda":
+        replays = [(graph, graph.replays) for program in programs for graph in program.cuda_graphs]
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         run()
-        return float(torch.cuda.max_memory_allocated(device) - before)
+        held = sum(graph.held_bytes() for graph, count in replays if graph.replays > count)
+        return float(torch.cuda.max_memory_allocated(device) - before + held)
     if device.type != "cpu":
         return math.nan
-    with profiler.profiling(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+    with profiler.profiling(torch.profiler.ProfilerActivity.CPU, memory=True) as profile:
         run()
     return float(max(itertools.accumulate(profiler.allocations(profile)), default=0))

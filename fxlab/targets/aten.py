@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.node import Target
 
 from fxlab._torch import graphs, inductor
 from fxlab.graph.nodes import RESHAPES, aten, calls
@@ -41,10 +42,10 @@ def _kernel_code(module: fx.GraphModule, args: Sequence[Any]) -> dict[str, str]:
     code: dict[str, str] = {}
 
     class Collector(fx.Interpreter):
-        def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def call_function(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             result = super().call_function(target, args, kwargs)
             if (kernel := kernel_of(target)) and (sources := kernel.compiled_for(args).sources):
-                code[f"{target.__name__.removesuffix('.default')} {list(args[0].shape)}"] = sources[-1]
+                code[f"{str(target).split('.')[1]} {list(args[0].shape)}"] = sources[-1]
             return result
 
     with torch.no_grad():

@@ -1,6 +1,6 @@
 """The interface between the pipeline and whatever runs its result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -8,6 +8,14 @@ from torch import fx
 
 from fxlab.passes.pipeline import Pipeline
 from fxlab.trace.records import Snapshot, Step
+
+
+class HeldMemory(Protocol):
+    """A CUDA graph, as a measurement sees it."""
+
+    replays: int
+
+    def held_bytes(self) -> int: ...
 
 
 @dataclass
@@ -19,6 +27,7 @@ class Program:
     code: Callable[[Sequence[Any]], dict[str, str]] = lambda args: {}  # generated code by title, given the inputs
     steps: list[Step] = field(default_factory=list)  # work done while building, to show after the passes
     engine_ops: tuple[int, int] | None = None  # how many ops run in an engine, and how many there are
+    cuda_graphs: Collection[HeldMemory] = ()  # those captured so far
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class Build:
     label: str
     args: Sequence[Any]  # real inputs
     dynamic: bool  # whether later calls may have other sizes
-    observers: Sequence[Any]
+    observers: Sequence[object]
     progress: Callable[[str], None]
     snapshot: Snapshot  # the graph after the last pass, where the program's steps begin
 
@@ -44,7 +53,7 @@ class Target(Protocol):
         """`gm` is a private copy."""
 
 
-def notify(observers: Sequence[Any], event: str, *args: Any) -> None:
+def notify(observers: Sequence[object], event: str, *args: object) -> None:
     for observer in observers:
         if method := getattr(observer, event, None):
             method(*args)

@@ -1,6 +1,6 @@
 """From what a user passes as `target` to a target."""
 
-from typing import Any
+from typing import cast
 
 from fxlab.errors import WrongTypeError, unknown_name
 from fxlab.targets.aten import Aten
@@ -10,9 +10,9 @@ from fxlab.targets.inductor import Inductor
 NAMES = ("aten", "inductor", "onnxruntime", "tensorrt")
 
 
-def resolve_target(target: Any) -> Target:
+def resolve_target(target: object) -> Target:
     if hasattr(target, "adapt") and hasattr(target, "build"):
-        return target  # type: ignore[no-any-return]
+        return cast(Target, target)
     if not isinstance(target, str):
         raise WrongTypeError(f"target is one of {', '.join(NAMES)} or a Lowering, not a {type(target).__name__}.")
     if target not in NAMES:

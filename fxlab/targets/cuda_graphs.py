@@ -1,14 +1,26 @@
-"""Capturing a program's kernels once per input shape, and replaying them with one launch."""
+"""Capturing a program's kernels once per input shape, and replaying them with one launch.
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+A replay repeats the kernels with the addresses and scalars that they had. No Python runs, and no op on the CPU.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import fx
 
-from fxlab.errors import RunError, UsageError, brief
+from fxlab._torch import graphs
+from fxlab.errors import FxlabWarning, RunError, UsageError, brief
+from fxlab.graph import nodes
+from fxlab.targets.base import Build, Program
+from fxlab.targets.capturable import input_name, only_gpu, refuse_waits, work_on_cpu
 
 _WARM_UP_RUNS = 3
+_MOST_NUMBERS = 4  # sets of Python numbers that get a capture, for one set of shapes
+_MOST_ADDRESSES = 4  # the same for the places of the inputs that are written to
 
 
 def require_cuda() -> None:
@@ -16,69 +28,187 @@ def require_cuda() -> None:
         raise UsageError("cuda_graphs=True needs a CUDA GPU, and torch sees none. Leave cuda_graphs out.")
 
 
+def with_cuda_graphs(program: Program, graph: fx.Graph, build: Build, weights: Collection[int]) -> Program:
+    """`program` was built from `graph`, and `weights` are the positions of the inputs that stay where they are."""
+    device = only_gpu(graph, build)
+    refuse_waits(graph, build)
+    if obstacle := work_on_cpu(graph, build.snapshot):
+        _warn(program.notes, f"{build.label} runs without a CUDA graph, as {obstacle}")
+        return program
+    inputs, bases = graph.find_nodes(op="placeholder"), nodes.written_bases(graph)
+    written = [position for position, node in enumerate(inputs) if node in bases]
+    names = [input_name(node, build.snapshot) for node in inputs]
+
+    def warn(reason: str) -> None:
+        _warn(program.notes, f"{build.label} runs without a CUDA graph at new values, as {reason}")
+
+    replayer = CudaGraphs(program.run, device, weights, written, names, warn)
+    return replace(program, run=replayer, cuda_graphs=replayer.captures.values())
+
+
+def _warn(notes: list[str], message: str) -> None:
+    if message not in notes:
+        notes.append(message)
+        warnings.warn(message, FxlabWarning, stacklevel=1)
+
+
+@dataclass(frozen=True)
+class _ViewOfInput:
+    """An output that shares memory with an input, so that each call gives a view of its own input."""
+
+    position: int
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+    def of(self, args: Sequence[Any]) -> torch.Tensor:
+        base: torch.Tensor = args[self.position]
+        return base.as_strided(self.shape, self.stride, base.storage_offset() + self.offset)
+
+
 @dataclass
-class _Capture:
-    graph: Any
-    inputs: list[Any]
-    outputs: Sequence[Any]
+class CudaCapture:
+    """One CUDA graph. It keeps none of the user's tensors alive."""
+
+    graph: torch.cuda.CUDAGraph
+    inputs: dict[int, torch.Tensor]  # by position: the graph's own copies of the inputs that it does not use in place
+    outputs: list[object]
+    replays: int = 0
+
+    def held_bytes(self) -> int:
+        """The memory that stays reserved between calls: the graph's pool, and its copies of the inputs."""
+        pool = tuple(self.graph.pool())
+        segments = [segment for segment in torch.cuda.memory_snapshot() if tuple(segment["segment_pool_id"]) == pool]
+        copies = sum(tensor.untyped_storage().nbytes() for tensor in self.inputs.values())
+        return int(sum(segment["total_size"] for segment in segments) + copies)
+
+    def replay(self, args: Sequence[Any], written: Collection[int]) -> list[object]:
+        for position, own in self.inputs.items():
+            _dense(own).copy_(_dense(args[position]))
+        self.graph.replay()
+        self.replays += 1
+        for position in self.inputs.keys() & written:
+            args[position].copy_(self.inputs[position])
+        # The next replay overwrites the outputs. Those that share memory share its copy.
+        copies: dict[int, torch.UntypedStorage] = {}
+
+        def fresh(output: object) -> object:
+            if isinstance(output, _ViewOfInput):
+                return output.of(args)
+            if not isinstance(output, torch.Tensor):
+                return output
+            if (key := graphs.storage_key(output)) not in copies:
+                copies[key] = output.untyped_storage().clone()
+            return output.new_empty(0).set_(copies[key], output.storage_offset(), output.shape, output.stride())
+
+        return list(map(fresh, self.outputs))
 
 
 class CudaGraphs:
-    """`fixed` are the positions of weights, which are read in place. `written` are the inputs that `run` mutates."""
+    """Weights, and inputs that `run` writes to such as a KV cache, are used in place. Other inputs are copied in."""
 
-    def __init__(self, run: Callable[..., Sequence[Any]], fixed: Collection[int], written: Collection[int]) -> None:
-        self._run, self._written = run, set(written)
-        self._fixed = set(fixed) - self._written
-        self._captures: dict[tuple[Any, ...], _Capture] = {}
+    def __init__(
+        self,
+        run: Callable[..., Sequence[Any]],
+        device: torch.device,
+        weights: Collection[int],
+        written: Collection[int],
+        names: Sequence[str],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._run, self._device, self._names, self._warn = run, device, names, warn
+        self._written, self._weights = frozenset(written), frozenset(weights) - frozenset(written)
+        self.captures: dict[Hashable, CudaCapture] = {}
+        self._numbers: dict[Hashable, list[tuple[tuple[int, str], ...]]] = {}  # those seen, by layout
+        self._addresses = Counter[Hashable]()
 
-    def __call__(self, *args: Any) -> Sequence[Any]:
-        key = tuple(self._describe(position, arg) for position, arg in enumerate(args))
-        if key not in self._captures:
-            self._captures[key] = self._capture(args)
-        capture = self._captures[key]
-        for position, arg in enumerate(args):
-            if isinstance(arg, torch.Tensor) and position not in self._fixed:
-                _dense(capture.inputs[position]).copy_(_dense(arg))
-        capture.graph.replay()
-        for position in self._written:
-            args[position].copy_(capture.inputs[position])
-        # The next replay overwrites the captured outputs.
-        return [_copy(value) if isinstance(value, torch.Tensor) else value for value in capture.outputs]
+    def __call__(self, *args: object) -> Sequence[object]:
+        tensors = {at: arg for at, arg in enumerate(args) if isinstance(arg, torch.Tensor) and arg.is_cuda}
+        layout = tuple(
+            (t.shape, t.stride(), t.dtype, t.data_ptr() if at in self._weights else 0) for at, t in tensors.items()
+        )
+        numbers = tuple((at, _number_text(arg)) for at, arg in enumerate(args) if at not in tensors)
+        addresses = tuple(tensors[at].data_ptr() for at in self._written)
+        capture = self.captures.get((layout, numbers, addresses)) or self.captures.get((layout, numbers, None))
+        if capture is None:
+            if not self._has_room_for(layout, numbers):
+                return self._run(*args)
+            # An input that is somewhere else at each call is copied in and out, or each call would capture again.
+            self._addresses[layout, numbers] += 1
+            stays = self._addresses[layout, numbers] <= _MOST_ADDRESSES
+            in_place = self._weights | self._written if stays else self._weights
+            capture = self._capture(args, {at: _copy(t) for at, t in tensors.items() if at not in in_place})
+            self.captures[layout, numbers, addresses if stays else None] = capture
+        return capture.replay(args, self._written)
 
-    def _describe(self, position: int, arg: Any) -> Any:
-        if not isinstance(arg, torch.Tensor):
-            return arg
-        return arg.shape, arg.stride(), arg.dtype, arg.device, arg.data_ptr() if position in self._fixed else 0
+    def _has_room_for(self, layout: Hashable, numbers: tuple[tuple[int, str], ...]) -> bool:
+        seen = self._numbers.setdefault(layout, [])
+        if numbers not in seen and len(seen) < _MOST_NUMBERS:
+            seen.append(numbers)
+        if numbers in seen:
+            return True
+        changing = [self._names[at] for at, text in numbers if any((at, text) not in other for other in seen)]
+        self._warn(
+            f"{' and '.join(changing)} took more than {_MOST_NUMBERS} values, and each needs a capture of its own. "
+            "Pass a number that changes as a tensor on the GPU."
+        )
+        return False
 
-    def _capture(self, args: Sequence[Any]) -> _Capture:
-        devices = {arg.device for arg in args if isinstance(arg, torch.Tensor)}
-        if len(devices) != 1 or next(iter(devices)).type != "cuda":
-            found = ", ".join(sorted(map(str, devices))) or "no device"
-            raise UsageError(f"cuda_graphs=True needs all inputs on one GPU, and they are on {found}. Move them there.")
-        inputs = [_copy(a) if isinstance(a, torch.Tensor) and i not in self._fixed else a for i, a in enumerate(args)]
-        with torch.cuda.device(devices.pop()):
-            # Kernels are compiled and tuned on their first runs, which a capture does not allow.
-            side = torch.cuda.Stream()
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side), torch.random.fork_rng([torch.cuda.current_device()]):
-                for _ in range(_WARM_UP_RUNS):
-                    self._run(*inputs)
-            torch.cuda.current_stream().wait_stream(side)
-            graph = torch.cuda.CUDAGraph()
+    def _capture(self, args: Sequence[Any], own: dict[int, torch.Tensor]) -> CudaCapture:
+        inputs = [own.get(position, arg) for position, arg in enumerate(args)]
+        graph = torch.cuda.CUDAGraph()
+        # A capture that fails does not restore the caller's stream by itself.
+        with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.current_stream(self._device)):
+            # torch's default stream for captures belongs to whichever GPU first had one.
+            stream = torch.cuda.Stream(self._device)
+            self._warm_up(inputs, stream)
             try:
-                with torch.cuda.graph(graph):
+                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                     outputs = self._run(*inputs)
             except RuntimeError as error:
-                raise RunError(f"This graph cannot be captured ({brief(error)}). Leave cuda_graphs out.") from error
-        return _Capture(graph, inputs, outputs)
+                cause = brief(error.__context__ or error)  # a spoilt capture raises again as it ends
+                raise RunError(f"This graph cannot be captured ({cause}). Leave cuda_graphs out.") from error
+        return CudaCapture(graph, own, [_as_view_of(inputs, output) for output in outputs])
+
+    def _warm_up(self, inputs: Sequence[Any], stream: torch.cuda.Stream) -> None:
+        """Kernels are compiled and tuned on their first runs, which a capture does not allow."""
+        scratch = [_copy(value) if position in self._written else value for position, value in enumerate(inputs)]
+        caller = torch.cuda.current_stream()
+        stream.wait_stream(caller)
+        try:
+            with torch.cuda.stream(stream), torch.random.fork_rng([self._device]):
+                for _ in range(_WARM_UP_RUNS):
+                    self._run(*scratch)
+        finally:
+            caller.wait_stream(stream)
+
+
+def _number_text(value: object) -> str:
+    """As text, NaN equals itself and -0.0 differs from 0.0. A CPU tensor that has dims is an unused input."""
+    if isinstance(value, torch.Tensor):
+        return "" if value.dim() else repr(value.item())
+    return repr(value)
+
+
+def _as_view_of(inputs: Sequence[object], output: object) -> object:
+    if not isinstance(output, torch.Tensor):
+        return output
+    for position, base in enumerate(inputs):
+        if isinstance(base, torch.Tensor) and graphs.storage_key(base) == graphs.storage_key(output):
+            offset = int(output.storage_offset() - base.storage_offset())
+            return _ViewOfInput(position, output.shape, output.stride(), offset)
+    return output
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
     """Without the repeats of a broadcast dim, which `copy_` refuses to write."""
+    if 0 not in tensor.stride():
+        return tensor
     return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    _dense(copy).copy_(_dense(tensor))
+    with torch.inference_mode(False), torch.no_grad():  # a later call, outside inference mode, must write to it
+        copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+        _dense(copy).copy_(_dense(tensor))
     return copy

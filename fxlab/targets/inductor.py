@@ -1,5 +1,6 @@
 """Handing the rewritten graph to Inductor."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +35,7 @@ class Inductor:
                     module.forward, [f"Inductor did not run, as {missing}: these are unfused reference ops."]
                 )
 
-        def code(_: Any) -> dict[str, str]:
+        def code(_: Sequence[object]) -> dict[str, str]:
             return {f"Inductor, {build.label}": "\n".join(sources)}
 
         if not build.dynamic:
@@ -42,13 +43,13 @@ class Inductor:
                 return Program(inductor.compile_graph(module, build.args), code=code)
 
         # Inductor adds guards on sizes as it compiles, and only a Dynamo frame of its own will check them.
-        def backend(captured: fx.GraphModule, inputs: Any) -> Any:
+        def backend(captured: fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
             with inductor.collecting_code(sources), inductor.eager_random_numbers():
                 return dynamo.lookup_backend("inductor")(captured, inputs)
 
         compiled = dynamo.PrivateCompile(module.forward, backend, dynamic=True)
 
-        def run(*args: Any) -> Any:
+        def run(*args: object) -> Any:
             with compiled.settings(), torch.no_grad():
                 return compiled.function(*args)
 

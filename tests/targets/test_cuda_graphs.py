@@ -1,0 +1,167 @@
+"""`cuda_graphs=True`: what a replay must not freeze, copy or hide."""
+
+import pytest
+import torch
+from support.gpu import watch
+from torch import nn
+from torch.testing import assert_close
+
+import fxlab
+from fxlab.errors import FxlabWarning, RunError, UsageError
+
+pytestmark = pytest.mark.gpu
+
+TARGETS = pytest.mark.parametrize("target", ["aten", "inductor"])
+
+
+@pytest.fixture
+def x():
+    return torch.randn(4, 8, device="cuda")
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    replay, graphs = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: graphs.append(graph) or replay(graph))
+    return graphs
+
+
+@TARGETS
+def test_a_random_op_on_the_cpu_is_not_frozen_in(x, target):
+    lab = fxlab.explore(lambda x: x * torch.rand(()), x, target=target, cuda_graphs=True)
+    with pytest.warns(FxlabWarning, match=r"rand \(test_cuda_graphs.py:\d+\) runs on the CPU.*device='cuda'"):
+        assert len({lab(x)[0, 0].item() for _ in range(3)}) == 3
+    assert "without a CUDA graph" in lab.benchmark(seconds=0.01).table.note["fxlab"]
+
+
+def test_a_copy_from_the_cpu_and_a_write_to_it_run_at_each_call(x):
+    def copying(x, shift):
+        return x + shift.to(x.device)
+
+    def counting(x, count):
+        return x * count.add_(1)
+
+    with pytest.warns(FxlabWarning, match="copies a tensor from the CPU"):
+        assert_close(fxlab.explore(copying, (x, torch.ones(())), cuda_graphs=True)(x, torch.ones(())), x + 1)
+    count = torch.zeros(())
+    lab = fxlab.explore(counting, (x, count), cuda_graphs=True)
+    with pytest.warns(FxlabWarning, match="runs on the CPU"):
+        assert_close([lab(x, count) for _ in range(2)], [x, 2 * x])
+
+
+def test_constants_on_the_cpu_and_random_ops_on_the_gpu_are_captured(x, replays):
+    lab = fxlab.explore(lambda x: x * torch.ones(()).exp() + torch.rand((), device="cuda"), x, cuda_graphs=True)
+    assert len({lab(x)[0, 0].item() for _ in range(3)}) == len(replays) == 3
+
+
+@TARGETS
+def test_a_python_float_that_changes(x, target, replays):
+    def scaled(x, temperature):
+        return (x / temperature).softmax(-1)
+
+    compiled = torch.compile(scaled, backend=fxlab.backend(target=target, cuda_graphs=True))
+    for temperature in (0.5, 0.6, 0.7, 0.6):
+        assert_close(compiled(x, temperature), scaled(x, temperature))
+    assert len(replays) == 4
+    with pytest.warns(FxlabWarning, match="temperature took more than 4 values.*as a tensor on the GPU"):
+        for temperature in (0.8, 0.9, 1.1, 1.2):
+            assert_close(compiled(x, temperature), scaled(x, temperature))
+
+
+class Cached(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(4096, 64, device="cuda"))
+
+    def forward(self, position, row):
+        self.cache.index_put_((position,), row, accumulate=True)
+        return self.cache[:4].sum(0)
+
+
+@TARGETS
+def test_a_mutated_buffer_is_written_in_place(target, replays):
+    model, eager = Cached(), Cached()
+    steps = [(torch.tensor([at], device="cuda"), torch.randn(1, 64, device="cuda")) for at in (0, 1, 1)]
+    lab = fxlab.explore(model, steps[0], target=target, cuda_graphs=True)
+    for step in steps:
+        assert_close(lab(*step), eager(*step))
+    assert_close(model.cache, eager.cache)
+    # The replay alone writes to the user's buffer: there is no copy of it to write back.
+    replays[-1].replay()
+    eager(*steps[-1])
+    assert_close(model.cache, eager.cache)
+
+
+@pytest.mark.stand_in
+def test_only_the_small_inputs_are_copied():
+    step = torch.tensor([1], device="cuda"), torch.ones(1, 64, device="cuda")
+    lab = fxlab.explore(Cached(), step, cuda_graphs=True)
+    lab(*step)
+    with watch() as ran:
+        lab(*step)
+    assert ran.replays == 1 and ran.aten["copy_"] <= 3  # the two inputs, and the output
+
+
+def test_a_written_input_that_moves_does_not_capture_at_every_call(x, replays):
+    lab = fxlab.explore(lambda x: x.add_(1).sin(), x, cuda_graphs=True)
+    inputs = [x + index for index in range(9)]
+    for index, given in enumerate(inputs):
+        assert_close(lab(given), (x + index + 1).sin())
+        assert_close(given, x + index + 1)
+    assert len(set(replays)) == 5
+
+
+def test_outputs_share_memory_as_in_eager_mode(x):
+    def views(x):
+        hidden = x.sin()
+        return x[1:], hidden[1:], hidden[:, 2:]
+
+    lab = fxlab.explore(views, x, cuda_graphs=True)
+    first, other = lab(x), x + 1
+    second = lab(other)
+    assert_close((first, second), (views(x), views(other)))
+    assert second[0].data_ptr() == other[1:].data_ptr()
+    assert second[1].untyped_storage().data_ptr() == second[2].untyped_storage().data_ptr()
+
+
+def test_peak_memory_counts_the_graphs_pool():
+    x = torch.randn(1024, device="cuda")
+    table = fxlab.explore(lambda x: (x[:, None] * x).sum(), x, cuda_graphs=True).benchmark(seconds=0.01).table
+    assert table.peak_mb["fxlab"] >= table.peak_mb["eager"] > 4
+
+
+@TARGETS
+def test_a_profile_replays_the_graph_and_says_so(x, target, replays):
+    profile = fxlab.explore(lambda x: x.sin() * 0.5 + x, x, target=target, cuda_graphs=True).profile()
+    assert len(replays) >= 7 and "CUDA graphs were replayed" in profile.notes[0]
+
+
+def test_the_capture_runs_on_a_stream_of_the_graphs_own_gpu(x, monkeypatch):
+    graph, streams = torch.cuda.graph, []
+    monkeypatch.setattr(torch.cuda, "graph", lambda *a, **k: streams.append(k.get("stream")) or graph(*a, **k))
+    fxlab.explore(torch.sin, x, cuda_graphs=True)(x)
+    assert [stream.device for stream in streams] == [x.device]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_captures_on_two_gpus(x):
+    for given in (x, x.to("cuda:1")):
+        lab = fxlab.explore(lambda x: x.sin(), given, cuda_graphs=True)
+        assert_close([lab(given), lab(given + 1)], [given.sin(), (given + 1).sin()])
+
+
+def test_what_cannot_be_captured_is_named(x):
+    with pytest.raises(RunError, match=r"cannot be captured, as _to_copy \(test_cuda_graphs.py:\d+\) makes the CPU"):
+        fxlab.explore(lambda x: x.sin().cpu(), x, cuda_graphs=True)(x)
+    table = torch.ones(3)
+    with pytest.raises(UsageError, match="table is on cpu"):
+        fxlab.explore(lambda x, table: (x.sin(), table.cos()), (x, table), cuda_graphs=True)(x, table)
+
+
+def test_gradients_and_inference_mode(x):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2)).cuda()
+    assert fxlab.explore(model, x, grad=True, cuda_graphs=True).verify().ok
+    compiled = torch.compile(model, backend=fxlab.backend(cuda_graphs=True))
+    for mode in (torch.inference_mode, torch.no_grad):
+        with mode():
+            assert_close(compiled(x), model(x))
