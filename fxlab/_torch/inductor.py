@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -61,6 +62,16 @@ def missing_compiler(device: torch.device) -> str:
     except (RuntimeError, OSError):
         return "no C++ compiler was found"
     return ""
+
+
+def stock_passes() -> AbstractContextManager[object]:
+    """Compile without the user's own passes and patterns, and without fast maths."""
+    hooks = [f"{stage}_custom_{when}_pass" for stage in ("joint", "post_grad") for when in ("pre", "post")]
+    hooks += ["pre_grad_custom_pass", "_pre_fusion_custom_pass", "_post_fusion_custom_pass"]
+    flags = ["pattern_matcher", "freezing", "use_fast_math", "cpp.enable_unsafe_math_opt_flag"]
+    settings = dict.fromkeys(hooks) | dict.fromkeys(flags, False)
+    known = {name: value for name, value in settings.items() if hasattr(inductor_config, name.partition(".")[0])}
+    return inductor_config.patch(known)
 
 
 def eager_random_numbers() -> Any:

@@ -67,6 +67,12 @@ def _innermost_frame(stack_trace: str) -> tuple[str, str, str] | None:
     return (own or frames or [None])[-1]
 
 
+def source_line(node: fx.Node) -> str:
+    """The file and line of the model that a node comes from, if that is known."""
+    frame = _innermost_frame(node.meta.get("stack_trace") or "")
+    return f"{relative_path(frame[0])}:{frame[1]}" if frame else ""
+
+
 def _nbytes(value: Any) -> int:
     if isinstance(value, list | tuple):
         return sum(map(_nbytes, value))
