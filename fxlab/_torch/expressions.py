@@ -1,14 +1,15 @@
-"""Two additions to the matcher's language, so that one pattern covers many variants of the same mathematics."""
+"""Two additions to the matcher's language, so that one pattern covers many ways to write the same thing."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import fx
+from torch._inductor.pattern_matcher import MatchContext, MatchResult, is_match
 
 from fxlab._torch.matcher import FailedMatch, PatternExpr
 
 
-def _attempt(ctx: Any, pattern: PatternExpr, node: Any) -> Any:
+def _attempt(ctx: MatchContext, pattern: PatternExpr, node: fx.Node) -> MatchResult:
     bound = dict(ctx.pattern_to_node)
     try:
         match = ctx.match(pattern, node)
@@ -25,7 +26,7 @@ class AnyOf(PatternExpr):
     def __init__(self, *options: PatternExpr) -> None:
         self.options = options
 
-    def _match(self, node: Any, ctx: Any) -> Any:
+    def _match(self, node: fx.Node, ctx: MatchContext) -> MatchResult:
         for option in self.options:
             if match := _attempt(ctx, option, node):
                 return match
@@ -38,13 +39,13 @@ class Through(PatternExpr):
     The match gets the nodes passed, outermost first, under the keyword `name`.
     """
 
-    def __init__(self, via: Callable[[fx.Node], Iterable[Any]], inner: PatternExpr, name: str | None = None) -> None:
+    def __init__(self, via: Callable[[fx.Node], Iterable[object]], inner: PatternExpr, name: str | None = None) -> None:
         self.via, self.inner, self.name = via, inner, name
 
-    def _match(self, node: Any, ctx: Any) -> Any:
+    def _match(self, node: fx.Node, ctx: MatchContext) -> MatchResult:
         paths: list[tuple[Any, list[fx.Node]]] = [(node, [])]
         for current, passed in paths:
-            if match := _attempt(ctx, self.inner, current):
+            if is_match(match := _attempt(ctx, self.inner, current)):
                 match.nodes += reversed(passed)
                 if self.name:
                     match.kwargs[self.name] = [*passed, current]

@@ -5,8 +5,9 @@ import ctypes
 import functools
 import logging
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -17,6 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.graph_module import _assign_attr
+from torch.fx.node import Target
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -33,11 +35,33 @@ __all__ = [
 ]
 
 _UNDECLARED_VIEWS = ("aten._unsafe_view.", "aten.unsafe_split", "aten.unsafe_chunk.")
+_MAY_RETURN_INPUT = ("aten.dequantize.", "aten.lift.", "aten.conj_physical.", "_c10d_functional.wait_tensor.")
 
 Namespace = tuple[frozenset[str], dict[str, int]]
 
 
-def value_of(node: Any) -> Any:
+class TensorLayout(NamedTuple):
+    """All that a fake tensor says about a tensor of static sizes, as a key that keeps no tensor alive."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+
+def layout_of(tensor: torch.Tensor) -> TensorLayout:
+    return TensorLayout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+
+def argument_key(value: object) -> Hashable:
+    """An op's argument as part of a cache's key. `==` would confuse 1, 1.0 and True, and 0.0 with -0.0."""
+    return layout_of(value) if isinstance(value, torch.Tensor) else repr(value)
+
+
+def value_of(node: object) -> Any:
     """The fake tensor or symbol that a node stands for. A literal stands for itself."""
     if not isinstance(node, fx.Node):
         return node
@@ -47,12 +71,12 @@ def value_of(node: Any) -> Any:
 def attribute_of(node: fx.Node) -> Any:
     """What a `get_attr` or `call_module` node names, or None if its module lacks that."""
     try:
-        return operator.attrgetter(node.target)(node.graph.owning_module)
+        return operator.attrgetter(str(node.target))(node.graph.owning_module)
     except AttributeError:
         return None
 
 
-def set_attribute(gm: fx.GraphModule, target: str, value: Any) -> None:
+def set_attribute(gm: fx.GraphModule, target: str, value: object) -> None:
     """Make `target`, a dotted path, name `value`."""
     _assign_attr(value, gm, target)
 
@@ -61,17 +85,38 @@ def fake_mode_of(graph: fx.Graph) -> FakeTensorMode | None:
     return next((value.fake_mode for value in map(value_of, graph.nodes) if isinstance(value, FakeTensor)), None)
 
 
+def without_autocast() -> AbstractContextManager[object]:
+    """On every device. A captured graph holds the casts that autocast made, and must not get them a second time."""
+    return torch._C._DisableAutocast()
+
+
+def attention_backends() -> tuple[object, ...]:
+    """The settings by which SDPA picks its kernel, and with that the strides of its result."""
+    flags = torch.backends.cuda
+    enabled = (
+        flags.flash_sdp_enabled,
+        flags.mem_efficient_sdp_enabled,
+        flags.cudnn_sdp_enabled,
+        flags.math_sdp_enabled,
+    )
+    return (*(is_on() for is_on in enabled), *torch._C._get_sdp_priority_order())
+
+
+def cpu_matmul_precision() -> str:
+    return str(torch._C._get_fp32_precision_getter("mkldnn", "matmul"))
+
+
 @contextlib.contextmanager
 def faking(mode: FakeTensorMode | None) -> Iterator[None]:
     """Run ops on fake tensors the way AOTAutograd does, so that strides come out the same."""
-    with mode or contextlib.nullcontext(), enable_python_dispatcher(), torch.no_grad():
+    with mode or contextlib.nullcontext(), enable_python_dispatcher(), torch.no_grad(), without_autocast():
         yield
 
 
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
-    """Compute on real tensors, even in the middle of a compile."""
-    with unset_fake_temporarily(), _disable_current_modes(), torch.no_grad():
+    """Compute on real tensors, even in the middle of a compile, and in exactly the dtypes given."""
+    with unset_fake_temporarily(), _disable_current_modes(), torch.no_grad(), without_autocast():
         yield
 
 
@@ -79,11 +124,15 @@ def real_tensors() -> Iterator[None]:
 def quiet_fake_errors() -> Iterator[None]:
     """Fake tensors log a traceback before they raise, also where the error is expected."""
     log = logging.getLogger(FakeTensor.__module__)
-    disabled, log.disabled = log.disabled, True
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    log.addFilter(drop)  # each block has its own, so blocks in different threads may end in any order
     try:
         yield
     finally:
-        log.disabled = disabled
+        log.removeFilter(drop)
 
 
 def fake_like(tensor: torch.Tensor, mode: FakeTensorMode, device: torch.device | str | None = None) -> torch.Tensor:
@@ -114,7 +163,7 @@ def fingerprint(graph: fx.Graph) -> list[Any]:
     return parts
 
 
-def retarget(node: fx.Node, op: str, target: Any) -> None:
+def retarget(node: fx.Node, op: str, target: Target) -> None:
     """Change what a node calls, and keep `Graph.find_nodes` right."""
     table = node.graph._find_nodes_lookup_table
     table.remove(node)
@@ -154,19 +203,20 @@ def watching_edits(
         gm._unregister_replace_node_hook(replacing)
 
 
-def schema_of(target: Any) -> Any:
+def schema_of(target: object) -> torch.FunctionSchema | None:
     return target._schema if isinstance(target, OpOverload) else None
 
 
-def named_arguments(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+def named_arguments(target: object, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
     """The arguments of an operator call by name, defaults included."""
+    assert isinstance(target, OpOverload), f"{target} is no operator"
     arguments = target._schema.arguments
     named = {argument.name: argument.default_value for argument in arguments}
     named.update(zip((argument.name for argument in arguments), args, strict=False))
     return named | dict(kwargs)
 
 
-def written_arguments(target: Any, args: Any, kwargs: Any) -> list[Any]:
+def written_arguments(target: object, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
     """The arguments that a call writes to."""
     if not isinstance(target, OpOverload):
         return []
@@ -182,12 +232,29 @@ def _is_view(target: OpOverload) -> bool:
     return bool(target.is_view) or str(target).startswith(_UNDECLARED_VIEWS)
 
 
-def is_view(target: Any) -> bool:
+def is_view(target: object) -> bool:
     """Whether an op's result shares memory with its first argument."""
     return isinstance(target, OpOverload) and _is_view(target)
 
 
-def is_random(target: Any) -> bool:
+@functools.lru_cache(maxsize=4096)
+def _may_return_input(target: OpOverload) -> bool:
+    return torch.Tag.maybe_aliasing_or_mutating in target.tags or str(target).startswith(_MAY_RETURN_INPUT)
+
+
+def may_return_input(target: object) -> bool:
+    """Whether an op that is no view hands back its first argument where it has nothing to do."""
+    return isinstance(target, OpOverload) and _may_return_input(target)
+
+
+def allocates(target: object) -> bool:
+    """Whether an op, unless it is a view or works in place, is one of those that always return new memory."""
+    if not isinstance(target, OpOverload) or may_return_input(target):
+        return False
+    return torch.Tag.core in target.tags or torch.Tag.pointwise in target.tags
+
+
+def is_random(target: object) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
 
 

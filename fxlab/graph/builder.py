@@ -3,51 +3,79 @@
 import functools
 import heapq
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.node import Argument, Target
 
 from fxlab._torch import graphs
+from fxlab._torch.graphs import FakeTensorMode, TensorLayout
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import same_shape, size_hint, size_terms
-from fxlab.graph.constants import add_constant
-from fxlab.graph.nodes import READ_STRIDES, RESHAPES, aten, calls, is_pure, is_tensor, reshapes_behind, same_layout
+from fxlab.graph.constants import add_constant, shared_constant
+from fxlab.graph.memory import sees_memory
+from fxlab.graph.nodes import RESHAPES, aten, calls, is_pure, is_tensor, namespace_of, reshapes_behind, same_layout
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "custom")
+_SDPA = aten.scaled_dot_product_attention.default
 
 
-def fake_result(target: Any, args: Any, kwargs: Any, mode: graphs.FakeTensorMode) -> Any:
-    args, kwargs = fx.map_arg((args, kwargs), val)
-    if getattr(target, "namespace", "") == "fxlab" or target is aten.scaled_dot_product_attention.default:
-        # These run many ops to find their result's layout, and every layer asks the same question.
-        layouts = tuple(map(_layout, args))
-        if NotImplemented not in layouts:
-            results = _result_layouts(target, layouts, tuple(kwargs.items()))
-            with mode:
-                fakes = [_empty(layout) for layout in results]
-            return fakes[0] if len(fakes) == 1 else tuple(fakes) or None
+def fake_result(
+    target: Target, args: Sequence[Argument], kwargs: Mapping[str, Argument], mode: FakeTensorMode | None
+) -> Any:
+    """What a call with these nodes and literals gives, as fake tensors."""
+    assert callable(target)
+    values, keywords = [fx.map_arg(arg, val) for arg in args], {k: fx.map_arg(arg, val) for k, arg in kwargs.items()}
+    # These run many ops to find their result's layout, and every layer asks the same question.
+    is_costly = namespace_of(target) == "fxlab" or target is _SDPA
     with graphs.faking(mode):
-        return target(*args, **kwargs)
+        if not is_costly or not all(map(_is_static, (*values, *keywords.values()))):
+            return target(*values, **keywords)
+        fakes = tuple(layout.empty() for layout in _result_layouts(_Call.of(target, values, keywords)))
+    return fakes[0] if len(fakes) == 1 else fakes or None
 
 
-def _layout(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value if value is None or type(value) in (bool, int, float) else NotImplemented
-    static = all(type(size) is int for size in (*value.shape, *value.stride()))
-    return (tuple(value.shape), value.stride(), value.dtype, value.device) if static else NotImplemented
+def _is_static(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return all(type(size) is int for size in (*value.shape, *value.stride()))
+    return value is None or type(value) in (bool, int, float)
 
 
-def _empty(layout: Any) -> Any:
-    return torch.empty_strided(*layout[:2], dtype=layout[2], device=layout[3]) if type(layout) is tuple else layout
+@dataclass(frozen=True)
+class _Call:
+    """A call with layouts in place of tensors. Two are equal if their results must have the same layouts."""
+
+    key: Hashable
+    target: Callable[..., object]
+    args: list[object] = field(compare=False)
+    kwargs: dict[str, object] = field(compare=False)
+
+    @classmethod
+    def of(cls, target: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> "_Call":
+        settings = (torch.get_default_dtype(), graphs.attention_backends() if target is _SDPA else None)
+        key = (settings, tuple(kwargs), *map(graphs.argument_key, (*args, *kwargs.values())))
+        return cls(
+            key, target, [_layout_if_tensor(arg) for arg in args], {k: _layout_if_tensor(v) for k, v in kwargs.items()}
+        )
+
+
+def _layout_if_tensor(value: object) -> object:
+    return graphs.layout_of(value) if isinstance(value, torch.Tensor) else value
+
+
+def _tensor_if_layout(value: object) -> object:
+    return value.empty() if isinstance(value, TensorLayout) else value
 
 
 @functools.lru_cache(maxsize=512)
-def _result_layouts(target: Any, layouts: tuple[Any, ...], kwargs: tuple[Any, ...]) -> list[Any]:
-    with graphs.unset_fake_temporarily(), graphs.faking(graphs.FakeTensorMode()):
-        results = target(*map(_empty, layouts), **dict(kwargs))
-    return [_layout(result) for result in graphs.pytree.tree_leaves(results) if result is not None]
+def _result_layouts(call: _Call) -> list[TensorLayout]:
+    with graphs.unset_fake_temporarily(), graphs.faking(FakeTensorMode()):
+        kwargs = {name: _tensor_if_layout(value) for name, value in call.kwargs.items()}
+        results = call.target(*map(_tensor_if_layout, call.args), **kwargs)
+    return [graphs.layout_of(result) for result in graphs.pytree.tree_leaves(results) if result is not None]
 
 
 class Builder:
@@ -60,7 +88,7 @@ class Builder:
         self._made: list[fx.Node] = []
         self._provenance = {key: at.meta[key] for key in _PROVENANCE if key in at.meta}
 
-    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    def __call__(self, target: Callable[..., object], *args: Argument, **kwargs: Argument) -> fx.Node:
         value = fake_result(target, args, kwargs, self._mode)
         with self.graph.inserting_before(self._at):
             node = self.graph.create_node("call_function", target, args, kwargs, target.__name__.partition(".")[0])
@@ -69,7 +97,7 @@ class Builder:
         return node
 
     @classmethod
-    def swap(cls, old: fx.Node, target: Any, *args: Any, **kwargs: Any) -> None:
+    def swap(cls, old: fx.Node, target: Callable[..., object], *args: Argument, **kwargs: Argument) -> None:
         """Put one call in place of `old` and of whatever only `old` used."""
         build = cls(old)
         build.replace(old, build(target, *args, **kwargs))
@@ -79,10 +107,13 @@ class Builder:
         return self(operator.getitem, node, index)
 
     def constant(self, tensor: torch.Tensor, name: str) -> fx.Node:
+        """A node for a tensor that the rewrite has computed, and that shares no memory with a weight."""
+        assert self._mode, "a graph that is being rewritten has fake tensors"
+        value = graphs.fake_like(tensor, self._mode)
         with self.graph.inserting_before(self._at):
-            return add_constant(self.graph, tensor, name, graphs.fake_like(tensor, self._mode))
+            return add_constant(self.graph, shared_constant(tensor, self._mode), name, value)
 
-    def size(self, node: fx.Node, dim: int) -> Any:
+    def size(self, node: fx.Node, dim: int) -> int | fx.Node:
         """A size as an argument: a number, or a node if it is symbolic."""
         size = val(node).shape[dim]
         if isinstance(size, int):
@@ -95,14 +126,14 @@ class Builder:
                 return earlier
         return self(aten.sym_size.int, node, dim % val(node).dim())
 
-    def sizes(self, node: fx.Node) -> list[Any]:
+    def sizes(self, node: fx.Node) -> list[int | fx.Node]:
         return [self.size(node, dim) for dim in range(val(node).dim())]
 
-    def reshape(self, node: fx.Node, sizes: list[Any]) -> fx.Node:
+    def reshape(self, node: fx.Node, sizes: Sequence[int | fx.Node]) -> fx.Node:
         """`node` in another shape: the furthest node behind it that has that shape, if there is one."""
         shape = [val(size) for size in sizes]
         fitting = [behind for behind in reshapes_behind(node) if same_shape(val(behind).shape, shape)]
-        return fitting[-1] if fitting else self(aten.reshape.default, node, sizes)
+        return fitting[-1] if fitting else self(aten.reshape.default, node, list(sizes))
 
     def replace(self, old: fx.Node, new: fx.Node) -> None:
         """Have all users of `old` read `new`. The old nodes go in `finish`."""
@@ -114,32 +145,34 @@ class Builder:
             self._follow_layout(new, val(old))
 
     def _follow_layout(self, changed: fx.Node, was: torch.Tensor) -> None:
-        """Strides have changed: a view downstream may now need a copy, and what leaves the graph must not change."""
-        before, queue = {changed: was}, sorted(changed.users)
+        """Strides have changed, so work out those of all that follows. A view downstream may now need a copy."""
+        _restore_layout(changed, was)
+        queue = sorted(changed.users)
         while queue:
             node = heapq.heappop(queue)
-            if node.op == "output" or calls(node, *READ_STRIDES) or not is_pure(node):
-                if not calls(node, aten.scaled_dot_product_attention.default):
-                    for used in before.keys() & set(node.all_input_nodes):
-                        node.replace_input_with(used, Builder(node).with_layout_of(used, before[used]))
+            if not is_pure(node):
                 continue
             old = val(node)
-            try:
-                with graphs.quiet_fake_errors():
-                    node.meta["val"] = fake_result(node.target, node.args, node.kwargs, self._mode)
-            except (RuntimeError, ValueError):
-                if not calls(node, *RESHAPES):
-                    raise
-                graphs.retarget(node, node.op, aten.reshape.default)
-                node.meta["val"] = fake_result(node.target, node.args, node.kwargs, self._mode)
-            pairs = zip(graphs.pytree.tree_leaves(old), graphs.pytree.tree_leaves(val(node)), strict=True)
-            if any(isinstance(a, torch.Tensor) and not same_layout(a, b) for a, b in pairs):
-                before[node] = old
+            self._update_value(node)
+            if _has_other_layout(val(node), old):
+                if isinstance(old, torch.Tensor):
+                    _restore_layout(node, old)
                 for user in node.users.keys() - set(queue):
                     heapq.heappush(queue, user)
 
+    def _update_value(self, node: fx.Node) -> None:
+        try:
+            with graphs.quiet_fake_errors():
+                node.meta["val"] = fake_result(node.target, node.args, node.kwargs, self._mode)
+        except (RuntimeError, ValueError):
+            if not calls(node, *RESHAPES):
+                raise
+            graphs.retarget(node, node.op, aten.reshape.default)
+            node.meta["val"] = fake_result(node.target, node.args, node.kwargs, self._mode)
+
     def with_layout_of(self, node: fx.Node, like: torch.Tensor) -> fx.Node:
-        order = sorted(range(like.dim()), key=lambda dim: -size_hint(like.stride(dim)))
+        """A dense copy of `node`, whose dims lie in memory in the same order as those of `like`."""
+        order = sorted(range(like.dim()), key=lambda dim: -size_hint(like.stride()[dim]))
         if order == sorted(order):
             return self(aten.clone.default, node, memory_format=torch.contiguous_format)
         dense = self(aten.clone.default, self(aten.permute.default, node, order), memory_format=torch.contiguous_format)
@@ -155,6 +188,23 @@ class Builder:
             if erasable and node not in keep and not node.users and not graphs.is_erased(node):
                 pending += node.all_input_nodes
                 self.graph.erase_node(node)
+
+
+def _has_other_layout(new: object, old: object) -> bool:
+    pairs = zip(graphs.pytree.tree_leaves(new), graphs.pytree.tree_leaves(old), strict=True)
+    return any(isinstance(a, torch.Tensor) and not same_layout(a, b) for a, b in pairs)
+
+
+def _restore_layout(node: fx.Node, was: torch.Tensor) -> None:
+    """Give the users that could tell the difference a copy in the old layout. Random ops can, by their numbers.
+
+    They all get the same copy, so that views which shared memory still do.
+    """
+    users = [user for user in node.users if sees_memory(user, node) or not (is_pure(user) or calls(user, _SDPA))]
+    if users:
+        restored = Builder(min(users)).with_layout_of(node, was)
+        for user in users:
+            user.replace_input_with(node, restored)
 
 
 def _is_size(node: fx.Node) -> bool:

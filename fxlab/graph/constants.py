@@ -1,22 +1,29 @@
 """Values that do not depend on the graph's inputs."""
 
+from collections.abc import Hashable
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import fx
 
 from fxlab._torch import graphs
-from fxlab.graph.nodes import is_pure
+from fxlab.graph import nodes
+
+_SAMPLE_SIZE = 64
+
+# For each captured graph, by its fake mode: the computed constants that some replay of it still holds.
+_computed: WeakKeyDictionary[graphs.FakeTensorMode, WeakValueDictionary[Hashable, torch.Tensor]] = WeakKeyDictionary()
 
 
 def is_constant_given_inputs(node: fx.Node) -> bool:
     """Whether a node is a constant if all that it reads is."""
     if node.op == "get_attr":
         return type(graphs.attribute_of(node)) in (torch.Tensor, torch.nn.Parameter)
-    return node.op == "call_function" and is_pure(node) and getattr(node.target, "namespace", "") != "fxlab"
+    return node.op == "call_function" and nodes.is_pure(node) and nodes.namespace_of(node.target) != "fxlab"
 
 
-def constant_cone(node: Any) -> list[fx.Node] | None:
+def constant_cone(node: object) -> list[fx.Node] | None:
     """All that `node` is computed from, in order, or None if an input of the graph is among it."""
     if not isinstance(node, fx.Node):
         return None
@@ -30,29 +37,64 @@ def constant_cone(node: Any) -> list[fx.Node] | None:
     return sorted(cone)
 
 
-def evaluate(nodes: list[fx.Node]) -> dict[fx.Node, Any]:
+def evaluate(constants: list[fx.Node]) -> dict[fx.Node, Any]:
     """Run constant nodes, given in order, on real tensors."""
     values: dict[fx.Node, Any] = {}
     with graphs.real_tensors():
-        for node in nodes:
-            if node.op == "get_attr":
-                values[node] = graphs.attribute_of(node).detach()
-            else:
-                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = node.target(*args, **kwargs)
+        for node in constants:
+            values[node] = graphs.attribute_of(node).detach() if node.op == "get_attr" else _run(node, values)
     return values
 
 
-def constant_value(node: Any) -> Any:
+def _run(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    result = nodes.function_of(node)(*args, **kwargs)
+    if not nodes.is_tensor(node) or result.dtype == (dtype := nodes.tensor_of(node).dtype):
+        return result
+    # torch's default dtype has changed since the capture. It decides what factories give, and what integers turn into.
+    if "dtype" in nodes.arguments(node):
+        return nodes.function_of(node)(*args, **{**kwargs, "dtype": dtype})
+    widened = graphs.pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype), args)
+    return nodes.function_of(node)(*widened, **kwargs)
+
+
+def constant_value(node: object) -> Any:
     """The node's real value, or None if it is not a constant."""
     cone = constant_cone(node)
-    return evaluate(cone)[node] if cone else None
+    return evaluate(cone)[cone[-1]] if cone else None
 
 
 def add_constant(graph: fx.Graph, tensor: torch.Tensor, name: str, value: torch.Tensor) -> fx.Node:
     """A node that reads `tensor`, at the graph's insertion point. `value` is its fake tensor."""
     node = graph.create_node("get_attr", name, name=name)
     node.target = node.name  # which the graph has made unique
-    graph.owning_module.register_buffer(node.target, tensor)
+    nodes.module_of(graph).register_buffer(node.name, tensor)
     node.meta["val"] = value
     return node
+
+
+def shared_constant(tensor: torch.Tensor, mode: graphs.FakeTensorMode | None) -> torch.Tensor:
+    """An equal tensor that an earlier replay of the same graph computed, or else this one.
+
+    Without this, each configuration of a lab would hold its own copy of the merged weights. `tensor` must share no
+    memory with a weight, which may be written to later.
+    """
+    if mode is None or tensor.layout != torch.strided or tensor.is_meta or tensor.is_conj() or tensor.is_neg():
+        return tensor
+    with graphs.real_tensors():
+        bits = _bits_of(tensor)
+        sample = tuple(bits[:: len(bits) // _SAMPLE_SIZE + 1].tolist())
+        key = (graphs.layout_of(tensor), tensor.storage_offset(), sample)
+        known = _computed.setdefault(mode, WeakValueDictionary())
+        earlier = known.get(key)
+        if earlier is not None and torch.equal(_bits_of(earlier), bits):
+            return earlier
+    known[key] = tensor
+    return tensor
+
+
+def _bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """All of its storage as integers, among which 0.0 differs from -0.0 and a NaN equals itself."""
+    storage = tensor.untyped_storage()
+    dtype = torch.uint8 if storage.nbytes() % 8 else torch.int64
+    return torch.empty(0, dtype=dtype, device=tensor.device).set_(storage)

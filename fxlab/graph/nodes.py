@@ -188,9 +188,9 @@ def is_alias(node: fx.Node) -> bool:
     """Whether a node's result may share memory with its first argument."""
     if node.target is operator.getitem:
         return graphs.is_view(node_arg(node).target)
-    may_return_input = namespace_of(node.target) == "_c10d_functional" and "wait" in str(node.target)
-    in_place = any(written is node.args[0] for written in written_by(node) if node.args)
-    return graphs.is_view(node.target) or may_return_input or in_place
+    if graphs.is_view(node.target) or graphs.may_return_input(node.target):
+        return True
+    return bool(node.args) and node.args[0] in written_by(node)
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:
@@ -211,11 +211,6 @@ def aliases_from(node: fx.Node) -> Iterator[fx.Node]:
     while pending:
         yield (current := pending.pop())
         pending += [user for user in current.users if is_alias(user) and user.args[0] is current]
-
-
-def escapes(node: fx.Node) -> bool:
-    """Whether a node's memory is returned or written to, so that it must stay its own."""
-    return any(u.op == "output" or alias in written_by(u) for alias in aliases_from(node) for u in alias.users)
 
 
 def written_bases(graph: fx.Graph) -> set[fx.Node]:

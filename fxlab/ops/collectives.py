@@ -8,13 +8,18 @@ from torch import Tensor
 
 from fxlab._torch.graphs import OpOverload
 from fxlab.distributed import transfers
+from fxlab.ops.kernels import ignoring_autocast
 
 
 def collective_op(name: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], OpOverload]:
     """Define `torch.ops.fxlab_dist.<name>`. Its last two arguments are the group's size and name."""
 
     def define(kernel: Callable[..., Any]) -> OpOverload:
-        torch.library.custom_op(f"fxlab_dist::{name}", kernel, mutates_args=()).register_fake(fake)
+        schema = torch.library.infer_schema(kernel, mutates_args=())
+        custom = torch.library.custom_op(
+            f"fxlab_dist::{name}", ignoring_autocast(kernel), mutates_args=(), schema=schema
+        )
+        custom.register_fake(fake)
         return getattr(torch.ops.fxlab_dist, name).default
 
     return define

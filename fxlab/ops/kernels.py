@@ -1,9 +1,12 @@
 """Fused ops. One PyTorch reference gives an op its meaning, its fake kernel, its gradient and its real kernel."""
 
+import contextlib
+import inspect
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import fx
@@ -26,26 +29,34 @@ class _Compiled:
 class Kernel:
     """Has Inductor generate one kernel from the reference (C++ or Triton) at the first call with each layout."""
 
-    def __init__(self, reference: Callable[..., Any]) -> None:
+    def __init__(self, reference: Callable[..., Any], mutates: Sequence[str] = ()) -> None:
         self.reference = reference
-        self._by_layout: dict[tuple[Any, ...], _Compiled] = {}
-        self._shapes_seen: dict[tuple[Any, ...], int] = {}
-        self._any_shape: dict[tuple[Any, ...], _Compiled] = {}
+        self._written = [list(inspect.signature(reference).parameters).index(name) for name in mutates]
+        self._by_layout: dict[Hashable, _Compiled] = {}
+        self._shapes_seen: Counter[Hashable] = Counter()
+        self._any_shape: dict[Hashable, _Compiled] = {}
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> Any:
+        if self._written and self._writes_what_it_reads(args):
+            return self.reference(*args)  # a generated kernel takes its arguments to lie apart
         return self.compiled_for(args).run(*args)
 
-    def compiled_for(self, args: tuple[Any, ...]) -> _Compiled:
-        layouts = [(a.shape, a.stride(), a.dtype, a.device) if isinstance(a, torch.Tensor) else a for a in args]
-        key = (torch.get_num_threads(), *layouts)
+    def _writes_what_it_reads(self, args: Sequence[object]) -> bool:
+        storages = [graphs.storage_key(arg) if isinstance(arg, torch.Tensor) else None for arg in args]
+        return any(storages.count(storages[index]) > 1 for index in self._written)
+
+    def compiled_for(self, args: Sequence[object]) -> _Compiled:
+        # Offsets are no part of the key: Inductor's code checks the alignment of its inputs where that matters.
+        key = (_ambient_settings(), *map(graphs.argument_key, args))
         if known := self._by_layout.get(key):
             return known
-        if missing := inductor.missing_compiler(args[0].device):
+        device = next(arg.device for arg in args if isinstance(arg, torch.Tensor))
+        if missing := inductor.missing_compiler(device):
             warnings.warn(f"Fused ops run as their unfused references, as {missing}.", FxlabWarning, stacklevel=1)
             return _Compiled(self.reference, [])
         # A model that is called with ever new lengths must not compile for each of them.
-        family = tuple((a.dim(), a.shape[-1:], a.dtype, a.device) if isinstance(a, torch.Tensor) else a for a in args)
-        self._shapes_seen[family] = self._shapes_seen.get(family, 0) + 1
+        family = tuple(map(_family_key, args))
+        self._shapes_seen[family] += 1
         if self._shapes_seen[family] > _MOST_STATIC_SHAPES:
             if family not in self._any_shape:
                 self._any_shape[family] = self._for_any_shape()
@@ -53,40 +64,66 @@ class Kernel:
         self._by_layout[key] = self._for_layout(args)
         return self._by_layout[key]
 
-    def _for_layout(self, args: tuple[Any, ...]) -> _Compiled:
-        places = [index for index, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
-        template = [None if index in places else arg for index, arg in enumerate(args)]
+    def _for_layout(self, args: Sequence[object]) -> _Compiled:
+        mode, sources = graphs.new_fake_mode(), list[str]()
+        fakes = {index: graphs.fake_like(arg, mode) for index, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
+        places = list(fakes)
+        literals = [None if index in places else arg for index, arg in enumerate(args)]
 
-        def on_tensors(*tensors: torch.Tensor) -> Any:
-            given = dict(zip(places, tensors, strict=True))
-            return graphs.pytree.tree_leaves(self.reference(*(given.get(i, arg) for i, arg in enumerate(template))))
+        def on_tensors(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            results = self.reference(*_filled_in(literals, dict(zip(places, tensors, strict=True))))
+            return graphs.pytree.tree_leaves(results)
 
-        sources: list[str] = []
-        with unobserved(), graphs.real_tensors(), inductor.collecting_code(sources), dynamo.outside_custom_op():
-            mode = graphs.new_fake_mode()
-            fakes = [graphs.fake_like(args[index], mode) for index in places]
+        with graphs.real_tensors(), _generating(sources):
             with mode:
-                gm = make_fx(on_tensors)(*fakes)
+                gm = make_fx(on_tensors)(*fakes.values())
             try:
-                compiled = inductor.compile_graph(gm, fakes)
+                compiled = inductor.compile_graph(gm, list(fakes.values()))
             except Exception as error:
                 problem = f"Inductor cannot generate the kernel of {self.reference.__name__}"
                 raise RunError(f"{problem}: {brief(error)}. Switch that pattern off.") from error
 
-        def run(*args: Any) -> Any:
+        def run(*args: object) -> object:
             results = compiled(*[args[index] for index in places])
             return results[0] if len(results) == 1 else tuple(results)
 
         return _Compiled(run, sources)
 
     def _for_any_shape(self) -> _Compiled:
-        compiled, sources = dynamo.PrivateCompile(self.reference, dynamo.lookup_backend("inductor"), True), list[str]()
+        """Dynamo's own guards keep apart whatever this kernel depends on."""
+        sources: list[str] = []
 
-        def run(*args: Any) -> Any:
-            with unobserved(), compiled.settings(), inductor.collecting_code(sources), dynamo.outside_custom_op():
-                return compiled.function(*(a.detach() if isinstance(a, torch.Tensor) else a for a in args))
+        def backend(gm: fx.GraphModule, inputs: list[torch.Tensor]) -> object:
+            with _generating(sources):
+                return dynamo.lookup_backend("inductor")(gm, inputs)
+
+        compiled = dynamo.PrivateCompile(self.reference, backend, True)
+
+        def run(*args: object) -> object:
+            with unobserved(), compiled.settings(), dynamo.outside_custom_op():
+                return compiled.function(*(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args))
 
         return _Compiled(run, sources)
+
+
+@contextlib.contextmanager
+def _generating(sources: list[str]) -> Iterator[None]:
+    """A kernel serves every later lab, so nothing that the user has hooked into Inductor may get into it."""
+    with unobserved(), inductor.collecting_code(sources), inductor.stock_passes(), dynamo.outside_custom_op():
+        yield
+
+
+def _ambient_settings() -> Hashable:
+    return torch.get_num_threads(), torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
+
+
+def _family_key(arg: object) -> Hashable:
+    """Equal for the arguments of calls that differ only in their leading sizes and their strides."""
+    return (arg.dim(), arg.shape[-1:], arg.dtype, arg.device) if isinstance(arg, torch.Tensor) else repr(arg)
+
+
+def _filled_in(literals: Sequence[object], tensors: Mapping[int, torch.Tensor]) -> list[object]:
+    return [tensors.get(index, literal) for index, literal in enumerate(literals)]
 
 
 @dataclass(frozen=True)
@@ -97,9 +134,13 @@ class FusedOp:
     kernel: Kernel | None
 
 
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What fused kernels compute in: float32 at least."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def wide(x: torch.Tensor) -> torch.Tensor:
-    """In float32 at least, as fused kernels compute."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.to(working_dtype(x.dtype))
 
 
 def fused_op(
@@ -111,12 +152,12 @@ def fused_op(
     """
 
     def define(reference: Callable[..., Any]) -> graphs.OpOverload:
-        op_name, run = name or reference.__name__, native or Kernel(reference)
+        op_name, run = name or reference.__name__, native or Kernel(reference, mutates)
         schema = torch.library.infer_schema(reference, mutates_args=mutates)
         custom = torch.library.custom_op(
-            f"fxlab::{op_name}", lambda *args: run(*args), mutates_args=mutates, schema=schema
+            f"fxlab::{op_name}", ignoring_autocast(run), mutates_args=mutates, schema=schema
         )
-        custom.register_fake(reference)
+        custom.register_fake(ignoring_autocast(reference))
         if not mutates:
             custom.register_autograd(_gradient_of(reference), setup_context=_save_inputs)
         overload = getattr(torch.ops.fxlab, op_name).default
@@ -126,17 +167,40 @@ def fused_op(
     return define
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+def ignoring_autocast(function: Callable[..., object]) -> Callable[..., object]:
+    """A fused op gives the dtype that its fake result had, whatever is switched on when it runs."""
+
+    def run(*args: object) -> object:
+        with graphs.without_autocast():
+            return function(*args)
+
+    return run
+
+
+class _Saved(Protocol):
+    """Autograd's context, as these ops use it."""
+
+    literals: list[object]
+    saved_tensors: tuple[torch.Tensor | None, ...]
+
+    def save_for_backward(self, *tensors: torch.Tensor | None) -> None: ...
+
+
+def _save_inputs(ctx: _Saved, inputs: Sequence[object], output: object) -> None:
     ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in inputs))
-    ctx.scalars = [None if isinstance(value, torch.Tensor) else value for value in inputs]
+    ctx.literals = [None if isinstance(value, torch.Tensor) else value for value in inputs]
 
 
-def _gradient_of(reference: Callable[..., Any]) -> Callable[..., Any]:
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
-        tensors = {index: tensor for index, tensor in enumerate(ctx.saved_tensors) if tensor is not None}
-        _, pull_back = torch.func.vjp(lambda t: reference(*(t.get(i, s) for i, s in enumerate(ctx.scalars))), tensors)
-        (by_index,) = pull_back(grads[0] if len(grads) == 1 else grads)
-        return tuple(by_index.get(index) for index in range(len(ctx.scalars)))
+def _gradient_of(reference: Callable[..., object]) -> Callable[..., object]:
+    def backward(ctx: _Saved, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        def of_tensors(tensors: dict[int, torch.Tensor]) -> object:
+            return reference(*_filled_in(ctx.literals, tensors))
+
+        saved = {index: tensor for index, tensor in enumerate(ctx.saved_tensors) if tensor is not None}
+        with graphs.without_autocast():
+            pull_back = torch.func.vjp(of_tensors, saved)[1]
+            (by_index,) = pull_back(grads[0] if len(grads) == 1 else grads)
+        return tuple(by_index.get(index) for index in range(len(ctx.literals)))
 
     return backward
 

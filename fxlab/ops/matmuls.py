@@ -2,16 +2,18 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxlab._torch import inductor
+from fxlab._torch import graphs, inductor
+from fxlab._torch.graphs import TensorLayout
 from fxlab.ops.kernels import fused_op
 
 _CLEARLY_FASTER = 0.8
+_TIMED_RUNS = 4
 
 
 def _flipped_matmul(a: Tensor, b: Tensor, bias: Tensor | None, flip_a: bool, flip_b: bool) -> Tensor:
@@ -26,26 +28,27 @@ permute_matmul = fused_op(name="permute_matmul", native=_flipped_matmul)(_flippe
 
 
 @functools.lru_cache(maxsize=256)
-def _faster_kernel(
-    x_layout: tuple[object, ...], weight_layout: tuple[object, ...], threads: int
-) -> Callable[..., Tensor]:
-    x, weight = (
-        torch.empty_strided(*layout, dtype=torch.float32, device="cpu").fill_(1) for layout in (x_layout, weight_layout)
-    )
-
-    def seconds(kernel: Callable[..., Tensor]) -> float:
-        started = time.perf_counter()
-        kernel(x, weight, None)
-        return time.perf_counter() - started
-
-    usual, other = map(min, zip(*((seconds(F.linear), seconds(inductor.onednn_linear)) for _ in range(4)), strict=True))
-    return inductor.onednn_linear if other < _CLEARLY_FASTER * usual else F.linear
+def _faster_kernel(x_layout: TensorLayout, weight_layout: TensorLayout, settings: Hashable) -> Callable[..., Tensor]:
+    """`settings` is only part of the cache's key."""
+    with graphs.real_tensors():
+        x, weight = x_layout.empty().fill_(1), weight_layout.empty().fill_(1)
+        seconds: dict[Callable[..., Tensor], list[float]] = {F.linear: [], inductor.onednn_linear: []}
+        for _ in range(_TIMED_RUNS):
+            for kernel, runs in seconds.items():
+                started = time.perf_counter()
+                kernel(x, weight, None)
+                runs.append(time.perf_counter() - started)
+    is_faster = min(seconds[inductor.onednn_linear]) < _CLEARLY_FASTER * min(seconds[F.linear])
+    return inductor.onednn_linear if is_faster else F.linear
 
 
 def linear_kernel_for(x: Tensor, weight: Tensor) -> Callable[..., Tensor]:
-    if torch.are_deterministic_algorithms_enabled() or not torch.backends.mkldnn.enabled:
+    """torch's BLAS or oneDNN, whichever is faster for these layouts. The first call with them does the timing."""
+    has_choice = x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.enabled
+    if not has_choice or torch.are_deterministic_algorithms_enabled():
         return F.linear
-    return _faster_kernel((x.shape, x.stride()), (weight.shape, weight.stride()), torch.get_num_threads())
+    settings = (torch.get_num_threads(), graphs.cpu_matmul_precision())
+    return _faster_kernel(graphs.layout_of(x), graphs.layout_of(weight), settings)
 
 
 @fused_op(native=lambda x, weight, bias: linear_kernel_for(x, weight)(x, weight, bias))

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import fx
@@ -22,13 +21,17 @@ class Context:
 @dataclass(frozen=True, eq=False)
 class Pass:
     name: str
-    run: Callable[[fx.GraphModule, Context], Any]
+    run: Callable[[fx.GraphModule, Context], object]
     doc: str = ""
     source: str = ""
     applies_patterns: bool = False
     needs: str = ""  # another pass, without which this one does not run
 
 
-def describe_pass(run: Callable[[fx.GraphModule, Context], Any], name: str = "", **options: Any) -> Pass:
+def describe_pass(
+    run: Callable[[fx.GraphModule, Context], object], name: str = "", *, applies_patterns: bool = False, needs: str = ""
+) -> Pass:
     """A pass with its function's name and docstring."""
-    return Pass(name or run.__name__, run, inspect.cleandoc(run.__doc__ or ""), **options)
+    return Pass(
+        name or run.__name__, run, inspect.cleandoc(run.__doc__ or ""), applies_patterns=applies_patterns, needs=needs
+    )

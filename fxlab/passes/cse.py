@@ -2,7 +2,7 @@
 
 from torch import fx
 
-from fxlab.graph import nodes
+from fxlab.graph import memory, nodes
 from fxlab.passes.base import Context
 
 
@@ -17,11 +17,12 @@ def cse(gm: fx.GraphModule, context: Context) -> None:
     for node in graph.nodes:
         if node.op != "call_function" or not nodes.is_pure(node):
             continue
-        if written and any(nodes.base_of(near) in written for near in (node, *node.all_input_nodes)):
+        # An op with several results hands them out through its users.
+        results = [node] if nodes.is_tensor(node) else [node, *node.users]
+        if written and any(nodes.base_of(near) in written for near in (*results, *node.all_input_nodes)):
             continue
         # Node names are unique, and repr keeps apart the literals that == confuses.
         first = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
-        results = [node] if nodes.is_tensor(node) else [node, *node.users]
-        if first is not node and not any(map(nodes.escapes, results)):
+        if first is not node and not any(memory.escapes(result) for result in results if nodes.is_tensor(result)):
             node.replace_all_uses_with(first)
             graph.erase_node(node)

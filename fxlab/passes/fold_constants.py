@@ -3,8 +3,8 @@
 from torch import fx
 
 from fxlab._torch import graphs
-from fxlab.graph import nodes
-from fxlab.graph.constants import add_constant, evaluate, is_constant_given_inputs
+from fxlab.graph import memory, nodes
+from fxlab.graph.constants import add_constant, evaluate, is_constant_given_inputs, shared_constant
 from fxlab.passes.base import Context
 
 # A larger tensor is cheaper to make again than to keep, unless it is no larger than what it is made from.
@@ -24,10 +24,12 @@ def fold_constants(gm: fx.GraphModule, context: Context) -> None:
     needed = [n for n in constant if n.op != "get_attr" and any(user not in constant for user in n.users)]
     if not needed:
         return
-    values = evaluate(list(constant))
+    values, mode = evaluate(list(constant)), graphs.fake_mode_of(graph)
     for node in filter(nodes.is_tensor, needed):
+        is_computed = memory.is_fresh(nodes.base_of(node))  # and no view of a weight
+        tensor = shared_constant(values[node], mode) if is_computed else values[node]
         with graph.inserting_before(node):
-            folded = add_constant(graph, values[node], f"folded_{node.name}", graphs.value_of(node))
+            folded = add_constant(graph, tensor, f"folded_{node.name}", graphs.value_of(node))
         node.replace_all_uses_with(folded, delete_user_cb=lambda user: user not in constant)
     for node in reversed(constant):
         if not node.users:
@@ -42,4 +44,4 @@ def _may_fold(node: fx.Node, written: set[fx.Node]) -> bool:
     size = graphs.value_of(node).numel()
     sources = [graphs.value_of(used).numel() for used in node.all_input_nodes if nodes.is_tensor(used)]
     small = node.op == "get_attr" or (isinstance(size, int) and size <= max(_MOST_NEW_ELEMENTS, sum(sources)))
-    return small and not nodes.escapes(node)
+    return small and not memory.escapes(node)

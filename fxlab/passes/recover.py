@@ -1,15 +1,20 @@
 """Splitting fused ops that the model calls itself."""
 
 import operator
+from collections.abc import Mapping
 
 import torch
 from torch import fx
+from torch.fx.node import Argument
 
 from fxlab import ops
 from fxlab._torch import matcher
 from fxlab._torch.graphs import value_of as val
+from fxlab._torch.shapes import same_shape
+from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls
+from fxlab.ops.kernels import working_dtype
 from fxlab.passes.base import Context
 
 
@@ -22,21 +27,30 @@ def recover(gm: fx.GraphModule, context: Context) -> None:
         if node.op != "call_function" or not all(calls(user, operator.getitem) for user in node.users):
             continue
         if node.target is ops.add_rms_norm:
-            _split(node, *node.args)
+            _split(node, nodes.arguments(node))
         elif (call := matcher.functionalized_call(node)) and call[0] is ops.add_rms_norm_:
-            given = call[1]
-            _split(node, given["x"], given["residual"], given["weight"], given["eps"])
-        elif str(node.target) == "aten._fused_rms_norm.default" and len(node.args[1]) == 1:
-            x, _, weight, eps = node.args
-            if [user.args[1] for user in node.users] == [0]:
-                eps = torch.finfo(torch.promote_types(val(x).dtype, torch.float32)).eps if eps is None else eps
-                Builder.swap(next(iter(node.users)), ops.rms_norm, x, weight, eps)
+            if _sum_fits_residual(call[1]["x"], call[1]["residual"]):
+                _split(node, call[1])
+        elif str(node.target) == "aten._fused_rms_norm.default":
+            _replace_torchs_norm(node)
 
 
-def _split(node: fx.Node, x: fx.Node, residual: fx.Node, weight: fx.Node, eps: float) -> None:
+def _sum_fits_residual(x: fx.Node, residual: fx.Node) -> bool:
+    """The in-place op rounds the sum to the residual's dtype, which a plain add would not."""
+    return val(x).dtype == val(residual).dtype and same_shape(val(x).shape, val(residual).shape)
+
+
+def _split(node: fx.Node, given: Mapping[str, Argument]) -> None:
     build = Builder(node)
-    total = build(aten.add.Tensor, x, residual)
-    results = (build(ops.rms_norm, total, weight, eps), total)
+    total = build(aten.add.Tensor, given["x"], given["residual"])
+    results = (build(ops.rms_norm, total, given["weight"], given["eps"]), total)
     for user in list(node.users):
-        build.replace(user, results[user.args[1]])
+        build.replace(user, results[nodes.int_arg(user, 1)])
     build.finish(node)
+
+
+def _replace_torchs_norm(node: fx.Node) -> None:
+    x, shape, weight, eps = nodes.arguments(node).values()
+    if len(shape) == 1 and [user.args[1] for user in node.users] == [0]:
+        eps = torch.finfo(working_dtype(val(x).dtype)).eps if eps is None else eps
+        Builder.swap(next(iter(node.users)), ops.rms_norm, x, weight, eps)

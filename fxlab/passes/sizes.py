@@ -2,14 +2,14 @@
 
 import functools
 import operator
-from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import size_terms
-from fxlab.graph.nodes import aten
+from fxlab.graph.nodes import as_node, aten
 
 
 def read_sizes_from_inputs(graph: fx.Graph) -> None:
@@ -18,11 +18,11 @@ def read_sizes_from_inputs(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
         if isinstance(val(node), torch.SymInt) and _is_polynomial(terms := size_terms(val(node)), given):
             with graph.inserting_before(node):
-                node.replace_all_uses_with(_computed(terms, given, graph))
+                node.replace_all_uses_with(as_node(_computed(terms, given, graph)))
             graph.erase_node(node)
 
 
-def _is_polynomial(terms: Any, given: dict[Any, fx.Node]) -> bool:
+def _is_polynomial(terms: sympy.Expr, given: dict[sympy.Expr, fx.Node]) -> bool:
     if terms.is_Pow:
         return bool(terms.exp.is_Integer and terms.exp > 0) and _is_polynomial(terms.base, given)
     if terms.is_Add or terms.is_Mul:
@@ -30,12 +30,12 @@ def _is_polynomial(terms: Any, given: dict[Any, fx.Node]) -> bool:
     return terms in given
 
 
-def _computed(terms: Any, given: dict[Any, fx.Node], graph: fx.Graph) -> Any:
+def _computed(terms: sympy.Expr, given: dict[sympy.Expr, fx.Node], graph: fx.Graph) -> int | fx.Node:
     if terms in given or terms.is_Integer:
         return given.get(terms) or int(terms)
     function = operator.add if terms.is_Add else operator.mul
 
-    def combine(a: Any, b: Any) -> fx.Node:
+    def combine(a: int | fx.Node, b: int | fx.Node) -> fx.Node:
         node = graph.call_function(function, (a, b))
         node.meta["val"] = function(val(a), val(b))
         return node

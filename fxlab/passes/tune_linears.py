@@ -7,7 +7,7 @@ from torch import Tensor, fx
 from fxlab import ops
 from fxlab._torch.graphs import value_of as val
 from fxlab.graph.builder import Builder
-from fxlab.graph.nodes import aten, calls
+from fxlab.graph.nodes import as_node, aten, calls
 from fxlab.ops.matmuls import linear_kernel_for
 from fxlab.passes.base import Context
 
@@ -27,11 +27,11 @@ def tune_linears(gm: fx.GraphModule, context: Context) -> None:
     """
     for node in list(gm.graph.nodes) if torch.backends.mkldnn.is_available() else ():
         if calls(node, aten.mm.default, aten.addmm.default) and not node.kwargs:
-            *biases, x, weight = node.args
+            *biases, x, weight = map(as_node, node.args)
             if _is_worth_tuning(val(x), val(weight)) and all(val(b).shape == val(weight).shape[1:] for b in biases):
                 build = Builder(node)
                 rows = weight.args[0] if calls(weight, aten.t.default) else build(aten.t.default, weight)
-                build.replace(node, build(ops.tuned_linear, x, rows, *(biases or [None])))
+                build.replace(node, build(ops.tuned_linear, x, rows, biases[0] if biases else None))
                 build.finish()
 
 

@@ -6,8 +6,8 @@ from support.graphs import aten, double_negation, explored, final_ops, fired, ne
 from torch import nn
 
 import fxlab
+from fxlab import ops
 from fxlab.examples import RMSNorm
-from fxlab.patterns import library  # noqa: F401  (defines the ops)
 
 pytestmark = pytest.mark.usefixtures("reference_kernels")
 X = torch.randn(4, 8)
@@ -102,7 +102,7 @@ def test_freezing_refuses_under_autograd():
 def test_recover_splits_an_in_place_fused_op_that_the_model_calls(v2):
     def model(x, weight):
         residual = x.cos()
-        return torch.ops.fxlab.add_rms_norm_(x.sin(), residual, weight, 1e-6), residual
+        return ops.add_rms_norm_(x.sin(), residual, weight, 1e-6), residual
 
     with torch._inductor.config.patch(enable_auto_functionalized_v2=v2):
         lab = explored(model, X, X[0].clone())

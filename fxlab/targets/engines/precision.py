@@ -10,6 +10,7 @@ from fxlab._torch import graphs
 from fxlab._torch.graphs import value_of as val
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder, fake_result
+from fxlab.graph.memory import escapes
 from fxlab.graph.nodes import aten, calls
 from fxlab.targets.engines.sizes import READS_SIZE, tensors_of
 
@@ -65,7 +66,7 @@ def _follows(node: fx.Node) -> bool:
     if calls(node, operator.getitem):
         return True
     # Returned views must be views of one float32 tensor, not each a cast of its own.
-    return _name(node) in _FOLLOWERS or (nodes.is_alias(node) and not nodes.escapes(node))
+    return _name(node) in _FOLLOWERS or (nodes.is_alias(node) and not escapes(node))
 
 
 def _finite_mask(node: fx.Node, used: fx.Node, dtype: torch.dtype) -> fx.Node:
