@@ -1,10 +1,10 @@
 """The residual add before an RMSNorm."""
 
-from typing import Any
-
 from torch import fx
+from torch.fx.node import Argument
 
 from fxlab import ops
+from fxlab._torch.graphs import OpOverload
 from fxlab._torch.matcher import Match
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
@@ -15,34 +15,38 @@ from fxlab.patterns.fusion import (
     fusion,
     require_floats,
     require_no_alpha,
+    require_no_write_between,
     require_one_dtype,
     require_shape_kept,
 )
 from fxlab.patterns.rms_norm import ANY_FORM, read_norm
 
 
-def read_residual_add(total: Any, *parameters: Any) -> tuple[fx.Node, fx.Node]:
-    """The operands of the add that feeds a norm with these parameters."""
+def read_residual_add(total: fx.Node, norm: fx.Node, *parameters: fx.Node | None) -> tuple[fx.Node, fx.Node]:
+    """The operands of the add that feeds this norm, which has these parameters."""
     if not nodes.calls(total, aten.add.Tensor):
         raise Decline
-    x, residual = total.args
-    require_floats(x, residual)
+    require_floats(*total.args)
+    x, residual = nodes.node_arg(total, 0), nodes.node_arg(total, 1)
     require_no_alpha(total)
     require_one_dtype(x, residual)
     require_shape_kept(x, total)
     require_shape_kept(residual, total)
-    for parameter in parameters:
+    require_no_write_between(total, norm)
+    for parameter in filter(None, parameters):
         if nodes.depends_on(parameter, total):
             raise Decline(f"{parameter.name} is computed from the sum, so one op cannot both read it and make the sum")
     return x, residual
 
 
-def replace_with_pair(normed: fx.Node, total: fx.Node, target: Any, *args: Any, like: fx.Node | None = None) -> None:
+def replace_with_pair(
+    normed: fx.Node, total: fx.Node, target: OpOverload, *args: Argument, like: fx.Node | None = None
+) -> None:
     """Put one op that returns the norm and the sum in place of both. The norm gets the shape of `like`."""
     build = Builder(normed)
     pair = build(target, *args)
     result = build.item(pair, 0)
-    build.replace(normed, result if like in (None, total) else build.reshape(result, build.sizes(like)))
+    build.replace(normed, result if like is None or like is total else build.reshape(result, build.sizes(like)))
     build.finish()
     if total.users:
         build = Builder(pair.next)
@@ -58,5 +62,5 @@ def add_rms_norm(match: Match) -> Plan:
     The `reinplace` pass later lets it write the sum over an input that nothing else needs.
     """
     norm = read_norm(match)
-    x, residual = read_residual_add(norm.x, norm.weight)
+    x, residual = read_residual_add(norm.x, norm.result, norm.weight)
     return lambda: replace_with_pair(norm.result, norm.x, ops.add_rms_norm, x, residual, norm.weight, norm.eps)

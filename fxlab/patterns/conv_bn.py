@@ -2,6 +2,7 @@
 
 import operator
 
+from torch import Tensor
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from fxlab._torch import graphs
@@ -9,7 +10,7 @@ from fxlab._torch.expressions import AnyOf
 from fxlab._torch.matcher import Match
 from fxlab.graph.builder import Builder
 from fxlab.graph.constants import constant_cone, constant_value
-from fxlab.graph.nodes import arguments, aten
+from fxlab.graph.nodes import arguments, aten, node_arg
 from fxlab.patterns.fusion import Decline, Plan, anything, fusion, inputs, op
 from fxlab.patterns.merge_linears import FREEZE_ADVICE
 
@@ -37,8 +38,8 @@ def conv_bn(match: Match) -> Plan:
     time. It costs nothing at all afterwards.
     """
     found, result = match.kwargs, match.output_node()
-    norm = result.args[0]
-    conv = norm.args[0]
+    norm = node_arg(result)
+    conv = node_arg(norm)
     if found.get("training") or len(norm.users) > 1:
         raise Decline(
             "the batch norm is in training mode: it uses each batch's statistics", norm, advice="Call eval()."
@@ -53,10 +54,10 @@ def conv_bn(match: Match) -> Plan:
     def rewrite() -> None:
         values = [constant_value(found[name]) for name in names]
         with graphs.real_tensors():
-            filters, bias, mean, variance, gain, shift = (None if v is None else v.double() for v in values)
+            filters, bias, mean, variance, gain, shift = graphs.pytree.tree_map_only(Tensor, Tensor.double, values)
             transposed = arguments(conv)["transposed"]
-            folded = fuse_conv_bn_weights(filters, bias, mean, variance, found["eps"], gain, shift, transposed)
-            folded = [tensor.detach().to(values[0].dtype) for tensor in folded]
+            exact = fuse_conv_bn_weights(filters, bias, mean, variance, found["eps"], gain, shift, transposed)
+            folded = [tensor.detach().to(values[0].dtype) for tensor in exact]
         build = Builder(conv)
         constants = build.constant(folded[0], "folded_filters"), build.constant(folded[1], "folded_bias")
         build.replace(result, build(aten.convolution.default, conv.args[0], *constants, *conv.args[3:]))

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import fx
+from torch.fx.node import Argument, Target
 
 from fxlab._torch import matcher
 from fxlab._torch.expressions import AnyOf
@@ -13,16 +13,17 @@ from fxlab._torch.shapes import same_shape, same_size
 from fxlab.evidence.entries import EntryInfo, Refusal, Verdict, set_info, set_verdict, verdict_of
 from fxlab.evidence.names import Identity, identity_of_function
 from fxlab.graph.describe import argument_text
-from fxlab.graph.nodes import holds, is_cast, is_tensor, keeps_order
+from fxlab.graph.nodes import holds, is_cast, is_tensor, keeps_order, written_by
 from fxlab.trace.explanation import Cause
 
 Plan = Callable[[], None]
+Targets = Target | Sequence[Target]
 
 
 class Decline(Exception):
     """Raised by a fusion's check. The reason is what `explain` shows. Without one, the place is no site at all."""
 
-    def __init__(self, text: str = "", node: Any = None, *, cause: Cause = "extra_check", advice: str = "") -> None:
+    def __init__(self, text: str = "", node: object = None, *, cause: Cause = "extra_check", advice: str = "") -> None:
         self.refusal = Refusal(cause, text, advice, node.name if isinstance(node, fx.Node) else "")
 
 
@@ -39,8 +40,8 @@ class Rule:
 
 
 def fusion(
-    *variants: matcher.PatternExpr, essential: Sequence[Any] = (), anchor: bool = False
-) -> Callable[[Callable[[Any], Plan]], Rule]:
+    *variants: matcher.PatternExpr, essential: Sequence[Target] = (), anchor: bool = False
+) -> Callable[[Callable[[matcher.Match], Plan]], Rule]:
     """Turn `check(match)`, which raises `Decline` or returns the edit to make, into a rule of the same name.
 
     The options tell `explain` what is no near miss: a place with none of the `essential` ops, or, for variants
@@ -94,7 +95,7 @@ def _keyword(node: fx.Node, keyword: str) -> Decline:
     return Decline(text, node, cause="arguments", advice=f"Write it without {keyword}.")
 
 
-def require_floats(*nodes: Any) -> None:
+def require_floats(*nodes: Argument) -> None:
     if not all(is_tensor(node) and val(node).is_floating_point() for node in nodes):
         raise Decline
 
@@ -116,22 +117,31 @@ def require_no_rounding(match: matcher.Match, operand: fx.Node) -> None:
             raise Decline(text, cast, cause="extra_node", advice="Remove that cast, if the rounding is not wanted.")
 
 
+def require_no_write_between(first: fx.Node, last: fx.Node) -> None:
+    """The matcher checks this only for the nodes of a variant, and some fusions reach further."""
+    while first < last:
+        if written_by(first):
+            text = f"{first.name} writes to a tensor between the nodes that would become one op"
+            raise Decline(text, first, cause="mutation", advice="Fuse before the graph has in-place ops.")
+        first = first.next
+
+
 def require_shape_kept(x: fx.Node, result: fx.Node) -> None:
     if not same_shape(val(x).shape, val(result).shape):
         shapes = f"{list(val(x).shape)} to {list(val(result).shape)}"
         raise Decline(f"{result.name} would broadcast {x.name} from shape {shapes}", result, advice="Match the shapes.")
 
 
-def op(targets: Any, *args: Any, shared: bool = False, **kwargs: Any) -> matcher.PatternExpr:
+def op(targets: Targets, *args: object, shared: bool = False, **kwargs: object) -> matcher.PatternExpr:
     """A call. Unless `shared`, nothing outside the pattern may use its result."""
     return matcher.CallFunction(targets, *args, _users=matcher.MULTIPLE if shared else 1, **kwargs)
 
 
-def both_orders(targets: Any, a: Any, b: Any, shared: bool = False) -> list[matcher.PatternExpr]:
+def both_orders(targets: Targets, a: object, b: object, shared: bool = False) -> list[matcher.PatternExpr]:
     return [op(targets, a, b, shared=shared), op(targets, b, a, shared=shared)]
 
 
-def either_order(targets: Any, a: Any, b: Any, shared: bool = False) -> matcher.PatternExpr:
+def either_order(targets: Targets, a: object, b: object, shared: bool = False) -> matcher.PatternExpr:
     return AnyOf(*both_orders(targets, a, b, shared))
 
 
@@ -143,9 +153,9 @@ def anything(count: int) -> list[matcher.PatternExpr]:
     return [matcher.Ignored() for _ in range(count)]
 
 
-def past_casts(node: fx.Node) -> Sequence[Any]:
+def past_casts(node: fx.Node) -> Sequence[Argument]:
     return node.args[:1] if is_cast(node) else ()
 
 
-def past_reshapes(node: fx.Node) -> Sequence[Any]:
+def past_reshapes(node: fx.Node) -> Sequence[Argument]:
     return node.args[:1] if keeps_order(node) else ()

@@ -48,7 +48,7 @@ def add_layer_norm(match: Match) -> Plan:
     """
     normed_input = match.kwargs["x"]
     total = reshapes_behind(normed_input)[-1]  # some models flatten the rows first
-    x, residual = read_residual_add(total, match.kwargs["weight"], match.kwargs["bias"])
+    x, residual = read_residual_add(total, match.output_node(), match.kwargs["weight"], match.kwargs["bias"])
     if not same_shape(val(total).shape[-1:], val(normed_input).shape[-1:]):
         raise Decline(f"{normed_input.name} cuts the sum into other rows", normed_input, cause="extra_node")
     arguments = (x, residual, *_read_parameters(match))

@@ -18,7 +18,7 @@ def _untransposed(operand: fx.Node, rows_may_merge: bool) -> fx.Node | None:
     kept = -1 if rows_may_merge else -2
     for node in nodes.reshapes_behind(operand):
         if nodes.swaps_last_two(node) and same_shape(val(node).shape[kept:], val(operand).shape[kept:]):
-            return node.args[0]
+            return nodes.node_arg(node)
         if len(node.users) > 1:
             break
     return None

@@ -1,7 +1,6 @@
 """RMSNorm, and how the patterns that build on it read one."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import fx
 
@@ -13,6 +12,7 @@ from fxlab._torch.shapes import same_size
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import ADD, DIV, aten
+from fxlab.ops.kernels import working_dtype
 from fxlab.patterns.fusion import (
     Decline,
     Plan,
@@ -24,6 +24,7 @@ from fxlab.patterns.fusion import (
     past_casts,
     require_floats,
     require_no_rounding,
+    require_no_write_between,
     require_one_dtype,
     require_shape_kept,
 )
@@ -62,21 +63,15 @@ def read_norm(match: Match) -> Norm:
     require_floats(found["x"], found["scaled"])
     if not val(found["x"]).dim():
         raise Decline
-    x, eps = nodes.before_upcasts(found["x"]), found.get("eps", 0.0)
+    x = nodes.before_upcasts(found["x"])
     scaled, weight = _without_weight(found["scaled"], x)
     if nodes.before_upcasts(scaled) is not x:
         text = f"it scales {scaled.name} by the root mean square of another tensor, {x.name}"
         raise Decline(text, scaled, cause="repeated_input")
-    require_no_rounding(match, x)
-    mean = next(node for node in match.nodes if node.target in _REDUCTIONS)
-    if not found["dims"] or len(found["dims"]) != 1 or not nodes.is_last_dim(found["dims"][0], x):
-        text = f"the mean is over axis {found['dims']}, and the fused kernel normalises the last dim only"
-        raise Decline(text, mean, cause="constant", advice="Move that axis last.")
-    if "count" in found and not _is_width(found["count"], x):
-        text = f"{mean.name} is divided by {found['count']}, which is not the number of its terms"
-        raise Decline(text, mean, cause="constant")
-    if not nodes.is_number(eps):
-        raise Decline(f"eps is the tensor {eps.name}, not a number", eps, advice="Make it a Python float.")
+    _require_mean_of_rows(match, x)
+    eps = _read_eps(match)
+    if not nodes.holds(working_dtype(val(x).dtype), val(found["x"]).dtype):
+        x = found["x"]  # the model asks for float64, in which the kernel computes only if its input has it
 
     was_cast_back = False
     while user := nodes.only_user(result):
@@ -86,15 +81,32 @@ def read_norm(match: Match) -> Norm:
             result = user
         else:
             break
-    if val(result).dtype != val(x).dtype and not was_cast_back:
+    if val(result).dtype != val(x).dtype and not was_cast_back and nodes.holds(val(scaled).dtype, val(x).dtype):
         x = scaled  # then this is a norm of the wide tensor
     if val(result).dtype != val(x).dtype:
         require_one_dtype(x, weight or result, result)
-    return Norm(x, weight, float(eps), result)
+    require_no_rounding(match, x)
+    require_no_write_between(min(match.nodes), result)
+    return Norm(x, weight, eps, result)
 
 
-def _is_width(count: Any, x: fx.Node) -> bool:
-    return not nodes.is_tensor(count) and same_size(val(count), val(x).shape[-1])
+def _require_mean_of_rows(match: Match, x: fx.Node) -> None:
+    dims, count = match.kwargs["dims"], match.kwargs.get("count")
+    mean = next(node for node in match.nodes if node.target in _REDUCTIONS)
+    if not dims or len(dims) != 1 or not nodes.is_last_dim(dims[0], x):
+        text = f"the mean is over axis {dims}, and the fused kernel normalises the last dim only"
+        raise Decline(text, mean, cause="constant", advice="Move that axis last.")
+    if count is not None and (nodes.is_tensor(count) or not same_size(val(count), val(x).shape[-1])):
+        text = f"{mean.name} is divided by {count}, which is not the number of its terms"
+        raise Decline(text, mean, cause="constant")
+
+
+def _read_eps(match: Match) -> float:
+    eps = match.kwargs.get("eps", 0.0)
+    if not nodes.is_number(eps):
+        what = f"the tensor {eps.name}" if nodes.is_tensor(eps) else eps
+        raise Decline(f"eps is {what}, not a number", eps, advice="Make it a Python float.")
+    return float(eps)
 
 
 def _without_weight(scaled: fx.Node, x: fx.Node) -> tuple[fx.Node, fx.Node | None]:

@@ -144,6 +144,18 @@ def test_near_things_keep_their_results(model):
     explored(model, *inputs(), tolerance=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("model", "fires"),
+    [
+        (lambda x: rms(x.double()).float(), True),
+        (lambda x: x * x.double().pow(2).mean(-1, keepdim=True).rsqrt().float(), False),
+        (lambda x: x * x.double().pow(2).mean(-1, keepdim=True).rsqrt(), True),
+    ],
+)
+def test_rms_norm_keeps_float64_where_float32_would_overflow(model, fires):
+    assert bool(fired(explored(model, inputs()[0] * 1e20))) == fires
+
+
 def test_mul_add_keeps_its_factor_in_half_precision():
     lab = explored(lambda x, y: x * 1e-8 + y, torch.full((64,), 6e4).half(), torch.zeros(64).half())
     assert fired(lab) == {"mul_add": 1}

@@ -12,10 +12,10 @@ from fxlab._torch.matcher import Match
 from fxlab._torch.shapes import same_shape, size_hint
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
-from fxlab.graph.nodes import aten, calls
+from fxlab.graph.nodes import aten, calls, int_arg, list_arg, node_arg
 from fxlab.patterns.collectives import reading
 from fxlab.patterns.collectives.building import add_collective, bytes_of
-from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op
+from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op, require_no_write_between
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class _Gather:
 
 
 def _read_gather(collective: fx.Node, size: int) -> _Gather:
-    shard = collective.args[0]
+    shard = node_arg(collective)
     if calls(collective, ops.all_gather):
-        return _Gather(shard, collective.args[1], collective, (collective,))
+        return _Gather(shard, int_arg(collective, 1), collective, (collective,))
     wait = nodes.only_user(collective)
     if wait is None or not calls(wait, distributed.WAIT):
         raise Decline
@@ -42,7 +42,7 @@ def _read_gather(collective: fx.Node, size: int) -> _Gather:
                 if reading.dim_of(split) != 0 or not same_shape(val(split)[0].shape, val(shard).shape):
                     text = f"the chunks of {split.name} are not the ranks' shards"
                     raise Decline(text, split, cause="arguments", advice="Split the gathered tensor on dim 0.")
-                path = [*reading.chain_behind(split.args[0]), split, *cat.args[0]]
+                path = [*reading.chain_behind(node_arg(split)), split, *list_arg(cat)]
                 reading.require_private(path, cat, "the gather before its chunks are joined")
                 return _Gather(
                     shard, reading.dim_of(cat), cat, (wait, collective), reading.plan_size_reads(path, [shard])
@@ -101,7 +101,7 @@ def _require_fusable(matmul: fx.Node, gather: _Gather, place: fx.Node) -> int:
         if not reading.may_move(late):
             text = f"the weight of {matmul.name} needs {late.name}, which is random or has effects, and cannot move up"
             raise Decline(text, late, advice="Compute the weight before the gather.")
-    reading.require_no_write_between(gather.impure[-1], matmul)
+    require_no_write_between(gather.impure[-1], matmul)
     return start
 
 
@@ -135,7 +135,8 @@ def all_gather_matmul(match: Match) -> Plan:
 
 def _rewrite(gather: _Gather, matmuls: list[fx.Node], start: int, place: fx.Node) -> None:
     gather.redirect_sizes()
-    _, weights, biases = map(list, zip(*map(reading.operands, matmuls), strict=True))
+    operands = [reading.operands(matmul) for matmul in matmuls]
+    weights, biases = [weight for _, weight, _ in operands], [bias for _, _, bias in operands]
     for late in reading.late_inputs([*weights, *biases], place):
         place.prepend(late)
     forms = reading.forms_of(gather.result)

@@ -1,7 +1,6 @@
 """The all-reduce that ends a tensor-parallel layer, with the residual add and the RMSNorm after it."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import fx
 
@@ -12,21 +11,31 @@ from fxlab._torch.matcher import Match
 from fxlab._torch.shapes import same_shape
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
-from fxlab.graph.nodes import aten, calls
+from fxlab.graph.nodes import aten, calls, node_arg
 from fxlab.patterns.add_rms_norm import read_residual_add
 from fxlab.patterns.collectives import reading
 from fxlab.patterns.collectives.building import add_collective, bytes_of
-from fxlab.patterns.fusion import Decline, Plan, Rule, either_order, fusion, inputs, op, require_no_alpha
+from fxlab.patterns.fusion import (
+    Decline,
+    Plan,
+    Rule,
+    either_order,
+    fusion,
+    inputs,
+    op,
+    require_no_alpha,
+    require_no_write_between,
+)
 from fxlab.patterns.rms_norm import ANY_FORM, Norm, read_norm
 
 
-def _reduced(node: Any) -> list[fx.Node]:
+def _reduced(node: object) -> list[fx.Node]:
     """The nodes from this one back to an all-reduce, or none if it is not the result of one."""
     chain = reading.chain_behind(node) if nodes.is_tensor(node) else []
     return chain if chain and calls(chain[-1], distributed.ALL_REDUCE) else []
 
 
-def _comes_near_all_reduce(node: Any, steps: int) -> bool:
+def _comes_near_all_reduce(node: object, steps: int) -> bool:
     if not nodes.is_tensor(node) or calls(node, *reading.MATMULS):
         return False
     return bool(_reduced(node)) or (
@@ -40,8 +49,9 @@ def _read_branch(branch: fx.Node) -> tuple[list[fx.Node], fx.Node | None]:
         return path, None
     if calls(branch, aten.add.Tensor):
         for reduced, bias in (branch.args[:2], branch.args[1::-1]):
-            is_bias = nodes.is_tensor(bias) and same_shape(val(bias).shape, val(branch).shape[-1:])
-            if is_bias and (path := _reduced(reduced)) and same_shape(val(reduced).shape, val(branch).shape):
+            if not nodes.is_tensor(bias) or not same_shape(val(bias).shape, val(branch).shape[-1:]):
+                continue
+            if (path := _reduced(reduced)) and same_shape(val(reduced).shape, val(branch).shape):
                 require_no_alpha(branch)
                 if val(bias).dtype == val(reduced).dtype:
                     return [branch, *path], bias
@@ -64,6 +74,13 @@ def _behind_any_norm(check: Callable[[Match], Plan]) -> Rule:
     return Rule(described.identity, described.entries + fusion(*ANY_FORM, anchor=True)(check).entries)
 
 
+def _as_any_form(root: fx.Node) -> Match:
+    for form in ANY_FORM:
+        if isinstance(match := form.match(root), Match):
+            return match
+    raise Decline
+
+
 @_behind_any_norm
 def all_reduce_add_rms_norm(match: Match) -> Plan:
     """Finds `h = all_reduce(x) + residual`, with or without a bias, followed by an RMSNorm of `h`.
@@ -73,15 +90,15 @@ def all_reduce_add_rms_norm(match: Match) -> Plan:
     """
     root = match.output_node()
     if "x" not in match.kwargs:  # one of the usual forms
-        match = next(filter(None, (form.match(root) for form in ANY_FORM)), None)
-    if match is None or not _comes_near_all_reduce(nodes.before_upcasts(match.kwargs["x"]), steps=2):
+        match = _as_any_form(root)
+    if not _comes_near_all_reduce(nodes.before_upcasts(match.kwargs["x"]), steps=2):
         raise Decline
     norm = read_norm(match)
     if _reduced(norm.x):
         raise Decline(f"no residual is added between the all-reduce and {root.name}", norm.x, cause="missing_node")
     if not calls(norm.x, aten.add.Tensor):
         raise reading.in_the_way(norm.x, "the all-reduce", "the norm")
-    addends = read_residual_add(norm.x, norm.weight)
+    addends = read_residual_add(norm.x, norm.result, norm.weight)
     # If both come from an all-reduce, the later one is the layer's output.
     for branch, residual in sorted((addends, addends[::-1]), reverse=True):
         path, bias = _read_branch(branch)
@@ -98,10 +115,10 @@ def _plan(norm: Norm, path: list[fx.Node], bias: fx.Node | None, residual: fx.No
     reading.require_group(collective)
     reduce_op = reading.require_sum_or_average(collective)
     reading.require_private(path, norm.x, "the all-reduce's result")
-    reading.require_no_write_between(collective, norm.result)
+    require_no_write_between(collective, norm.result)
     if not same_shape(val(norm.result).shape, val(norm.x).shape):
         raise Decline(f"the weight {norm.weight} adds dims to the norm's result", norm.weight, advice="Make it 1-D.")
-    x = collective.args[0]
+    x = node_arg(collective)
     redirect_sizes = reading.plan_size_reads(path, nodes.reshapes_behind(x))
 
     def rewrite() -> None:

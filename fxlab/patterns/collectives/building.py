@@ -1,10 +1,11 @@
 """Writing a collective into the graph, with what the viewer shows of it."""
 
 import math
-from typing import Any
 
 from torch import fx
+from torch.fx.node import Argument
 
+from fxlab._torch.graphs import OpOverload
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import size_hint
 from fxlab.distributed.groups import group_of
@@ -16,7 +17,7 @@ def bytes_of(node: fx.Node) -> int:
     return int(math.prod(map(size_hint, val(node).shape)) * val(node).element_size())
 
 
-def add_collective(build: Builder, target: Any, *args: Any, like: fx.Node, moved: int) -> fx.Node:
+def add_collective(build: Builder, target: OpOverload, *args: Argument, like: fx.Node, moved: int) -> fx.Node:
     """A call on the group of the collective `like`. `moved` is the whole tensor's bytes, for the viewer."""
     name, size = group_of(like)
     node = build(target, *args, size, name)

@@ -8,16 +8,16 @@ from fxlab import ops
 from fxlab._torch.matcher import Match
 from fxlab.graph.builder import Builder
 from fxlab.graph.meta import MOVED_BYTES
-from fxlab.graph.nodes import calls
+from fxlab.graph.nodes import calls, int_arg, list_arg, node_arg
 from fxlab.patterns.collectives import reading
 from fxlab.patterns.collectives.sharded_residual import checksum_bytes
-from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op
+from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op, require_no_write_between
 
 
 def _first_shard(shard: fx.Node) -> fx.Node:
     """The `take_shard` at which this residual stream was split."""
     while calls(shard, operator.getitem) and calls(shard.args[0], ops.add_rms_norm):
-        shard = shard.args[0].args[1]
+        shard = node_arg(node_arg(shard), 1)
     if not calls(shard, ops.take_shard):
         raise Decline
     return shard
@@ -31,31 +31,31 @@ def drop_finalize(match: Match) -> Plan:
     and each layer moves no more data than its all-reduce did.
     """
     finalize = match.output_node()
-    shard, *layout = finalize.args
+    shard, layout = node_arg(finalize), finalize.args[1:]
     takers = [user for user in finalize.users if calls(user, ops.take_shard) and user.args[0] is finalize]
     for user in reading.readers(finalize):
         if user not in takers:
             use = "is returned" if user.op == "output" else f"is read by {user.name}"
             text = f"the residual {use}, which needs it whole"
             raise Decline(text, finalize, cause="extra_user", advice="Only a sharded add and norm can take a shard.")
-        if list(user.args[2:]) != layout:
+        if user.args[2:] != layout:
             raise Decline(f"{user.name} shards the residual over another group or dim", user, cause="constant")
     # The next layer's parameters are still to be compared between ranks. The first check takes that on.
-    first, parameters = _first_shard(shard), [parameter for taker in takers for parameter in taker.args[1]]
+    first, parameters = _first_shard(shard), [parameter for taker in takers for parameter in list_arg(taker, 1)]
     late = reading.late_inputs(parameters, first)
     for node in late:
         if node is first or not reading.may_move(node):
             text = f"the next layer's norm weight or bias needs {node.name}, so it cannot be checked in advance"
             raise Decline(text, node, advice="Compute it from the model's parameters alone.")
-    reading.require_no_write_between(first, finalize)
-    redirect_sizes = reading.plan_size_reads([finalize], [first.args[0]])
+    require_no_write_between(first, finalize)
+    redirect_sizes = reading.plan_size_reads([finalize], [node_arg(first)])
 
     def rewrite() -> None:
         redirect_sizes()
         for node in late:
             first.prepend(node)
-        first.update_arg(1, list(dict.fromkeys([*first.args[1], *parameters])))
-        first.meta[MOVED_BYTES] = checksum_bytes([first.args[0], *first.args[1]], first.args[3])
+        first.update_arg(1, list(dict.fromkeys([*list_arg(first, 1), *parameters])))
+        first.meta[MOVED_BYTES] = checksum_bytes([node_arg(first), *list_arg(first, 1)], int_arg(first, 3))
         build = Builder(finalize)
         for taker in takers:
             build.replace(taker, shard)

@@ -1,7 +1,6 @@
 """A matmul that feeds a reduce-scatter."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import SymInt, fx
 
@@ -9,13 +8,16 @@ from fxlab import ops
 from fxlab._torch import distributed
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
-from fxlab._torch.shapes import same_size
+from fxlab._torch.shapes import Size, same_size
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
-from fxlab.graph.nodes import aten, calls
+from fxlab.graph.nodes import aten, calls, int_arg, list_arg, node_arg
 from fxlab.patterns.collectives import reading
 from fxlab.patterns.collectives.building import add_collective, bytes_of
-from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op
+from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op, require_no_write_between
+
+# A number, an earlier node that holds the size, or a tensor and the dim to read it from.
+_SizeSource = int | fx.Node | tuple[fx.Node, int]
 
 
 def _why_no_matmul(maker: fx.Node) -> Decline:
@@ -27,15 +29,23 @@ def _why_no_matmul(maker: fx.Node) -> Decline:
     return Decline()
 
 
-def _sizes(shape: Sequence[Any], of: fx.Node, survivors: list[fx.Node]) -> list[Any]:
-    """For each size a number, an earlier node that holds it, or a tensor and dim to read it from."""
-    found = []
-    for size in shape:
-        held = (n for n in of.graph.nodes if n < of and isinstance(val(n), SymInt) and same_size(val(n), size))
-        found.append(size if isinstance(size, int) else next(held, None) or reading.size_source(size, survivors))
-        if found[-1] is None:
-            raise reading.lost_size(size, of)
-    return found
+def _size_source(size: Size, before: fx.Node, survivors: list[fx.Node]) -> _SizeSource:
+    if isinstance(size, int):
+        return size
+    holders = (n for n in before.graph.nodes if n < before and isinstance(val(n), SymInt) and same_size(val(n), size))
+    source: _SizeSource | None = next(holders, None) or reading.size_source(size, survivors)
+    if source is None:
+        raise reading.lost_size(size, before)
+    return source
+
+
+def _result_of(collective: fx.Node) -> fx.Node:
+    """torch's reduce-scatter is waited for. fxlab's own returns when it is done."""
+    if calls(collective, ops.reduce_scatter):
+        return collective
+    if not calls(wait := nodes.only_user(collective), distributed.WAIT):
+        raise Decline
+    return wait
 
 
 @fusion(
@@ -50,17 +60,14 @@ def matmul_reduce_scatter(match: Match) -> Plan:
     the next. Its own chunk comes last, since that need not travel.
     """
     collective = match.output_node()
-    whole, dim, result = collective.args[0], 0, collective
-    if calls(collective, ops.reduce_scatter):
-        dim = collective.args[2]
-    elif not calls(result := nodes.only_user(collective), distributed.WAIT):
-        raise Decline
+    whole, result = node_arg(collective), _result_of(collective)
+    dim = int_arg(collective, 2) if result is collective else 0
     path = reading.chain_behind(whole)
     # torch scatters on dim 0. For any other dim it first splits the tensor, and joins the chunks along dim 0.
     split = reading.rejoined(cat := path[-1]) if result is not collective else None
     if split:
-        whole, dim = split.args[0], reading.dim_of(split)
-        path += [*cat.args[0], split, *reading.chain_behind(whole)]
+        whole, dim = node_arg(split), reading.dim_of(split)
+        path += [*list_arg(cat), split, *reading.chain_behind(whole)]
     if not calls(matmul := path[-1], *reading.MATMULS):
         raise _why_no_matmul(matmul)
 
@@ -73,7 +80,7 @@ def matmul_reduce_scatter(match: Match) -> Plan:
             )
     reading.require_private(path, collective, "the matmul")
     reading.require_plain_matmul(matmul)
-    reading.require_no_write_between(matmul, result)
+    require_no_write_between(matmul, result)
     if not val(matmul).is_floating_point():
         raise Decline(f"{matmul.name} is {val(matmul).dtype}, and the fused op sums floats", matmul)
     x, weight, bias = reading.operands(matmul)
@@ -84,20 +91,20 @@ def matmul_reduce_scatter(match: Match) -> Plan:
         )
     survivors = [weight, *nodes.reshapes_behind(x)]
     redirect_sizes = reading.plan_size_reads(path, survivors)
-    x_sizes = _sizes([*val(whole).shape[:start], val(x).shape[1]], whole, survivors)
+    x_sizes = [_size_source(size, whole, survivors) for size in (*val(whole).shape[:start], val(x).shape[1])]
     is_reshaped = start != val(whole).dim() - 1 or bool(split and cat is not collective.args[0])
-    result_sizes = [-1, *_sizes(val(result).shape[1:], collective, survivors)] if is_reshaped else []
+    result_sizes = [_size_source(size, collective, survivors) for size in val(result).shape[1:]] if is_reshaped else []
 
     def rewrite() -> None:
         redirect_sizes()
         build = Builder(result)
 
-        def reshaped(node: fx.Node, sizes: list[Any]) -> fx.Node:
+        def reshaped(node: fx.Node, sizes: Sequence[_SizeSource]) -> fx.Node:
             return build.reshape(node, [build.size(*size) if isinstance(size, tuple) else size for size in sizes])
 
         arguments = (reshaped(x, x_sizes), weight, bias, reduce_op, dim)
         fused = add_collective(build, ops.matmul_reduce_scatter, *arguments, like=collective, moved=bytes_of(whole))
-        build.replace(result, reshaped(fused, result_sizes) if is_reshaped else fused)
+        build.replace(result, reshaped(fused, [-1, *result_sizes]) if is_reshaped else fused)
         build.finish(collective)
 
     return rewrite

@@ -3,17 +3,16 @@
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from torch import fx
 
 from fxlab._torch import distributed
 from fxlab._torch.graphs import value_of as val
-from fxlab._torch.shapes import same_shape, same_size
+from fxlab._torch.shapes import Size, same_shape, same_size
 from fxlab.distributed.groups import group_name, group_of
 from fxlab.graph import nodes
 from fxlab.graph.describe import target_text
-from fxlab.graph.nodes import aten, calls
+from fxlab.graph.nodes import aten, calls, list_arg, node_arg
 from fxlab.patterns.fusion import Decline, Plan
 
 MATMULS = (aten.mm.default, aten.addmm.default)
@@ -37,14 +36,14 @@ def require_sum_or_average(collective: fx.Node) -> str:
     return str(reduce_op)
 
 
-def source_of(node: Any) -> fx.Node | None:
+def source_of(node: fx.Node) -> fx.Node | None:
     """The node whose elements this one passes on in the same order, if any."""
     if calls(node, distributed.WAIT) or nodes.keeps_order(node):
-        return node.args[0]
+        return node_arg(node)
     if calls(node, aten.copy.default) and nodes.is_tensor(node.args[1]):  # what is left of an in-place collective
         source, result = val(node.args[1]), val(node)
         if same_shape(source.shape, result.shape) and (source.dtype, source.device) == (result.dtype, result.device):
-            return node.args[1]
+            return node_arg(node, 1)
     return None
 
 
@@ -86,7 +85,7 @@ def require_private(path: Sequence[fx.Node], last_user: fx.Node, what: str) -> N
                 raise Decline(text, node, cause="extra_user", advice="Remove that second use.")
 
 
-def size_source(size: Any, tensors: Iterable[fx.Node]) -> tuple[fx.Node, int] | None:
+def size_source(size: Size, tensors: Iterable[fx.Node]) -> tuple[fx.Node, int] | None:
     """One of these tensors that has this size, and in which dim."""
     return next(((t, dim) for t in tensors for dim, length in enumerate(val(t).shape) if same_size(length, size)), None)
 
@@ -95,9 +94,10 @@ def plan_size_reads(path: Iterable[fx.Node], survivors: Sequence[fx.Node]) -> Pl
     """Have symbolic sizes read from `survivors`, so that no node of `path` stays only to be asked for its shape."""
     sources = {}
     for asker in (user for node in path for user in node.users if calls(user, aten.sym_size.int)):
-        sources[asker] = size_source(val(asker), survivors)
-        if sources[asker] is None:
-            raise lost_size(val(asker), asker.args[0])
+        source = size_source(val(asker), survivors)
+        if source is None:
+            raise lost_size(val(asker), node_arg(asker))
+        sources[asker] = source
 
     def redirect() -> None:
         for asker, source in sources.items():
@@ -106,7 +106,7 @@ def plan_size_reads(path: Iterable[fx.Node], survivors: Sequence[fx.Node]) -> Pl
     return redirect
 
 
-def lost_size(size: Any, node: fx.Node) -> Decline:
+def lost_size(size: Size, node: fx.Node) -> Decline:
     text = f"the symbolic size {size} can be read only from {node.name}, which the fused op never makes"
     return Decline(text, node, cause="extra_user", advice="Capture with dynamic=False.")
 
@@ -116,11 +116,11 @@ def in_the_way(node: fx.Node, first: str, second: str) -> Decline:
     return Decline(text, node, cause="extra_node", advice="Move it out from between them.")
 
 
-def rejoined(cat: Any) -> fx.Node | None:
+def rejoined(cat: fx.Node) -> fx.Node | None:
     """The split whose chunks, and nothing else, a node concatenates."""
-    if not calls(cat, aten.cat.default) or not all(calls(part, operator.getitem) for part in cat.args[0]):
+    if not calls(cat, aten.cat.default) or not all(calls(part, operator.getitem) for part in list_arg(cat)):
         return None
-    split, *others = dict.fromkeys(part.args[0] for part in cat.args[0])
+    split, *others = dict.fromkeys(map(node_arg, list_arg(cat)))
     return split if calls(split, *SPLITS) and not others else None
 
 
@@ -131,7 +131,7 @@ def dim_of(node: fx.Node) -> int:
 
 
 def require_one_chunk_per_rank(split: fx.Node, cat: fx.Node, size: int) -> None:
-    chunks, order = val(split), [part.args[1] % len(val(split)) for part in cat.args[0]]
+    chunks, order = val(split), [part.args[1] % len(val(split)) for part in list_arg(cat)]
     if len(chunks) != size or len(order) != size or not all(same_shape(c.shape, chunks[0].shape) for c in chunks):
         lengths = [chunk.shape[dim_of(split)] for chunk in chunks]
         text = f"{cat.name} joins {len(order)} of the chunks {lengths}, not one equal chunk for each of {size} ranks"
@@ -143,7 +143,8 @@ def require_one_chunk_per_rank(split: fx.Node, cat: fx.Node, size: int) -> None:
 
 def operands(matmul: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None]:
     """The left operand, the weight and the bias."""
-    return matmul.args[-2], matmul.args[-1], matmul.args[0] if calls(matmul, aten.addmm.default) else None
+    bias = node_arg(matmul) if calls(matmul, aten.addmm.default) else None
+    return node_arg(matmul, -2), node_arg(matmul, -1), bias
 
 
 def require_plain_matmul(matmul: fx.Node) -> None:
@@ -157,18 +158,9 @@ def require_plain_matmul(matmul: fx.Node) -> None:
         raise Decline(text, bias, advice="Add it in a step of its own.")
 
 
-def first_dim_of_row(shape: Sequence[Any], width: Any) -> int | None:
+def first_dim_of_row(shape: Sequence[Size], width: Size) -> int | None:
     """The last dim from which the rest of `shape` makes up one row of this width."""
     return next((dim for dim in reversed(range(len(shape))) if same_size(math.prod(shape[dim:]), width)), None)
-
-
-def require_no_write_between(first: fx.Node, last: fx.Node) -> None:
-    """The matcher checks this for the nodes of a variant only, and these fusions reach further."""
-    while first < last:
-        if nodes.written_by(first):
-            text = f"{first.name} writes to a tensor between the nodes that would become one op"
-            raise Decline(text, first, cause="mutation", advice="Fuse before the graph has in-place ops.")
-        first = first.next
 
 
 def late_inputs(needed: Iterable[fx.Node | None], place: fx.Node) -> list[fx.Node]:

@@ -12,7 +12,7 @@ from fxlab._torch.matcher import Match
 from fxlab._torch.shapes import same_size, size_hint
 from fxlab.distributed.groups import group_name
 from fxlab.graph.builder import Builder
-from fxlab.graph.nodes import aten, calls
+from fxlab.graph.nodes import arguments, aten, calls, node_arg
 from fxlab.patterns.collectives import reading
 from fxlab.patterns.collectives.building import add_collective, bytes_of
 from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op
@@ -31,7 +31,7 @@ def _result(pair: fx.Node, index: int) -> list[fx.Node]:
 
 def _has_a_gain(pair: fx.Node) -> bool:
     """Whether a matmul can hide the gather, or another such op can take the residual as it is."""
-    residual = pair.args[2]
+    residual = node_arg(pair, 2)
     maker = residual.args[0] if calls(residual, operator.getitem) else residual
     if calls(maker, ops.all_reduce_add_rms_norm, ops.finalize):
         return True
@@ -65,7 +65,7 @@ def sharded_residual(match: Match) -> Plan:
     halves fuse with the matmuls on either side, which hide them.
     """
     pair = match.output_node()
-    x, bias, residual, weight, eps, reduce_op, size, group = pair.args
+    x, bias, residual, weight, eps, reduce_op, size, group = arguments(pair).values()
     rows = val(x).shape[:-1]
     dim = next((dim for dim, length in enumerate(rows) if same_size(length % size, 0)), None)
     if dim is None:
