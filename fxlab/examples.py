@@ -1,15 +1,21 @@
 """Small models with random weights, written the way real ones are. Each function returns `(model, args)`.
 
-lab = fxlab.explore(*fxlab.examples.llama())
+Pass both on to `explore`, as in `fxlab.explore(*fxlab.examples.llama())`.
 """
 
 import math
+from collections.abc import Callable
+from numbers import Integral
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxlab.errors import UsageError
+
 __all__ = ["convnet", "dit", "gpt", "llama"]
+
+_HEADS = 4
 
 
 class RMSNorm(nn.Module):
@@ -49,9 +55,9 @@ class Attention(nn.Module):
         self.heads, self.causal = heads, causal
         self.q, self.k, self.v, self.out = (nn.Linear(width, width, bias=bias) for _ in range(4))
 
-    def forward(self, x: Tensor, rotate: object = None) -> Tensor:
+    def forward(self, x: Tensor, rotate: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         q, k, v = (part(x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (self.q, self.k, self.v))
-        if callable(rotate):
+        if rotate is not None:
             q, k = rotate(q), rotate(k)
         scores = q @ k.transpose(-2, -1) * q.shape[-1] ** -0.5
         if self.causal:
@@ -87,7 +93,7 @@ class Layer(nn.Module):
         self.attention = Attention(width, heads, causal=True, bias=not like_llama)
         self.mlp = GatedMLP(width) if like_llama else MLP(width)
 
-    def forward(self, x: Tensor, rotate: object) -> Tensor:
+    def forward(self, x: Tensor, rotate: Callable[[Tensor], Tensor] | None) -> Tensor:
         x = x + self.attention(self.attention_norm(x), rotate)
         return x + self.mlp(self.mlp_norm(x))
 
@@ -127,15 +133,16 @@ class DiTBlock(nn.Module):
         return self.mlp(self.norm(x) * (1 + scale2) + shift2) * 0.5 + x
 
 
+def conv_block(channels: int, width: int) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(channels, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(2))
+
+
 class ConvNet(nn.Sequential):
     def __init__(self, width: int) -> None:
-        blocks = [
-            nn.Sequential(nn.Conv2d(channels, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(2))
-            for channels in (3, width, width)
-        ]
-        for block in blocks:
-            block[1].running_mean.normal_(0, 0.1)
-            block[1].running_var.uniform_(0.5, 1.5)
+        blocks = [conv_block(channels, width) for channels in (3, width, width)]
+        for block in blocks:  # statistics as after training
+            block.get_buffer("1.running_mean").normal_(0, 0.1)
+            block.get_buffer("1.running_var").uniform_(0.5, 1.5)
         super().__init__(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10))
 
 
@@ -147,21 +154,107 @@ def _on(device: str | None, model: nn.Module, *args: Tensor) -> Example:
     return model.eval().to(device), tuple(arg.to(device) for arg in args)
 
 
+def _require_size(name: str, size: int, least: int = 1, multiple: int = 1) -> None:
+    if not isinstance(size, Integral) or size < least or size % multiple:
+        wanted = f"a positive multiple of {multiple}" if multiple > 1 else f"a whole number, {least} or more"
+        raise UsageError(f"{name} is {size!r}. It must be {wanted}.")
+
+
 def llama(*, layers: int = 2, length: int = 512, width: int = 128, device: str | None = None) -> Example:
-    """A decoder with RMSNorm, rotary embeddings and a gated MLP. It goes on the GPU if there is one."""
-    return _on(device, Decoder(layers, width, 4, like_llama=True), torch.randint(256, (1, length)))
+    """A decoder with RMSNorm, rotary embeddings and a gated MLP.
+
+    Args:
+        layers: How many layers it has.
+        length: How many tokens the input has.
+        width: The hidden size, which four heads share. It must be a multiple of 8.
+        device: Where the model and its inputs go. By default that is the GPU if there is one.
+
+    Returns:
+        The model, in eval mode, and a tuple with one batch of tokens.
+
+    Raises:
+        UsageError: If a size is not a whole number that the model can have.
+
+    Example:
+        >>> lab = fxlab.explore(*fxlab.examples.llama(layers=1, length=8, width=32))
+        >>> lab.trace.rewrite_counts()["silu_mul"]
+        1
+    """
+    _require_size("layers", layers, least=0)
+    _require_size("length", length)
+    _require_size("width", width, multiple=8)
+    return _on(device, Decoder(layers, width, _HEADS, like_llama=True), torch.randint(256, (1, length)))
 
 
 def gpt(*, layers: int = 2, length: int = 512, width: int = 128, device: str | None = None) -> Example:
-    """A decoder with LayerNorm and a written-out GELU."""
-    return _on(device, Decoder(layers, width, 4, like_llama=False), torch.randint(256, (1, length)))
+    """A decoder with LayerNorm and a written-out GELU.
+
+    Args:
+        layers: How many layers it has.
+        length: How many tokens the input has.
+        width: The hidden size, which four heads share. It must be a multiple of 4.
+        device: Where the model and its inputs go. By default that is the GPU if there is one.
+
+    Returns:
+        The model, in eval mode, and a tuple with one batch of tokens.
+
+    Raises:
+        UsageError: If a size is not a whole number that the model can have.
+
+    Example:
+        >>> lab = fxlab.explore(*fxlab.examples.gpt(layers=1, length=8, width=32))
+        >>> lab.trace.rewrite_counts()["gelu"]
+        1
+    """
+    _require_size("layers", layers, least=0)
+    _require_size("length", length)
+    _require_size("width", width, multiple=4)
+    return _on(device, Decoder(layers, width, _HEADS, like_llama=False), torch.randint(256, (1, length)))
 
 
 def dit(*, length: int = 256, width: int = 128, device: str | None = None) -> Example:
-    """One block of a diffusion transformer, with adaptive LayerNorm and interleaved rotary embeddings."""
-    return _on(device, DiTBlock(width, 4), torch.randn(2, length, width), torch.randn(2, width))
+    """One block of a diffusion transformer, with adaptive LayerNorm and interleaved rotary embeddings.
+
+    Args:
+        length: How many patches each of the two images has.
+        width: The hidden size, which four heads share. It must be a multiple of 8.
+        device: Where the model and its inputs go. By default that is the GPU if there is one.
+
+    Returns:
+        The model, in eval mode, and a tuple of the patches and their conditioning.
+
+    Raises:
+        UsageError: If a size is not a whole number that the model can have.
+
+    Example:
+        >>> model, args = fxlab.examples.dit(length=8, width=32)
+        >>> model(*args).shape
+        torch.Size([2, 8, 32])
+    """
+    _require_size("length", length)
+    _require_size("width", width, multiple=8)
+    return _on(device, DiTBlock(width, _HEADS), torch.randn(2, length, width), torch.randn(2, width))
 
 
 def convnet(*, side: int = 64, width: int = 32, device: str | None = None) -> Example:
-    """Three blocks of convolution, batch norm and pooling."""
+    """Three blocks of convolution, batch norm and pooling. With `freeze=True` the norms fold into the convolutions.
+
+    Args:
+        side: The height and width of the images, 8 or more.
+        width: How many channels each block has.
+        device: Where the model and its inputs go. By default that is the GPU if there is one.
+
+    Returns:
+        The model, in eval mode, and a tuple with one batch of four images.
+
+    Raises:
+        UsageError: If a size is not a whole number that the model can have.
+
+    Example:
+        >>> lab = fxlab.explore(*fxlab.examples.convnet(side=8, width=4), freeze=True)
+        >>> lab.trace.rewrite_counts()["conv_bn"]
+        3
+    """
+    _require_size("side", side, least=8)
+    _require_size("width", width)
     return _on(device, ConvNet(width), torch.randn(4, 3, side, side))

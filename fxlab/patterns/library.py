@@ -1,7 +1,7 @@
 """The built-in patterns, and turning whatever a user lists into patterns with one name each."""
 
-from collections.abc import Iterable
-from typing import Any
+import itertools
+from collections.abc import Iterable, Mapping
 
 from fxlab._torch import matcher
 from fxlab.errors import UsageError, WrongTypeError, unknown_name
@@ -47,16 +47,43 @@ LIBRARY: tuple[Rule, ...] = (
 )
 
 
-def resolve(patterns: Any) -> list[Rule | Pattern]:
+def resolve(patterns: object) -> list[Rule | Pattern]:
     """From None (the library), or from built-in names, `Pattern`s and `PatternMatcherPass`es."""
     if patterns is None:
         return list(LIBRARY)
-    alone = isinstance(patterns, str | matcher.PatternMatcherPass) or not isinstance(patterns, Iterable)
-    resolved = [rule for item in ([patterns] if alone else patterns) for rule in _resolve_one(item)]
-    return list({rule.name: rule for rule in resolved}.values())
+    by_name: dict[str, Rule | Pattern] = {}
+    for item in {id(item): item for item in _as_list(patterns)}.values():
+        for rule in _resolve_one(item):
+            rule = _beside(rule, by_name)
+            by_name[rule.name] = rule
+    return list(by_name.values())
 
 
-def _resolve_one(item: Any) -> list[Rule | Pattern]:
+def _as_list(patterns: object) -> list[object]:
+    if isinstance(patterns, Mapping) and not all(on is True for on in patterns.values()):
+        raise WrongTypeError(
+            "patterns= lists the patterns to use, and takes no switches. "
+            "To switch one off, write lab.patterns[name] = False."
+        )
+    if isinstance(patterns, Iterable) and not isinstance(patterns, str | matcher.PatternMatcherPass):
+        return list(patterns)
+    return [patterns]
+
+
+def _beside(rule: Rule | Pattern, taken: Mapping[str, Rule | Pattern]) -> Rule | Pattern:
+    """What to list so that no earlier pattern of the same name is lost. A built-in one may be overridden."""
+    earlier = taken.get(rule.name)
+    if earlier is None or earlier in LIBRARY or rule in LIBRARY:
+        return rule
+    if isinstance(rule, Rule) and isinstance(earlier, Rule):
+        return Rule(earlier.identity, earlier.entries + rule.entries)  # as within one PatternMatcherPass
+    if isinstance(rule, Pattern) and not rule.has_given_name:
+        numbered = (f"{rule.name}_{number}" for number in itertools.count(2))
+        return rule.renamed(next(name for name in numbered if name not in taken))
+    raise UsageError(f"Two patterns are called {rule.name!r}. Give one another name with name=.")
+
+
+def _resolve_one(item: object) -> list[Rule | Pattern]:
     if isinstance(item, Pattern | Rule):
         return [item]
     if isinstance(item, str):

@@ -1,56 +1,100 @@
 """`fxlab.Pattern`: a pattern written as two PyTorch functions."""
 
+from __future__ import annotations
+
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace as replace_fields
 from typing import Any
 
 import torch
-from torch import fx
 
 from fxlab._torch import graphs, matcher
 from fxlab._torch.hooks import unobserved
 from fxlab.errors import UsageError, WrongTypeError, brief
-from fxlab.evidence.entries import EntryInfo, Verdict, set_info, set_verdict
+from fxlab.evidence.entries import EntryInfo, set_info
 from fxlab.evidence.names import identity_of_function, name_of
-from fxlab.patterns.fusion import Decline, Rule, refuse_unread_keywords
+from fxlab.patterns import functions, tracing
+from fxlab.patterns.fusion import Rule
+from fxlab.patterns.site_checks import SiteChecks
+from fxlab.patterns.tracing import Decompositions
 
-Decompositions = Mapping[Any, Callable[..., Any]]
-Tidy = Callable[[fx.GraphModule], None]
+Function = Callable[..., object]
+Guard = Callable[[matcher.Match], object]
+Operator = graphs.OpOverload | graphs.OpOverloadPacket
+DecompositionsArgument = Mapping[Operator, Function | None] | Iterable[Operator] | None
 
 
 class Pattern:
-    """Replace what `search` computes by what `replace` computes.
+    """A rewrite of your own: wherever the graph computes what `search` does, compute what `replace` does.
 
-        def scaled(x, y, factor): return x * factor + y
-        def fused(x, y, factor): return torch.add(y, x, alpha=factor)
-        Pattern(scaled, fused, [torch.ones(2), torch.ones(2)], scalars={"factor": 0.37})
+    Both functions are traced when the pattern is used, with the decompositions of the graph that it is used on.
+    Pass it in `patterns=`, or to `lab.add`.
 
-    `search` may be a list of variants. `example_inputs` has one tensor per parameter, and `scalars` gives the
-    remaining parameters, which match any literal, a placeholder value. `guard(match)` can refuse a match.
+    Args:
+        search: A function of tensors, or a list of functions that are variants of the same computation.
+        replace: A function with the same parameters, which computes the same results.
+        example_inputs: One tensor for each parameter that is not in `scalars`. Sizes do not matter. Dtypes do if
+            `search` casts, because a cast to the same dtype vanishes in tracing.
+        name: What its switch is called. By default it is the name of `search`, and a lambda gets a name made from
+            its code.
+        guard: Gets torch's `Match`, and returns whether to rewrite there. It is torch's `extra_check`.
+        scalars: The parameters that match any number, each with a placeholder value that `search` does not
+            otherwise use. The other parameters match only tensors.
+
+    Raises:
+        UsageError: If an argument is of the wrong kind, or the parameters of the functions do not fit the example
+            inputs and `scalars`.
+
+    Example:
+        >>> def scaled(x, y, factor):
+        ...     return x.sin() * factor + y
+        >>> def fused(x, y, factor):
+        ...     return torch.add(y, x.sin(), alpha=factor)
+        >>> pattern = fxlab.Pattern(scaled, fused, [torch.ones(2), torch.ones(2)], scalars={"factor": 0.37})
+        >>> lab = fxlab.explore(lambda x: x.sin() * 2.0 + x.cos(), torch.randn(8), patterns=[pattern])
+        >>> lab.trace.rewrite_counts()
+        Counter({'scaled': 1})
     """
 
     def __init__(
         self,
-        search: Callable[..., Any] | Sequence[Callable[..., Any]],
-        replace: Callable[..., Any],
-        example_inputs: Sequence[Any] | torch.Tensor,
+        search: Function | Sequence[Function],
+        replace: Function,
+        example_inputs: Iterable[object] | torch.Tensor,
         *,
         name: str | None = None,
-        guard: Callable[[matcher.Match], bool] | None = None,
+        guard: Guard | None = None,
         scalars: Mapping[str, float] | None = None,
     ) -> None:
-        self._variants = tuple(search) if isinstance(search, list | tuple) else (search,)
-        if not self._variants or not all(map(callable, (*self._variants, replace, guard or replace))):
+        variants = tuple(search) if isinstance(search, Sequence) else (search,)
+        if not variants or not all(map(callable, (*variants, replace))) or not (guard is None or callable(guard)):
             raise WrongTypeError("A Pattern's search, replace and guard must be functions.")
-        self.name: str = name or name_of(self._variants[0])
-        self._replace, self._guard, self._scalars = replace, guard, dict(scalars or {})
-        self._examples = [example_inputs] if isinstance(example_inputs, torch.Tensor) else list(example_inputs)
-        self._identity = identity_of_function(self._variants[0], self.name)
+        if not isinstance(name, str | None):
+            raise WrongTypeError(f"A Pattern's name is a string, not {name!r}.")
+        self._replace, self._guard = replace, guard
+        self._examples, self._scalars = _as_examples(example_inputs), _as_scalars(scalars)
+        self._identity = identity_of_function(variants[0], name or self._default_name(variants))
+        self.has_given_name = bool(name)
+        fallback = [*(f"input_{index}" for index in range(len(self._examples))), *self._scalars]
+        self._variants = [functions.with_named_parameters(variant, fallback) for variant in variants]
         self._check_signatures()
+
+    @property
+    def name(self) -> str:
+        """What its switch is called."""
+        return self._identity.name
 
     def __repr__(self) -> str:
         return f"<Pattern {self.name}>"
+
+    def _default_name(self, variants: Sequence[Function]) -> str:
+        if name_of(variants[0]) != functions.LAMBDA:
+            return name_of(variants[0])
+        dtypes = [getattr(example, "dtype", None) for example in self._examples]
+        return functions.name_for_lambda(*variants, self._replace, self._guard, dtypes, list(self._scalars))
 
     def _check_signatures(self) -> None:
         for search in self._variants:
@@ -63,7 +107,8 @@ class Pattern:
                     f"and {len(self._scalars)} scalars. Give one for each."
                 )
             try:
-                inspect.signature(self._replace).bind(*parameters)
+                if signature := functions.signature_of(self._replace):
+                    signature.bind(*parameters)
             except TypeError:
                 raise UsageError(
                     f"{self.name}: replace must take the same parameters as search: {parameters}."
@@ -71,112 +116,138 @@ class Pattern:
         if len(set(self._scalars.values())) < len(self._scalars):
             raise UsageError(f"{self.name}: scalars are told apart by their values. Give each a different one.")
 
-    def register(
-        self, pattern_matcher_pass: matcher.PatternMatcherPass, *, decompositions: Decompositions | None = None
-    ) -> None:
-        """Add this to a plain `PatternMatcherPass`, for graphs traced with `decompositions` (by default Inductor's)."""
-        table = matcher.select_decomp_table() if decompositions is None else decomposition_table(decompositions)
-        self._register(pattern_matcher_pass, functools.partial(matcher.fwd_only, get_decomp_fn=lambda: table))
+    def renamed(self, name: str) -> Pattern:
+        """The same pattern under another name.
 
-    def rule(self, decompositions: Decompositions, tidy: Tidy) -> Rule:
-        """The pattern for fxlab's pipeline: as it is after `tidy`, and as it is if that pass is switched off."""
+        Args:
+            name: What its switch is to be called.
+
+        Returns:
+            A new pattern. This one keeps its name.
+
+        Raises:
+            WrongTypeError: If `name` is not a string, or is empty.
+        """
+        if not isinstance(name, str) or not name:
+            raise WrongTypeError(f"A Pattern's name is a string, not {name!r}.")
+        other = copy.copy(self)
+        other._identity = replace_fields(self._identity, name=name, aliases=frozenset({name}))
+        other.has_given_name = True
+        return other
+
+    def register(
+        self, pattern_matcher_pass: matcher.PatternMatcherPass, *, decompositions: DecompositionsArgument = None
+    ) -> None:
+        """Add this pattern to a plain `PatternMatcherPass`, to use it in Inductor or in a compiler of your own.
+
+        Args:
+            pattern_matcher_pass: The pass, which is changed in place.
+            decompositions: Those that the pass's graphs were traced with, as a list of ops or as a mapping from ops
+                to functions. By default they are Inductor's.
+
+        Raises:
+            UsageError: If an argument is of the wrong kind, or `search` cannot be traced on the example inputs.
+
+        Example:
+            >>> from torch._inductor.pattern_matcher import PatternMatcherPass
+            >>> from torch.fx.experimental.proxy_tensor import make_fx
+            >>> patterns = PatternMatcherPass()
+            >>> pattern = fxlab.Pattern(lambda x: x.sqrt().reciprocal(), torch.rsqrt, [torch.ones(2)], name="rsqrt")
+            >>> pattern.register(patterns, decompositions=[])
+            >>> gm = make_fx(lambda x: x.sqrt().reciprocal(), tracing_mode="fake")(torch.ones(4))
+            >>> patterns.apply(gm)
+            1
+        """
+        if not isinstance(pattern_matcher_pass, matcher.PatternMatcherPass):
+            raise WrongTypeError(f"register takes a PatternMatcherPass, not a {type(pattern_matcher_pass).__name__}.")
+        table = matcher.select_decomp_table() if decompositions is None else decomposition_table(decompositions)
+        self._register(pattern_matcher_pass, tracing.like_inductor(table))
+
+    def rule(self, decompositions: Decompositions, tidy: tracing.Tidy) -> Rule:
+        """Trace this pattern for fxlab's pipeline. `explore` and `backend` call this.
+
+        Args:
+            decompositions: Those that the model is captured with.
+            tidy: The pass that cleans graphs up before the patterns run.
+
+        Returns:
+            Entries for the matcher: for graphs after `tidy`, and for graphs on which it is switched off.
+
+        Raises:
+            UsageError: If `search` cannot be traced on the example inputs.
+        """
         patterns = matcher.PatternMatcherPass()
         for clean_up in (tidy, None):
-            self._register(patterns, _Tracer(decompositions, clean_up, self._replace))
+            self._register(patterns, tracing.LikeCapture(decompositions, clean_up, self._replace))
         return Rule(self._identity, tuple(matcher.entries_of(patterns.patterns)))
 
-    def _register(self, patterns: matcher.PatternMatcherPass, trace: Callable[..., fx.GraphModule]) -> None:
+    def _register(self, patterns: matcher.PatternMatcherPass, trace: tracing.Trace) -> None:
         known = {id(entry) for entry in matcher.entries_of(patterns.patterns)}
         mode = graphs.FakeTensorMode(allow_non_fake_inputs=True)
         examples = graphs.pytree.tree_map_only(torch.Tensor, lambda t: graphs.fake_like(t, mode), self._examples)
         for search in self._variants:
+            names = [name for name in inspect.signature(search).parameters if name not in self._scalars]
+            tensors = [name for name, example in zip(names, examples, strict=True) if isinstance(example, torch.Tensor)]
+            checks = SiteChecks(self.name, trace, self._replace, self._guard, tensors, list(self._scalars))
             try:
-                with unobserved(), graphs.unset_fake_temporarily(), graphs.quiet_fake_errors(), mode:
+                with unobserved(), graphs.unset_fake_temporarily(), mode:
                     matcher.register_replacement(
                         search,
-                        self._replace,
+                        functools.partial(self._replace),  # make_fx would refuse parameters with defaults
                         examples,
-                        lambda function, args, **_: trace(function, args),
+                        checks.trace,
                         patterns,
-                        extra_check=self._checked_guard(),
+                        extra_check=checks.guard,
                         scalar_workaround=self._scalars,
                         skip_duplicates=True,
                     )
             except Exception as error:
-                problem = f"Pattern {self.name} cannot be traced on its example inputs ({brief(error)})."
+                problem = (
+                    f"Pattern {self.name} cannot be traced on its example inputs ({brief(error.__cause__ or error)})."
+                )
                 raise UsageError(f"{problem} It must compute a new tensor from them, with torch ops.") from error
         for entry in matcher.entries_of(patterns.patterns):
             if id(entry) not in known:
                 set_info(entry, EntryInfo(self._identity, checks_keywords=True, users_guard=self._guard))
 
-    def _checked_guard(self) -> Callable[[matcher.Match], bool]:
-        def guard(match: matcher.Match) -> bool:
-            try:
-                refuse_unread_keywords(match)
-            except Decline as decline:
-                set_verdict(match, Verdict(decline.refusal))
-                return False
-            return self._guard(match) if self._guard else True
 
-        return guard
+def _as_examples(example_inputs: Iterable[object] | torch.Tensor) -> list[object]:
+    if isinstance(example_inputs, torch.Tensor):
+        return [example_inputs]
+    if not isinstance(example_inputs, Iterable) or isinstance(example_inputs, str | Mapping):
+        kind = type(example_inputs).__name__
+        raise WrongTypeError(f"example_inputs is a {kind}. Pass a list with one tensor for each parameter.")
+    return list(example_inputs)
 
 
-class _Tracer:
-    """Traces as AOTAutograd does. The matcher asks again at every site, and the layers of a model ask alike."""
-
-    def __init__(self, decompositions: Decompositions, tidy: Tidy | None, replace: Callable[..., Any]) -> None:
-        self._replace = matcher.function_behind(replace)
-        self._decompositions, self._tidy = dict(decompositions), tidy
-        self._traced: dict[object, fx.GraphModule] = {}
-
-    def __call__(self, function: Callable[..., Any], args: Sequence[Any]) -> fx.GraphModule:
-        leaves = graphs.pytree.tree_leaves(args)
-        layouts = [
-            (v.shape, v.stride(), v.dtype, v.device, id(v.fake_mode)) if hasattr(v, "fake_mode") else v for v in leaves
-        ]
-        key = (function, repr(layouts))
-        if key not in self._traced:
-            gm = matcher.fwd_only(
-                function, args, run_functional_passes=False, get_decomp_fn=lambda: self._decompositions
-            )
-            gm.graph.eliminate_dead_code()
-            if self._tidy and matcher.function_behind(function) is not self._replace:
-                _tidy_as_inner_part(gm, self._tidy)
-            if len(self._traced) == 64:
-                self._traced.clear()
-            self._traced[key] = gm
-        return self._traced[key]
+def _as_scalars(scalars: Mapping[str, float] | None) -> dict[str, float]:
+    if scalars is None:
+        return {}
+    if not isinstance(scalars, Mapping) or not all(isinstance(value, int | float) for value in scalars.values()):
+        raise WrongTypeError(f"scalars is {scalars!r}. Give each name a number, as in scalars={{'eps': 0.37}}.")
+    return dict(scalars)
 
 
-def _tidy_as_inner_part(gm: fx.GraphModule, tidy: Tidy) -> None:
-    """A copy that a graph returns is kept, but what a pattern returns lies inside a graph: `1 / x` ends in `* 1`."""
-    output = gm.graph.output_node()
-    readers: list[fx.Node] = []
-
-    def shield(result: fx.Node) -> fx.Node:
-        if not any(used.op == "call_function" for used in result.all_input_nodes):
-            return result  # nothing would be left of the pattern
-        with gm.graph.inserting_before(output):
-            readers.append(gm.graph.call_function(id, (result,)))
-        return readers[-1]
-
-    output.args = fx.map_arg(output.args, shield)
-    tidy(gm)
-    for reader in readers:
-        reader.replace_all_uses_with(reader.args[0])
-        gm.graph.erase_node(reader)
-
-
-def decomposition_table(decompositions: Any) -> dict[Any, Callable[..., Any]]:
+def decomposition_table(decompositions: DecompositionsArgument) -> dict[graphs.OpOverload, Function]:
     """From a mapping of ops to functions, or from a list of ops to split as torch does."""
-    given = decompositions if isinstance(decompositions, Mapping) else dict.fromkeys(decompositions or ())
-    table: dict[Any, Callable[..., Any]] = {}
-    for op, function in given.items():
-        if not isinstance(op, graphs.OpOverload | graphs.OpOverloadPacket):
+    table: dict[graphs.OpOverload, Function] = {}
+    for op, function in _as_pairs(decompositions):
+        if not isinstance(op, Operator):
             raise WrongTypeError(f"decompositions has {op!r}. Name operators, such as torch.ops.aten.silu.")
         overloads = [op] if isinstance(op, graphs.OpOverload) else [getattr(op, name) for name in op.overloads()]
-        found = dict.fromkeys(overloads, function) if function else graphs.get_decompositions([op])
+        if function is not None and not callable(function):
+            raise WrongTypeError(f"decompositions has {function!r} for {op}. Give a function, or None for torch's.")
+        found: Mapping[Any, Function]
+        found = graphs.get_decompositions([op]) if function is None else dict.fromkeys(overloads, function)
         if not found:
             raise UsageError(f"torch has no decomposition of {op}. Give one: decompositions={{op: function}}.")
         table.update(found)
     return table
+
+
+def _as_pairs(decompositions: object) -> list[tuple[object, object]]:
+    if isinstance(decompositions, Mapping):
+        return list(decompositions.items())
+    if isinstance(decompositions, Iterable) and not isinstance(decompositions, Operator | str):
+        return [(op, None) for op in decompositions]
+    return [] if decompositions is None else [(decompositions, None)]

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -87,6 +89,68 @@ def test_a_pattern_that_ends_in_an_idle_op_matches_inside_a_graph_and_at_its_end
     assert fired(explored(lambda x: 1 / (1 / x.exp().sqrt() + 2).sqrt(), X, patterns=[inverse])) == {"inverse": 2}
 
 
+def times(number):
+    def search(x):
+        return x.sin() * number
+
+    return search
+
+
+def test_patterns_without_a_name_do_not_replace_each_other():
+    def from_lambdas(number):
+        return fxlab.Pattern(lambda x: x.sin() * number, lambda x: -x.sin() / (-1 / number), EXAMPLES[:1])
+
+    def model(x):
+        return (x.sin() * 2.0).sin() * 4.0
+
+    lab = explored(model, X, patterns=[])
+    for number in (2.0, 4.0, 2.0):
+        lab.add(from_lambdas(number))
+    assert len(lab.patterns) == 2 and fired(lab) == {from_lambdas(2.0).name: 1, from_lambdas(4.0).name: 1}
+    alike = [fxlab.Pattern(times(n), lambda x, n=n: x.sin() / (1 / n), EXAMPLES[:1]) for n in (2.0, 4.0)]
+    assert fired(explored(model, X, patterns=alike)) == {"search": 1, "search_2": 1}
+
+
+def test_torchs_own_functions_and_partials_serve_on_either_side():
+    patterns = [
+        fxlab.Pattern(lambda x: 1 / x.sqrt(), torch.rsqrt, EXAMPLES[:1], name="inverse"),
+        fxlab.Pattern(torch.expm1, lambda x: x.exp() - 1, EXAMPLES[:1]),
+        fxlab.Pattern(functools.partial(torch.clamp, min=0), aten.relu.default, EXAMPLES[:1]),
+    ]
+    lab = explored(lambda x: 1 / (x.expm1().clamp(min=0) + 1).sqrt(), X, patterns=patterns)
+    assert fired(lab) == {"inverse": 1, "expm1": 1, "clamp": 1}
+
+
+def test_tensor_parameters_match_only_tensors_and_scalars_only_numbers():
+    fma = fxlab.Pattern(lambda h, g, r: h * g + r, lambda h, g, r: torch.addcmul(r, h, g), [X] * 3, name="fma")
+    lab = explored(lambda x: x * x.cos() + 1, X, patterns=[fma])
+    assert not fired(lab) and "takes a tensor for r" in str(lab.explain("fma"))
+    lab = explored(lambda x: scaled(x, x.cos(), x.sum()), X, patterns=[pattern()])
+    assert not fired(lab) and "takes a number for factor" in str(lab.explain("scaled"))
+
+
+def test_a_search_that_cannot_run_at_a_site_does_not_match_there():
+    rows = fxlab.Pattern(lambda x: x.sum(x.shape[1] - 3), lambda x: x.cumsum(0)[-1], EXAMPLES[:1], name="rows")
+    assert not fired(explored(lambda x: x.sum(0), X[0], patterns=[rows]))
+
+
+@pytest.mark.parametrize(
+    ("replace", "guard", "message"),
+    [
+        (lambda x: x.view(5), None, "replacement .* raised RuntimeError"),
+        (lambda x: None, None, "replacement .* returned no tensor"),
+        (lambda x: (x.cos(), x.exp()), None, "replacement .* 2 results"),
+        (lambda x: x * torch.tensor([1.0]), None, "replacement .* tensor from outside"),
+        (torch.cos, lambda match: match.kwargs["y"], "guard .* raised KeyError"),
+    ],
+)
+def test_a_replacement_or_guard_that_fails_names_its_pattern_and_site(replace, guard, message):
+    broken = fxlab.Pattern(torch.sin, replace, EXAMPLES[:1], name="broken", guard=guard)
+    with pytest.raises(fxlab.FxlabError, match=message) as raised:
+        fxlab.explore(negated_twice, X, patterns=[broken])
+    assert "pattern broken at sin (" in str(raised.value) and "graphs.py:" in str(raised.value)
+
+
 def test_several_outputs():
     both = fxlab.Pattern(
         lambda x, y: ((s := x.sin()).exp() + y, s), lambda x, y: (y - -(s := x.sin()).exp(), s), EXAMPLES, name="both"
@@ -108,6 +172,16 @@ def test_several_outputs():
         ),
         (lambda: fxlab.backend(patterns=[negated_twice]), "insert_before"),
         (lambda: fxlab.backend(decompositions=[torch.sin]), "Name operators"),
+        (lambda: fxlab.backend(decompositions={aten.silu: 3}), "Give a function"),
+        (lambda: fxlab.Pattern(torch.sin, torch.sin, None), "one tensor for each"),
+        (lambda: fxlab.Pattern(scaled, fused, EXAMPLES, scalars=["factor"]), "Give each name a number"),
+        (lambda: pattern(name=3), "is a string"),
+        (lambda: pattern().register([]), "takes a PatternMatcherPass"),
+        (lambda: fxlab.backend(patterns=[pattern(name="same"), pattern(name="same")]), "Two patterns"),
+        (lambda: fxlab.backend(patterns={"gelu": False}), "takes no switches"),
+        (lambda: fxlab.Pipeline(negated_twice), "takes a list"),
+        (lambda: fxlab.Pipeline([scaled]), "need nothing else"),
+        (lambda: fxlab.examples.llama(width=12), "multiple of 8"),
     ],
 )
 def test_mistakes_get_short_errors(build, message):
