@@ -33,11 +33,6 @@ def quiet_exporter() -> Iterator[None]:
             log.setLevel(level)
 
 
-def without_autocast() -> contextlib.AbstractContextManager[None]:
-    """The graph already has autocast's casts. Tracing a decomposition under it would add more."""
-    return torch._C._DisableAutocast()
-
-
 @functools.cache
 def _registry() -> Any:
     from torch.onnx._internal.exporter._registration import ONNXRegistry

@@ -3,20 +3,13 @@
 from torch import fx
 
 from fxlab._torch.distributed import group_named
-from fxlab.graph.describe import COLLECTIVE_NAMESPACES
+from fxlab.graph.describe import group_name
 from fxlab.graph.meta import GROUP_SIZE
-
-
-def group_name(node: fx.Node) -> str | None:
-    """None for a node that is no collective."""
-    if getattr(node.target, "namespace", "") not in COLLECTIVE_NAMESPACES:
-        return None
-    return node.args[-1] if node.args and isinstance(node.args[-1], str) else None
 
 
 def group_of(node: fx.Node) -> tuple[str | None, int | None]:
     """A collective's group, and its size where that is known."""
-    name = group_name(node)
+    name = group_name(node) or None
     if name is None or GROUP_SIZE in node.meta:
         return name, node.meta.get(GROUP_SIZE)
     group = group_named(name)

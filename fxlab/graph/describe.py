@@ -14,6 +14,7 @@ from fxlab._torch.dynamo import Origin, input_position
 from fxlab._torch.graphs import HigherOrderOperator, OpOverload, OpOverloadPacket, is_view, value_of
 from fxlab._torch.shapes import SYMBOLIC, size_hint
 from fxlab.graph.meta import GROUP_SIZE, MODEL_NAME, MOVED_BYTES, NOTE, PARTITION
+from fxlab.graph.nodes import is_assert
 from fxlab.trace.cost import format_bytes
 from fxlab.trace.paths import relative_path, without_paths
 from fxlab.trace.records import Node, type_text
@@ -92,21 +93,22 @@ def _kind(node: fx.Node, value: Any) -> str:
         return "view"
     if isinstance(node.target, OpOverload):
         name = node.target.__name__
-        if name.startswith(("_assert", "sym_constrain")):
+        if is_assert(node):
             return "assert"
         if node.target.namespace in COLLECTIVE_NAMESPACES:
             return "view" if name.startswith(("wait_tensor", "_wrap")) else "collective"
     return "compute"
 
 
-def _group(node: fx.Node) -> str:
+def group_name(node: fx.Node) -> str:
+    """The process group of a collective. It is empty for any other node."""
     if getattr(node.target, "namespace", "") not in COLLECTIVE_NAMESPACES:
         return ""
     return next((arg for arg in reversed(node.args) if isinstance(arg, str)), "")
 
 
 def _transfer(node: fx.Node, value: object) -> str:
-    group = _group(node) or "?"
+    group = group_name(node) or "?"
     size = node.meta.get(GROUP_SIZE) or ((live := group_named(group)) and live.size())
     ranks = f" of {size} ranks" if size else ""
     moved = node.meta.get(MOVED_BYTES) or max(_nbytes(value), _nbytes(value_of(node.args[0])))
@@ -148,7 +150,7 @@ class Describer:
             meta.get(PARTITION, ""),
             meta.get(NOTE, ""),
             self._input_name(node) if kind == "input" else meta.get(MODEL_NAME, ""),
-            _group(node),
+            group_name(node),
             _transfer(node, value) if kind == "collective" else "",
             tuple(map(_type_text, value)) if isinstance(value, tuple | list) and kind != "output" else (),
         )

@@ -22,20 +22,16 @@ _READ_STORAGE = frozenset(
 )
 
 
-def _name_of(node: fx.Node) -> str:
-    return node.target.__name__.partition(".")[0] if isinstance(node.target, graphs.OpOverload) else ""
-
-
 def _keeps_or_writes(user: fx.Node, node: fx.Node) -> bool:
     """What somebody else's op or a subgraph does with a tensor is not known, so they count."""
     if user.target is operator.getitem:
         return False
     is_known = nodes.namespace_of(user.target) in _KNOWN_NAMESPACES
-    return not is_known or _name_of(user) in _ADOPT_MEMORY or node in nodes.written_by(user)
+    return not is_known or nodes.op_name(user) in _ADOPT_MEMORY or node in nodes.written_by(user)
 
 
 def _reads_storage(user: fx.Node, node: fx.Node) -> bool:
-    reads = _name_of(user) in _READ_STORAGE or calls(user, aten.view.dtype, aten.view_copy.dtype)
+    reads = nodes.op_name(user) in _READ_STORAGE or calls(user, aten.view.dtype, aten.view_copy.dtype)
     return reads and user.args[0] is node
 
 

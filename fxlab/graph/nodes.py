@@ -98,6 +98,15 @@ def namespace_of(target: Target) -> str:
     return str(getattr(target, "namespace", ""))
 
 
+def op_name(node: fx.Node) -> str:
+    """Without namespace and overload: "add" for `aten.add.Tensor`. It is empty for what is no operator."""
+    return node.target.__name__.partition(".")[0] if isinstance(node.target, graphs.OpOverload) else ""
+
+
+def is_assert(node: fx.Node) -> bool:
+    return namespace_of(node.target) == "aten" and op_name(node).startswith(("_assert", "sym_constrain"))
+
+
 def arguments(node: fx.Node) -> dict[str, Any]:
     return graphs.named_arguments(node.target, node.args, node.kwargs)
 

@@ -81,7 +81,7 @@ class _Waiting:
 
 
 def order_of_events():
-    """The real ops, with a note made of each transfer that starts, each product or norm, and each wait."""
+    """The real ops, with a note made of each transfer that starts, each matmul or norm, and each wait."""
     from fxlab.ops import overlapped
 
     events, size = [], dist.get_world_size()
@@ -214,7 +214,7 @@ def disagreements():
     lab.patterns["all_gather_matmul"] = True
     found["calls"] = error_of(lab.verify if rank else lab.benchmark)
     found["seconds"] = error_of(lambda: lab.benchmark(seconds=1 + rank))
-    found["mended"] = error_of(lambda: lab(x, w))
+    found["fixed"] = error_of(lambda: lab(x, w))
     found["graphs"] = error_of(fxlab.explore(uneven, (x, w)).verify)
     backend = fxlab.backend(patterns=[] if rank else ["all_gather_matmul"])
     found["backend"] = error_of(lambda: torch.compile(model, backend=backend)(x, w))

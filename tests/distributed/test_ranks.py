@@ -107,7 +107,7 @@ def test_a_fault_on_one_rank_is_found_by_all(two):
         ("calls", "benchmark for rank 0, verify for rank 1"),
         ("seconds", "seconds is 1.0 for rank 0, 2.0 for rank 1"),
         ("graphs", "['matmul_reduce_scatter'] for rank 0, [] for rank 1"),
-        ("mended", "no error"),
+        ("fixed", "no error"),
     ],
 )
 def test_ranks_that_disagree_fail_together(two, case, words):

@@ -9,9 +9,9 @@ from torch import fx
 from fxlab._torch import distributed
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import Size, same_shape, same_size
-from fxlab.distributed.groups import group_name, group_of
+from fxlab.distributed.groups import group_of
 from fxlab.graph import nodes
-from fxlab.graph.describe import target_text
+from fxlab.graph.describe import group_name, target_text
 from fxlab.graph.nodes import aten, calls, list_arg, node_arg
 from fxlab.patterns.fusion import Decline, Plan
 
@@ -174,5 +174,5 @@ def late_inputs(needed: Iterable[fx.Node | None], place: fx.Node) -> list[fx.Nod
 def may_move(node: fx.Node) -> bool:
     """Collectives may, as every rank moves them alike. Random ops would draw other numbers."""
     is_size = node.op == "call_function" and not isinstance(val(node), list | tuple) and not nodes.is_tensor(node)
-    is_collective = calls(node, distributed.WAIT) or group_name(node) is not None
+    is_collective = calls(node, distributed.WAIT) or bool(group_name(node))
     return node.op == "get_attr" or nodes.is_pure(node) or is_collective or (is_size and val(node) is not None)

@@ -10,8 +10,8 @@ from fxlab._torch import distributed
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.matcher import Match
 from fxlab._torch.shapes import same_size, size_hint
-from fxlab.distributed.groups import group_name
 from fxlab.graph.builder import Builder
+from fxlab.graph.describe import group_name
 from fxlab.graph.nodes import arguments, aten, calls, node_arg
 from fxlab.patterns.collectives import reading
 from fxlab.patterns.collectives.building import add_collective, bytes_of

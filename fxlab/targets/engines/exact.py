@@ -29,7 +29,7 @@ _SERIES_BELOW = 0.05  # up to here, five terms are as exact as float32
 
 def exporter_fault(node: fx.Node) -> str:
     """What the exporter would do wrong with a call that has no exact form, if anything."""
-    given, name, result = nodes.arguments(node), _name(node), val(node)
+    given, name, result = nodes.arguments(node), nodes.op_name(node), val(node)
     if name in _ALWAYS_WRONG:
         return _ALWAYS_WRONG[name]
     if given.get("divisor_override") is not None:
@@ -54,7 +54,7 @@ def exact_form(node: fx.Node) -> Form | None:
     """What to export in a call's place, if its own translation differs from torch for some values."""
     if nodes.namespace_of(node.target) != "aten":
         return None
-    given, name = nodes.arguments(node), _name(node)
+    given, name = nodes.arguments(node), nodes.op_name(node)
     first = val(given.get("self"))
     if not isinstance(first, Tensor):
         return None
@@ -75,10 +75,6 @@ def exact_form(node: fx.Node) -> Form | None:
     if name in ("add", "sub", "mul", "div") and first.dtype == torch.float16 and _is_beyond_half(given["other"]):
         return _in_float32
     return {"log1p": _log1p, "expm1": _expm1, "sign": _sign}.get(name)
-
-
-def _name(node: fx.Node) -> str:
-    return str(nodes.op_of(node).overloadpacket.__name__)
 
 
 def _is_beyond_half(number: object) -> bool:

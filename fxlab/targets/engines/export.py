@@ -62,7 +62,7 @@ class Exported:
 def export(part: Part, at: Values | None = None) -> Exported:
     """With `at`, the model is for those sizes only. Raises a RunError if an op has no ONNX form."""
     mode = graphs.fake_mode_of(part.nodes[0].graph) or graphs.new_fake_mode()
-    with graphs.real_tensors(), onnx.without_autocast(), onnx.quiet_exporter(), graphs.quiet_fake_errors():
+    with graphs.real_tensors(), onnx.quiet_exporter(), graphs.quiet_fake_errors():
         try:
             with shapes.noting_assumptions(mode) as asked:
                 writer = _Writer(part, mode if at is None else graphs.new_fake_mode(), at)

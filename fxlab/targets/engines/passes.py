@@ -32,8 +32,7 @@ def remove_asserts(gm: fx.GraphModule, context: Context) -> None:
     Switch it off to have the model's run-time checks made, in torch.
     """
     for node in list(gm.graph.nodes):
-        name = getattr(node.target, "__name__", "")
-        if getattr(node.target, "namespace", "") == "aten" and name.startswith(("_assert", "sym_constrain")):
+        if nodes.is_assert(node):
             Builder(node).finish(node)
     gm.graph.eliminate_dead_code(lambda node: node.is_impure() or not (nodes.is_pure(node) or _is_symbolic(node)))
 

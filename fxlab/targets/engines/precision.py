@@ -54,19 +54,15 @@ def narrow(graph: fx.Graph, lowered: Collection[fx.Node], dtype: torch.dtype) ->
             narrowed.add(node)
 
 
-def _name(node: fx.Node) -> str:
-    return nodes.function_of(node).__name__.partition(".")[0]
-
-
 def _is_matmul(node: fx.Node) -> bool:
-    return _name(node) in _MATMULS or "scaled_dot_product" in _name(node)
+    return nodes.op_name(node) in _MATMULS or "scaled_dot_product" in nodes.op_name(node)
 
 
 def _follows(node: fx.Node) -> bool:
     if calls(node, operator.getitem):
         return True
     # Returned views must be views of one float32 tensor, not each a cast of its own.
-    return _name(node) in _FOLLOWERS or (nodes.is_alias(node) and not escapes(node))
+    return nodes.op_name(node) in _FOLLOWERS or (nodes.is_alias(node) and not escapes(node))
 
 
 def _finite_mask(node: fx.Node, used: fx.Node, dtype: torch.dtype) -> fx.Node:

@@ -6,7 +6,7 @@ from torch import nn
 import fxlab
 from fxlab.targets.engines.onnx_runtime import OnnxRuntime
 
-PRODUCTS = ("convolution", "aten.mm", "addmm", "bmm", "matmul", "attention")
+MATMULS = ("convolution", "aten.mm", "addmm", "bmm", "matmul", "attention")
 
 
 @torch.library.custom_op("engine_tests::opaque", mutates_args=())

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import zoo
-from targets.engines.kit import PRODUCTS, ThenOpaque, engines_of, final_nodes
+from targets.engines.kit import MATMULS, ThenOpaque, engines_of, final_nodes
 from torch.testing import assert_close
 
 import fxlab
@@ -24,12 +24,12 @@ def llama():
     return model, inputs | {"use_cache": False}, {"input_ids": torch.randint(100, (3, 17)), "use_cache": False}
 
 
-def assert_two_partitions_with_every_product(lab, engine):
+def assert_two_partitions_with_every_matmul(lab, engine):
     assert engines_of(lab) == [engine, "torch", engine]
     assert "no ONNX form" in lab.partitions()["reason"][1]
     assert [node.target for node in final_nodes(lab) if node.partition == "torch_0"] == ["engine_tests.opaque.default"]
-    products = [node for node in final_nodes(lab) if any(word in node.target for word in PRODUCTS)]
-    assert {node.partition for node in products} == {f"{engine}_0", f"{engine}_1"}
+    matmuls = [node for node in final_nodes(lab) if any(word in node.target for word in MATMULS)]
+    assert {node.partition for node in matmuls} == {f"{engine}_0", f"{engine}_1"}
 
 
 @pytest.mark.parametrize("options", [{}, {"freeze": True}, {"dynamic": True}], ids=str)
@@ -39,14 +39,14 @@ def test_two_partitions_equal_eager_and_build_in_tensorrt(make, options, request
     lab = fxlab.explore(model, (), inputs, target="onnxruntime", **options)
     for given in [inputs, other] if options.get("dynamic") else [inputs]:
         assert_close(lab(**given)[0], model(**given)[0], atol=2e-5, rtol=1e-4)
-    assert_two_partitions_with_every_product(lab, "onnxruntime")
+    assert_two_partitions_with_every_matmul(lab, "onnxruntime")
     assert len(lab._compiler.backend.graphs) == 1
 
     request.getfixturevalue("trt")
     lab.target = fxlab.Lowering("tensorrt", second_example=other if options.get("dynamic") else None)
     with pytest.raises(RunError, match="2 engines were built for graph 0, but none can run"):
         lab(**inputs)
-    assert_two_partitions_with_every_product(lab, "tensorrt")
+    assert_two_partitions_with_every_matmul(lab, "tensorrt")
     assert all(" plan" in node.note for node in final_nodes(lab) if node.partition.startswith("tensorrt"))
     assert not [warning for warning in recwarn if warning.category is fxlab.errors.FxlabWarning]
 
@@ -82,4 +82,4 @@ def test_tensorrt_equals_eager(trt, make, options, precision):
     lab = fxlab.explore(model, (), inputs, target=lowering, **options)
     for given in filter(None, [inputs, second, inputs]):
         assert_close(lab(**given)[0], model(**given)[0], atol=2e-2 if precision else 5e-3, rtol=1e-2)
-    assert_two_partitions_with_every_product(lab, "tensorrt")
+    assert_two_partitions_with_every_matmul(lab, "tensorrt")
