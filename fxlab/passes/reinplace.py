@@ -11,13 +11,16 @@ from fxlab.graph import memory, nodes
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import node_arg
 from fxlab.passes.base import Context
+from fxlab.passes.write_inputs import write_inputs_in_place
 
 
 def reinplace(gm: fx.GraphModule, context: Context) -> None:
     """Lets `add_rms_norm` write the sum over one of its inputs, which saves an allocation and its cache misses.
 
     That is safe only if the graph itself made that input, and nothing reads it afterwards, even through a view.
+    Where the model writes part of an input, such as a KV cache, that part alone is written, in place.
     """
+    write_inputs_in_place(gm.graph)
     # All are judged first: once the layers share one buffer, each judgement would have to look at every layer.
     choices = {node: _spent_operand(node) for node in gm.graph.find_nodes(op="call_function", target=ops.add_rms_norm)}
     for node, position in choices.items():

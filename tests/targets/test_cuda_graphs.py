@@ -71,7 +71,7 @@ def test_a_python_float_that_changes(x, target, replays):
 class Cached(nn.Module):
     def __init__(self):
         super().__init__()
-        self.register_buffer("cache", torch.zeros(4096, 64, device="cuda"))
+        self.register_buffer("cache", torch.zeros(2**15, 64, device="cuda"))
 
     def forward(self, position, row):
         self.cache.index_put_((position,), row, accumulate=True)
@@ -100,6 +100,7 @@ def test_only_the_small_inputs_are_copied():
     with watch() as ran:
         lab(*step)
     assert ran.replays == 1 and ran.aten["copy_"] <= 3  # the two inputs, and the output
+    assert lab.benchmark(seconds=0.01).table.peak_mb["fxlab"] < 4  # one small segment, which no cache fits in
 
 
 def test_a_written_input_that_moves_does_not_capture_at_every_call(x, replays):
