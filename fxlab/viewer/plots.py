@@ -110,7 +110,7 @@ def _sweep(axes: Any, rows: list[dict[str, Any]]) -> None:
 
 def _profile(axes: Any, rows: list[dict[str, Any]]) -> None:
     by_op: dict[str, float] = {}
-    for row in rows:
+    for row in (row for row in rows if row["ms"] is not None):  # a GPU's profiler may have seen no kernel
         name = row["op"].removesuffix(".default")[:44]
         by_op[name] = by_op.get(name, 0.0) + row["ms"]
     top, total = sorted(by_op.items(), key=lambda item: -item[1])[:_MOST_BARS], sum(by_op.values()) or 1.0

@@ -28,7 +28,7 @@ def test_every_measurement(target, dtype, autocast):
         assert lab.verify().ok
         assert "@triton.jit" in "".join(lab.generated_code().values())
         found = lab.profile()
-        assert len(found.table) and len(found.rewrites)
+        assert len(found.table) and len(found.rewrites) and found.plot()
         if on_stand_in():  # which has no CUPTI
             assert found.table.ms.isna().all() and "recorded no GPU kernel" in found.notes[-1]
         else:
