@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
 CORE := tests/recording tests/explain tests/ops tests/patterns tests/passes tests/lab tests/targets/test_*.py tests/measure
 
-.PHONY: lab test test-cuda quick core lint notebooks
+.PHONY: lab test test-cuda gpu-report quick core lint notebooks
 
 lab: $(READY)
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/01_quick_start.ipynb
@@ -22,6 +22,10 @@ test: $(READY)
 # To use an interpreter as it is, and install nothing: make test-cuda CUDA_PYTHON=python3
 test-cuda: $(if $(CUDA_PYTHON),,$(READY))
 	$(or $(CUDA_PYTHON),$(BIN)/python) tests/support/gpu/run.py -m pytest -m gpu $(PYTEST_ARGS)
+
+# The gpu tests and the CUDA benchmarks, in under 9 minutes. It installs nothing. Without a card it only rehearses.
+gpu-report:
+	$(or $(CUDA_PYTHON),$(PYTHON)) tests/support/gpu/run.py benchmarks/gpu_report $(REPORT_ARGS)
 
 quick: $(READY)
 	$(BIN)/pytest -n 2 -m "not slow"

@@ -14,6 +14,7 @@ from fxlab.measure.timing import device_name
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import zoo
+from support.gpu import on_stand_in
 
 __all__ = ["report", "run", "timed", "zoo"]
 
@@ -40,6 +41,8 @@ def run(*parts: Callable[[torch.device], None]) -> None:
         parser.error(f"no part is called {min(unknown)}")
     if options.cuda and not torch.cuda.is_available():
         parser.error("--cuda needs a GPU, and torch sees none")
+    if options.cuda and on_stand_in():
+        parser.error("--cuda needs a real GPU: times on the stand-in say nothing about one")
     warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(options.threads)
     device = torch.device("cuda" if options.cuda else "cpu")

@@ -13,6 +13,13 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "real_gpu: a gpu test that needs a real card, and skips on the stand-in")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A GPU machine may lack what the other tests import, so `-m gpu` opens only the files that have such a test."""
+    if config.getoption("markexpr") == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text(encoding="utf-8") or None
+    return None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
