@@ -27,7 +27,7 @@ from fxlab._torch.graphs import fake_mode_of
 from fxlab.lab.lab import Controls
 from fxlab.recording import record, recorder, sweep, tracks
 from fxlab.viewer import layout
-from fxlab.viewer.workbench import Workbench
+from fxlab.viewer.workbench import Request, Workbench
 
 # Every way into the recorder's own code. Guards and handlers, which are the compiler's work, run outside of these.
 HOOKS = (
@@ -76,7 +76,9 @@ def toggle_times(lab: fxlab.Lab) -> list[float]:
     widget, times = Workbench(lab.trace, Controls(lab)), []
     for name in PATTERNS:
         layout._layouts.cache_clear()
-        times.append(timed(lambda name=name: widget.act("switch", kind="pattern", name=name, on=False)))
+        times.append(
+            timed(lambda name=name: widget.handle(Request(action="switch", kind="pattern", name=name, on=False)))
+        )
         assert widget.scene["panes"] and not widget.status
         lab.patterns[name] = True
     return times

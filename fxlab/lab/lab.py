@@ -25,6 +25,7 @@ from fxlab.trace.explanation import Explanation
 from fxlab.trace.records import Measurement, SwitchKind
 from fxlab.trace.trace import Trace
 from fxlab.viewer.controls import Measure
+from fxlab.viewer.listings import TIMING_DETAILS
 from fxlab.viewer.progress import cell_progress
 from fxlab.workload.workload import Workload
 
@@ -161,7 +162,7 @@ class Lab:
     @property
     def timings(self) -> pd.DataFrame:
         """Every benchmark of this lab with the switches that were off. `stale` marks those of other settings."""
-        import pandas as pd
+        from fxlab.trace.tables import Table
 
         runs = enumerate(m for m in self._trace.measurements if m.kind == "benchmark")
         rows = [
@@ -169,7 +170,7 @@ class Lab:
             for run, m in runs
             for row in m.records()
         ]
-        return pd.DataFrame(rows).set_index("variant") if rows else pd.DataFrame()
+        return Table(rows).set_index("variant").with_details(TIMING_DETAILS) if rows else Table()
 
     def generated_code(self) -> dict[str, str]:
         """The C++ or Triton that runs the model, by title. This runs the model once."""
@@ -285,10 +286,15 @@ class Lab:
         counts = ", ".join(f"{name} ×{count}" for name, count in self._trace.rewrite_counts().items())
         return f"<Lab of {self._workload.name}: {before} → {after} nodes; {counts or 'no rewrites'}>"
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        from fxlab.viewer.workbench import Workbench
+    def _repr_mimebundle_(self, **_: object) -> object:
+        from fxlab.viewer.notebook import bundle
 
-        return Workbench(self._trace, Controls(self)).bundle(repr(self))
+        return bundle(self._trace, Controls(self), repr(self))
+
+    def _ipython_display_(self) -> None:
+        from fxlab.viewer.notebook import display_in_cell
+
+        display_in_cell(self._trace, Controls(self), repr(self))
 
 
 class Controls:

@@ -6,6 +6,7 @@ from typing import Any
 from fxlab.errors import UsageError, WrongTypeError, unknown_name
 from fxlab.evidence.names import selects
 from fxlab.trace.records import Switch
+from fxlab.viewer.listings import switches_html, switches_text
 
 
 class Switches(MutableMapping[str, bool]):
@@ -49,7 +50,10 @@ class Switches(MutableMapping[str, bool]):
         return len(self._states())
 
     def __repr__(self) -> str:
-        return repr(self._states())
+        return switches_text([switch for switch in self._read() if switch.kind == self._kind])
+
+    def _repr_html_(self) -> str:
+        return switches_html([switch for switch in self._read() if switch.kind == self._kind])
 
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import html
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from fxlab.trace.records import Measurement, Rewrite
-from fxlab.viewer import plots
+from fxlab.viewer import wording
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,15 +41,17 @@ class Result:
         return self.measurement.notes
 
     def plot(self) -> Figure:
+        from fxlab.viewer import plots
+
         return plots.figure(self.measurement)
 
     def _lines(self) -> list[str]:
-        return [f"On {self.device}, with {self.measurement.target}.", *self.notes]
+        return [f"On {self.device}, with {self.measurement.target}; {wording.switches(self.measurement)}.", *self.notes]
 
     def __repr__(self) -> str:
         return "\n".join([*self._lines(), self.table.to_string(max_rows=20, float_format="{:.3g}".format)])
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         lines = "".join(f"<p>{html.escape(line)}</p>" for line in self._lines())
         table = self.table.to_html(max_rows=20, float_format="{:.3g}".format, border=0, na_rep="")
         return {"text/plain": repr(self), "text/html": lines + table}

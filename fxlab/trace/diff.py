@@ -1,17 +1,17 @@
-"""What a step changed, cut into sites small enough to draw, with identical sites grouped."""
+"""What a step changed, as a list of changes: sites that changed in the same way are one entry."""
 
 from __future__ import annotations
 
 import difflib
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from functools import cached_property
 
-from fxlab.trace.cost import predicted
-from fxlab.trace.records import Node, Rewrite, Snapshot, Step
+from fxlab.trace.cost import Cost, cost_of
+from fxlab.trace.records import Node, Snapshot, Step
+from fxlab.trace.sites import Site, is_call, is_other_op, literals, other_sites, rewrite_sites
 
-_MOST_NODES_PER_SITE = 24
+_MOST_LABELS = 6
 
 
 @dataclass(frozen=True)
@@ -19,66 +19,91 @@ class Change:
     """Sites that changed in the same way."""
 
     title: str
-    sites: tuple[Rewrite, ...]
+    sites: tuple[Site, ...]
 
-    @property
+    @cached_property
     def weight(self) -> int:
         """How telling the change is: the memory that it spares one site, or else the nodes that it touches."""
-        before, after = predicted(self.sites[0])
-        return abs(before.nbytes - after.nbytes) + len(self.sites[0].removed + self.sites[0].added)
-
-    @property
-    def module(self) -> str:
-        """The innermost module that holds the first site."""
         site = self.sites[0]
-        touched = [node for node in site.before + site.after if node.name in site.matched] or site.added
-        paths = [node.module.split(".") for node in touched if node.op.startswith("call")]
-        return ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)))
+        nodes = len(site.removed) + len(site.added) + len(site.edits)
+        if site.retraced:
+            return nodes
+        before, after = costs(site)
+        return abs(before.nbytes - after.nbytes) + nodes
+
+
+def costs(site: Site) -> tuple[Cost, Cost]:
+    """Of the site's changed nodes, before and after."""
+    old = [*site.removed, *(was for was, _ in site.edits)]
+    new = [*site.added, *(now for _, now in site.edits)]
+    before, after = ({node.name: node for node in side} for side in (site.before, site.after))
+    return cost_of(old, after | before), cost_of(new, before | after)
 
 
 def changes(step: Step) -> list[Change]:
     """A step's rewrites, then whatever else it changed."""
-    explained = {node.name for rewrite in step.rewrites for node in rewrite.before + rewrite.after}
-    return rewrite_changes(step) + (_grouped(_other_sites(step.before, step.after, explained)) if step.changed else [])
+    rewrites = rewrite_changes(step)
+    return rewrites + other_changes(step, rewrites)
 
 
 def rewrite_changes(step: Step) -> list[Change]:
-    position = {node.name: index for index, node in enumerate(step.before.nodes)} if step.rewrites else {}
-    rewrites = reversed(step.rewrites)  # the matcher goes from the last node to the first, and people do not
-    return _grouped(sorted(rewrites, key=lambda r: max(position.get(n, -1) for n in (*r.matched, ""))))
+    return _grouped(rewrite_sites(step))
 
 
-def _grouped(sites: Iterable[Rewrite]) -> list[Change]:
-    groups: dict[object, list[Rewrite]] = {}
+def other_changes(step: Step, rewrites: Iterable[Change]) -> list[Change]:
+    return _grouped(other_sites(step, (site for change in rewrites for site in change.sites)))
+
+
+def _grouped(sites: Iterable[Site]) -> list[Change]:
+    groups: dict[object, list[Site]] = {}
     for site in sites:
-        groups.setdefault((site.pattern, _essence(site.removed), _essence(site.added)), []).append(site)
+        edits = frozenset(_edit_in_words(old, new) for old, new in site.edits)
+        groups.setdefault((site.pattern, _essence(site.removed), _essence(site.added), edits), []).append(site)
     found = [Change(alike[0].pattern or _title(alike[0]), tuple(alike)) for alike in groups.values()]
     return sorted(found, key=lambda change: -change.weight)
 
 
-def _essence(nodes: Iterable[Node]) -> tuple[str, ...]:
-    nodes = list(nodes)
+def _essence(nodes: Sequence[Node]) -> tuple[str, ...]:
     kernels = [node for node in nodes if node.kind != "view"]
-    return tuple(sorted(node.target if node.op.startswith("call") else node.op for node in kernels or nodes))
+    return tuple(sorted(node.target if is_call(node) else node.op for node in kernels or nodes))
 
 
-def _title(site: Rewrite) -> str:
-    def names(nodes: Iterable[Node]) -> str:
-        labels = Counter(node.label if node.op.startswith("call") else node.kind for node in nodes)
-        return ", ".join(label for label, _ in labels.most_common(2))
+def _label(node: Node) -> str:
+    return node.label if is_call(node) else node.kind
 
-    removed, added = names(site.removed), names(site.added)
+
+def _edit_in_words(old: Node, new: Node) -> str:
+    if old.partition != new.partition:
+        return f"assigned to {new.partition or 'no partition'}"
+    if not is_other_op(old, new):
+        return f"rewired {_label(old)}"
+    if not (is_call(old) and is_call(new)):
+        return f"edited {_label(old)}"
+    first, second = (old.label, new.label) if old.label != new.label else (old.target, new.target)
+    if old.target == new.target:
+        first = second = old.label
+    if literals(old) != literals(new):
+        return f"{first}({literals(old)}) → {second}({literals(new)})"
+    return f"{first} → {second}"
+
+
+def _listed(words: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(words))
+    return ", ".join(distinct if len(distinct) <= _MOST_LABELS else [*distinct[:_MOST_LABELS], "…"])
+
+
+def _title(site: Site) -> str:
+    removed, added = _listed(map(_label, site.removed)), _listed(map(_label, site.added))
+    edits = _listed(_edit_in_words(old, new) for old, new in site.edits)
     if removed and added:
-        return f"{removed} → {added}"
-    return f"removed {removed}" if removed else f"added {added}" if added else "edited"
-
-
-def touched(before: Snapshot, after: Snapshot) -> tuple[set[str], set[str]]:
-    """The names that only `before` has or that compute otherwise in `after`, and the reverse."""
-    old, new = before.by_name, after.by_name
-    removed, added = old.keys() - new.keys(), new.keys() - old.keys()
-    edited = {name for name in old.keys() & new.keys() if not old[name].computes_as(new[name])}
-    return removed | edited, added | edited
+        nodes = f"{removed} → {added}"
+    elif site.retraced:
+        nodes = f"{removed}: no successor known" if removed else f"{added}: no origin known"
+    elif removed or added:
+        nodes = f"removed {removed}" if removed else f"added {added}"
+    else:
+        return edits
+    return f"{nodes}; {edits}" if edits else nodes
 
 
 def moved(before: Snapshot, after: Snapshot) -> set[str]:
@@ -91,51 +116,6 @@ def moved(before: Snapshot, after: Snapshot) -> set[str]:
             names.add(node.name)
         lowest = min(lowest, index)
     return names
-
-
-def _other_sites(before: Snapshot, after: Snapshot, explained: set[str]) -> Iterator[Rewrite]:
-    gone, come = touched(before, after)
-    structural = before.by_name.keys() ^ after.by_name.keys()
-    core = set()
-    for name in (gone | come) - explained:
-        old, new = before.by_name.get(name), after.by_name.get(name)
-        # A node that merely reads a replaced value is context, not a change of its own.
-        if not (old and new and old.target == new.target and structural & {*old.inputs, *new.inputs}):
-            core.add(name)
-    for names in _clusters(core, before, after):
-        around = set(names)
-        for snapshot in (before, after):
-            for name in names & snapshot.by_name.keys():
-                around.update(n for n in snapshot.by_name[name].inputs if n not in structural)
-                around.update(user.name for user in snapshot.users.get(name, ())[:4] if user.name not in structural)
-        ordered = sorted(around)
-        sides = [tuple(s.by_name[name] for name in ordered if name in s.by_name) for s in (before, after)]
-        yield Rewrite("", "", sides[0], sides[1], tuple(sorted(names)))
-
-
-def _clusters(core: set[str], before: Snapshot, after: Snapshot) -> Iterator[set[str]]:
-    """Connected pieces of `core`. What a source line lost and what it gained count as connected."""
-    by_line: dict[tuple[str, str], list[str]] = {}
-    nodes = [node for node in before.nodes + after.nodes if node.name in core]
-    for node in nodes:
-        if node.source:
-            by_line.setdefault((node.module, node.source), []).append(node.name)
-    left = set(core)
-    for start in nodes:
-        if start.name not in left:
-            continue
-        cluster, queue = set[str](), [start.name]
-        for name in queue:
-            if name not in left or len(cluster) == _MOST_NODES_PER_SITE:
-                continue
-            left.remove(name)
-            cluster.add(name)
-            for snapshot in (before, after):
-                if found := snapshot.by_name.get(name):
-                    queue += by_line.get((found.module, found.source), ())[: 2 * _MOST_NODES_PER_SITE]
-                    beside = [*snapshot.users.get(name, ()), *map(snapshot.by_name.get, found.inputs)]
-                    queue += [n.name for n in beside if n and (n.module == found.module or not n.op.startswith("call"))]
-        yield cluster
 
 
 def code_diff(before: Snapshot, after: Snapshot, context: int = 2) -> list[str]:

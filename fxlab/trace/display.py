@@ -32,10 +32,16 @@ def trace_page(trace: Trace) -> str:
     return page(trace)
 
 
-def trace_bundle(trace: Trace) -> dict[str, object]:
-    from fxlab.viewer.workbench import Workbench
+def trace_bundle(trace: Trace) -> object:
+    from fxlab.viewer.notebook import bundle
 
-    return Workbench(trace).bundle(repr(trace))
+    return bundle(trace, None, repr(trace))
+
+
+def display_trace(trace: Trace) -> None:
+    from fxlab.viewer.notebook import display_in_cell
+
+    display_in_cell(trace, None, repr(trace))
 
 
 def dump_trace(trace: Trace, folder: Path) -> Path:

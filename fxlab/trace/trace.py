@@ -136,8 +136,11 @@ class Trace:
             f"{self.rewrite_counts().total()} rewrites>"
         )
 
-    def _repr_mimebundle_(self, **_: object) -> dict[str, object]:
+    def _repr_mimebundle_(self, **_: object) -> object:
         return display.trace_bundle(self)
+
+    def _ipython_display_(self) -> None:
+        display.display_trace(self)
 
 
 def load(path: PathLike) -> Trace:

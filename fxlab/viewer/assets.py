@@ -1,26 +1,40 @@
 """The viewer's script and styles. A widget takes one module, so the files are joined here, with no build step."""
 
-import functools
+import posixpath
 import re
 from importlib import resources
 
-from fxlab.viewer.still import graph_css
-
-_MODULES = ("dom", "views", "panes", "sidebar", "graph_tab", "other_tabs", "app")
-
-
-def static(name: str) -> str:
-    return (resources.files("fxlab.viewer") / "static" / name).read_text(encoding="utf-8")
+_IMPORT = re.compile(r'^import (\{[^}]*\}) from "([^"]+)";$', re.MULTILINE)
+_EXPORT = re.compile(r"^export ((?:async )?(?:function|const) (\w+))", re.MULTILINE)
 
 
-@functools.cache
-def script() -> str:
-    """Defines `render({model, el})`."""
-    return "\n".join(
-        re.sub(r"^import .*\n|^export ", "", static(f"{name}.js"), flags=re.MULTILINE) for name in _MODULES
-    )
+def _read(path: str) -> str:
+    return resources.files("fxlab.viewer").joinpath(*path.split("/")).read_text(encoding="utf-8")
 
 
-@functools.cache
+def script(entry: str) -> str:
+    """One script that binds `entry` to the exports of that file in static/. Each file keeps a scope of its own."""
+    modules: dict[str, str] = {}
+
+    def add(path: str) -> None:
+        def imported(statement: re.Match[str]) -> str:
+            other = posixpath.normpath(posixpath.join(posixpath.dirname(path), statement[2]))
+            if other not in modules:
+                add(other)
+            return f'const {statement[1]} = modules["{other}"];'
+
+        source = _IMPORT.sub(imported, _read(f"static/{path}"))
+        exports = ", ".join(name for _, name in _EXPORT.findall(source))
+        body = _EXPORT.sub(r"\1", source)
+        modules[path] = f'modules["{path}"] = (() => {{\n{body}return {{ {exports} }};\n}})();'
+
+    add(entry)
+    return "\n".join(["const modules = {};", *modules.values(), f'const entry = modules["{entry}"];'])
+
+
+def graph_css() -> str:
+    return _read("graph.css")
+
+
 def styles() -> str:
-    return graph_css() + static("workbench.css")
+    return graph_css() + _read("static/workbench.css")

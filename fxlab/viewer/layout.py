@@ -53,10 +53,10 @@ def dot_source(picture: Picture) -> str:
         node_attr={"shape": "box", "fixedsize": "true", "label": ""},
         edge_attr={"arrowhead": "none"},
     )
-    index = {box.key: f"n{place}" for place, box in enumerate(picture.boxes)}
-    for box in picture.boxes:
-        graph.node(index[box.key], width=f"{box.size[0] / _POINTS:.3f}", height=f"{box.size[1] / _POINTS:.3f}")
-    graph.edges((index[tail], index[head]) for tail, head in picture.arrows)
+    for place, box in enumerate(picture.boxes):
+        width, height = (f"{points / _POINTS:.3f}" for points in box.size)
+        graph.node(f"n{place}", width=width, height=height)
+    graph.edges((f"n{tail}", f"n{head}") for tail, head in picture.numbered_arrows())
     return str(graph.source)
 
 

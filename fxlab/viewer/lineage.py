@@ -1,50 +1,118 @@
-"""Following a node across passes: what it came from, and what it became."""
+"""Following a node across steps: what it came from, and what it became. Each link selects the nodes that it names."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
-from fxlab.trace.diff import rewrite_changes
-from fxlab.trace.records import Node, Step
+from fxlab.trace.records import Node
+from fxlab.trace.sites import Site, is_other_op
+from fxlab.viewer.address import Address
+from fxlab.viewer.payloads import Link, NodeDetails
+from fxlab.viewer.timeline import Row, Timeline
+
+Side = Literal["before", "after"]
+_Event = Literal["removed", "added", "edited"]
+_BEFORE, _AFTER = 0, 1  # the panes of a change
+_MOST_NAMES = 3
+
+
+class _Life(NamedTuple):
+    """A name means one node only between the step that made it and the one that ended it."""
+
+    made: Row | None
+    ended: Row | None
 
 
 class Lineage:
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self._steps = steps
-        self._changed = [index for index, step in enumerate(steps) if step.changed]
-        # By graph and node name: the step, the change within it, its pattern, and the nodes on the other side.
-        self._made: dict[tuple[str, str], tuple[int, int, str, Sequence[Node]]] = {}
-        self._replaced: dict[tuple[str, str], tuple[int, int, str, Sequence[Node]]] = {}
-        for index in self._changed:
-            for number, change in enumerate(rewrite_changes(steps[index])):
-                for site in change.sites:
-                    removed, added, graph = site.removed, site.added, steps[index].graph
-                    self._made |= {(graph, node.name): (index, number, site.pattern, removed) for node in added}
-                    self._replaced |= {(graph, node.name): (index, number, site.pattern, added) for node in removed}
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._around: dict[Row, tuple[list[Row], list[Row]]] = {}
+        self._sites: dict[Row, dict[tuple[_Event, str], tuple[Address, Site]]] = {}
+        self._details: dict[tuple[str, _Life, Node], NodeDetails] = {}
 
-    def of(self, graph: str, node: Node) -> list[dict[str, Any]]:
-        """Each event has its text, the view that shows it, and the nodes to select there."""
-        events = []
-        for table, wording, side in (
-            (self._made, "made by {} from {}", 1),
-            (self._replaced, "replaced by {} with {}", 0),
-        ):
-            if found := table.get((graph, node.name)):
-                index, number, pattern, others = found
-                text = wording.format(pattern, _names(others))
-                events.append({"text": text, "view": f"change/{index}/{number}", "nodes": [n.name for n in others]})
-                continue
-            for index in self._changed:
-                step = self._steps[index]
-                has, lacks = (step.after, step.before) if side else (step.before, step.after)
-                if step.graph == graph and node.name not in lacks.by_name and (same := has.by_name.get(node.name)):
-                    if same.source == node.source:
-                        verb = "added" if side else "removed"
-                        events.append({"text": f"{verb} by {step.name}", "view": f"change/{index}/0", "nodes": []})
-                    break
-        return events
+    def details(self, node: Node, row: Row | None, side: Side) -> NodeDetails:
+        """Of a node on one side of a step, or made and replaced within it. Without a step it has no story."""
+        if row is None:
+            return _details(node, [])
+        life = self._life(node.name, row, side)
+        key = (row.step.graph, life, node)
+        if key not in self._details:
+            self._details[key] = _details(node, self._story(row.step.graph, node.name, life))
+        return self._details[key]
+
+    def _life(self, name: str, row: Row, side: Side) -> _Life:
+        if row not in self._around:
+            rows = self._timeline.graphs[row.step.graph]
+            index = rows.index(row)
+            earlier, later = reversed(rows[:index]), rows[index + 1 :]
+            self._around[row] = [r for r in earlier if r.step.changed], [r for r in later if r.step.changed]
+        earlier_rows, later_rows = self._around[row]
+        if side == "after" or not row.step.retraced:
+            earlier_rows = [row, *earlier_rows]
+        if side == "before" or not row.step.retraced:
+            later_rows = [row, *later_rows]
+        made = next((r for r in earlier_rows if r.step.retraced or name not in r.step.before.by_name), None)
+        ended = next((r for r in later_rows if r.step.retraced or name not in r.step.after.by_name), None)
+        return _Life(made, ended)
+
+    def _story(self, graph: str, name: str, life: _Life) -> list[Link]:
+        rows = self._timeline.graphs[graph]
+        first = rows.index(life.made) + 1 if life.made else 0
+        last = rows.index(life.ended) if life.ended else len(rows)
+        events: list[tuple[Row | None, _Event]] = [(life.made, "added")]
+        events += [(row, "edited") for row in rows[first:last] if _edits(row, name)]
+        events.append((life.ended, "removed"))
+        found = [(row, event, self._sites_of(row).get((event, name))) for row, event in events if row]
+        return [_link(name, row, event, *place) for row, event, place in found if place]
+
+    def _sites_of(self, row: Row) -> dict[tuple[_Event, str], tuple[Address, Site]]:
+        if row not in self._sites:
+            sites = self._sites[row] = {}
+            for number, change in enumerate(row.changes):
+                for index, site in enumerate(change.sites):
+                    place = (Address("change", row.id, number, index), site)
+                    sites.update({("removed", node.name): place for node in site.removed})
+                    sites.update({("added", node.name): place for node in site.added})
+                    sites.update({("edited", node.name): place for node, _ in site.edits})
+        return self._sites[row]
 
 
-def _names(nodes: Iterable[Node]) -> str:
-    nodes = list(nodes)
-    names = [node.name for node in nodes if node.kind != "view"] or [node.name for node in nodes] or ["nothing"]
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+def _edits(row: Row, name: str) -> bool:
+    old, new = row.step.before.by_name.get(name), row.step.after.by_name.get(name)
+    return old is not None and new is not None and is_other_op(old, new)
+
+
+def _link(name: str, row: Row, event: _Event, address: Address, site: Site) -> Link:
+    by = site.pattern or row.step.name
+    # Of a cluster that a plain pass changed, we cannot say which node became which.
+    is_paired = site.retraced or site.rewrite is not None
+    others: Sequence[Node] = ()
+    if event == "edited":
+        text = f"edited by {by}"
+    elif event == "added":
+        others = site.removed if is_paired else ()
+        text = f"{'traced' if site.retraced else 'made'} by {by} from" if others else f"added by {by}"
+    else:
+        others = (site.added or site.stand_ins) if is_paired else ()
+        replaced = f"traced by {by} into" if site.retraced else f"replaced by {by} with"
+        text = replaced if others else f"removed by {by}"
+    if site.retraced and not others:
+        text = f"{'first' if event == 'added' else 'last'} seen in {by}"
+    names = [node.name for node in others if node.kind != "view"] or [node.name for node in others]
+    if names:
+        text += f" {', '.join(names[:_MOST_NAMES])}"
+    if len(names) > _MOST_NAMES:
+        text += f" and {len(names) - _MOST_NAMES} more"
+    own, opposite = (_BEFORE, _AFTER) if event == "removed" else (_AFTER, _BEFORE)
+    picks = [(own, name), *((opposite, other) for other in names[:_MOST_NAMES])]
+    return Link(text=text, address=address.to_json(), picks=picks)
+
+
+def _details(node: Node, story: list[Link]) -> NodeDetails:
+    facts = (node.type, node.module, node.partition, node.model_name, node.transfer, node.note)
+    return NodeDetails(
+        call="" if node.op == "placeholder" else f"{node.target}({node.args})",
+        facts="  ·  ".join(filter(None, facts)),
+        source=node.source,
+        source_text=node.source_text,
+        story=story,
+    )

@@ -1,55 +1,98 @@
-"""The viewer's header and its lists of passes and patterns, as JSON values."""
+"""The viewer's header and its lists of graphs, steps and patterns."""
 
-from collections.abc import Sequence
-from typing import Any
-
-from fxlab.trace.diff import rewrite_changes
-from fxlab.trace.records import Step
+from fxlab.trace.records import GraphInfo, Step
 from fxlab.trace.trace import Trace
+from fxlab.viewer import wording
+from fxlab.viewer.address import Address
+from fxlab.viewer.payloads import GraphRow, Headline, LabRow, Outline, PatternRow, StepRow
+from fxlab.viewer.tabs.why import saved_answers
+from fxlab.viewer.timeline import Timeline
 
 
-def outline(trace: Trace, steps: Sequence[Step]) -> dict[str, Any]:
-    """`steps` are the trace's, with one in front of each graph for the graph as it was captured."""
-    first = {step.graph: step.before for step in reversed(steps)}
-    sizes = [sum(len(graph.nodes) for graph in side.values()) for side in (first, trace.final_graphs())]
-    return {
-        "title": trace.title or "Trace",
-        "sizes": f"{sizes[0]} → {sizes[1]} nodes",
-        "headline": _headline(trace),
-        "steps": _steps(trace, steps),
-        "patterns": _patterns(trace, steps),
-    }
+def outline(timeline: Timeline, lab: LabRow | None = None) -> Outline:
+    trace = timeline.trace
+    return Outline(
+        title=trace.title or "Trace",
+        sizes=_sizes(timeline),
+        headline=_headline(trace),
+        graphs=_graphs(timeline),
+        steps=_steps(timeline),
+        patterns=_patterns(timeline),
+        saved_answers=None if _is_live(trace) else [explanation.pattern for explanation in trace.explanations],
+        lab=lab,
+    )
 
 
-def _steps(trace: Trace, steps: Sequence[Step]) -> list[dict[str, Any]]:
-    switches = {switch.name: switch for switch in trace.switches if switch.kind == "pass"}
-    rows, shown_by = [], dict[int, int]()
-    for index, step in enumerate(steps):
-        switch, growth = switches.get(step.name), len(step.after.nodes) - len(step.before.nodes)
-        is_first = index == 0 or steps[index - 1].graph != step.graph
-        delta = f"{growth:+}".replace("-", "−") if growth else "~" * step.changed
+def _is_live(trace: Trace) -> bool:
+    return trace._explainer is not None
+
+
+def _sizes(timeline: Timeline) -> str:
+    """What was captured against what runs. A joint graph and its two halves are one program, and count once."""
+    halves = {graph.label for graph in timeline.trace.graphs if graph.part_of in timeline.graphs}
+    captured = sum(len(rows[0].step.before.nodes) for label, rows in timeline.graphs.items() if label not in halves)
+    running = sum(len(graph.nodes) for graph in timeline.trace.running_graphs().values())
+    return f"{captured} → {running} nodes"
+
+
+def _graphs(timeline: Timeline) -> list[GraphRow]:
+    known = {graph.label: graph for graph in timeline.trace.graphs}
+    rows = []
+    for label in timeline.graphs:
+        own = known.get(label, GraphInfo(label))
+        named = own if own.function else known.get(own.part_of, own)
+        reasons = []
+        if own.graph_break:
+            where = f" at {_file_and_line(own.break_source)}" if own.break_source else ""
+            reasons.append(f"Graph break{where}: {own.graph_break}")
+        if own.recompile:
+            reasons.append(f"Recompiled: {own.recompile}")
+        origin = ", ".join(filter(None, (named.function, _file_and_line(named.source))))
+        rows.append(GraphRow(label=label, origin=origin, reasons=reasons))
+    return rows
+
+
+def _file_and_line(source: str) -> str:
+    return source.rpartition("/")[2]
+
+
+def _steps(timeline: Timeline) -> list[StepRow]:
+    switches = {switch.name: switch for switch in timeline.trace.switches if switch.kind == "pass"}
+    rows = []
+    for row in timeline.rows.values():
+        step, switch = row.step, switches.get(row.step.name)
+        is_first = row is timeline.graphs[step.graph][0]
+        is_off = switch is not None and not switch.on
         rows.append(
-            {
-                "name": step.name,
-                "graph": step.graph,
-                "stage": step.stage,
-                "on": switch.on if switch else None,
-                "doc": switch.doc if switch else "",
-                "figure": "failed" if step.error else str(len(step.after.nodes)) if is_first else delta,
-                "notable": bool(is_first or step.changed or step.error or (switch and not switch.on)),
-                "changed": step.changed,
-                "partitioned": _is_partitioned(step),
-                # Steps that leave the same graph as it is share their pictures.
-                "like": index if step.changed else shown_by.setdefault(id(step.after), index),
-                "summary": _summary(step),
-                "error": step.error,
-            }
+            StepRow(
+                id=row.id,
+                key=row.key,
+                number=row.number,
+                name=step.name,
+                graph=step.graph,
+                stage=step.stage,
+                on=switch.on if switch else None,
+                doc=switch.doc if switch else "",
+                figure=_figure(step, is_first),
+                notable=is_first or is_off or step.changed or bool(step.error),
+                changed=step.changed,
+                opens="change" if row.address.view == "change" else "whole",
+                like=timeline.alike[row.id].id,
+                summary=_summary(step),
+                error=step.error,
+            )
         )
     return rows
 
 
-def _is_partitioned(step: Step) -> bool:
-    return any(node.partition for node in step.after.nodes)
+def _figure(step: Step, is_first: bool) -> str:
+    if step.error:
+        return "failed"
+    if is_first:
+        return str(len(step.after.nodes))
+    if growth := len(step.after.nodes) - len(step.before.nodes):
+        return f"{growth:+}".replace("-", "−")
+    return "~" if step.changed else ""
 
 
 def _summary(step: Step) -> str:
@@ -61,33 +104,43 @@ def _summary(step: Step) -> str:
     return " · ".join(parts)
 
 
-def _patterns(trace: Trace, steps: Sequence[Step]) -> list[dict[str, Any]]:
-    rewrote, views = trace.rewrite_counts(), dict[str, str]()
-    for index, step in enumerate(steps):
-        for number, change in enumerate(rewrite_changes(step)):
-            views.setdefault(change.title, f"change/{index}/{number}")
+def _patterns(timeline: Timeline) -> list[PatternRow]:
+    trace, fired = timeline.trace, timeline.first_rewrites
+    counts, answers = trace.rewrite_counts(), saved_answers(trace)
     # Unless they rewrote, Inductor's hundreds are folded away, and so are those for collectives where there are none.
     distributed = any(node.kind == "collective" for graph in trace.final_graphs().values() for node in graph.nodes)
     folded = ("torch/",) if distributed else ("torch/", "fxlab/patterns/collectives/")
-    return [
-        {
-            "name": switch.name,
-            "on": switch.on,
-            "doc": "\n\n".join(filter(None, (switch.doc, switch.source))),
-            "count": rewrote[switch.name],
-            "view": views.get(switch.name),
-            "notable": bool(rewrote[switch.name] or not switch.on or not switch.source.startswith(folded)),
-        }
-        for switch in trace.switches
-        if switch.kind == "pattern"
-    ]
+    rows = []
+    for switch in (switch for switch in trace.switches if switch.kind == "pattern"):
+        name = switch.name
+        why = Address("why", pattern=name) if _is_live(trace) else answers.get(name)
+        rows.append(
+            PatternRow(
+                name=name,
+                on=switch.on,
+                doc="\n\n".join(filter(None, (switch.doc, switch.source))),
+                file=_file_and_line(switch.source).partition(".py")[0],
+                count=counts[name],
+                notable=counts[name] > 0 or not switch.on or not switch.source.startswith(folded),
+                fired=fired[name].to_json() if name in fired else None,
+                why=why.to_json() if why else None,
+            )
+        )
+    return rows
 
 
-def _headline(trace: Trace) -> dict[str, Any] | None:
-    runs = [measurement for measurement in trace.measurements if measurement.kind == "benchmark"]
-    latest = next((run for run in reversed(runs) if not run.stale), runs[-1] if runs else None)
-    row = next((row for row in latest.records() if row.get("variant") == "fxlab"), None) if latest else None
-    if latest is None or row is None:
+def _headline(trace: Trace) -> Headline | None:
+    run = wording.benchmark_to_show(trace.measurements)
+    row = wording.own_row(run) if run else None
+    if run is None or row is None:
         return None
-    flag = " · wrong outputs" if not row["correct"] else " · stale" * latest.stale
-    return {"text": f"{row['speedup']:.2f}× eager{flag}", "stale": latest.stale, "wrong": not row["correct"]}
+    setup, figure = wording.setup(run), f"{wording.number(row, 'speedup'):.2f}× eager"
+    if run.stale:
+        return Headline(text="not timed as it is now", tone="plain", setup=f"The last timing was of {setup}")
+    if not row["correct"]:
+        return Headline(text=f"{figure} · wrong outputs", tone="bad", setup=setup)
+    if wording.number(row, "speedup_low") > 1:
+        return Headline(text=figure, tone="good", setup=setup)
+    if wording.number(row, "speedup_high") < 1:
+        return Headline(text=f"{figure} · slower", tone="slow", setup=setup)
+    return Headline(text=f"{figure} · within noise", tone="plain", setup=setup)

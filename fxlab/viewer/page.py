@@ -4,27 +4,87 @@ import base64
 import gzip
 import json
 from html import escape
+from typing import TypedDict
 
+from fxlab.plumbing.collector import collector_paused
 from fxlab.trace.trace import Trace
-from fxlab.viewer.assets import script, static, styles
+from fxlab.viewer.address import AddressJson
+from fxlab.viewer.assets import script, styles
+from fxlab.viewer.outline import outline
+from fxlab.viewer.payloads import Outline, Scene, SearchEntry
 from fxlab.viewer.scenes import Scenes
+from fxlab.viewer.search import search_index
+from fxlab.viewer.timeline import Timeline
+
+_LONG_TEXT = 200
+
+
+class PageData(TypedDict):
+    outline: Outline
+    first: AddressJson
+    scenes: list[Scene]
+    index: list[SearchEntry]
+
+
+def page_data(trace: Trace) -> PageData:
+    timeline = Timeline(trace)
+    scenes = Scenes(timeline)
+    return PageData(
+        outline=outline(timeline),
+        first=scenes.first_address().to_json(),
+        scenes=scenes.render(*scenes.every_address()),
+        index=search_index(timeline),
+    )
 
 
 def page(trace: Trace) -> str:
-    scenes = Scenes(trace, live=False)
-    rendered = {scene["view"]: scene for scene in scenes.render(*scenes.every_view())}
-    data = {"outline": scenes.outline, "view": scenes.first_view(), "scenes": rendered}
+    with collector_paused():  # all that is made stays in use until the end
+        text = json.dumps(_with_shared_parts(page_data(trace)), separators=(",", ":"))
     # Compressed for size. As base64, no text of the graph can end the script either.
-    packed = base64.b64encode(gzip.compress(json.dumps(data, separators=(",", ":")).encode(), 6, mtime=0)).decode()
+    packed = base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
     versions = " · ".join(f"{name} {version}" for name, version in trace.versions)
     return f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<html lang="en" class="fx-page"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; \
 script-src 'unsafe-inline'">
 <title>{escape(trace.title or "Trace")} · fxlab</title><style>{styles()}</style></head>
-<body class="fx-page"><div id="viewer"></div><footer>{escape(versions)}</footer>
-<script type="module">{script()}
-{static("offline.js")}
-await showOffline("{packed}", document.getElementById("viewer"));
+<body><div id="viewer"></div><footer>{escape(versions)}</footer>
+<script type="module">{script("page.js")}
+await entry.showPage("{packed}", document.getElementById("viewer"));
 </script></body></html>
 """
+
+
+def _with_shared_parts(data: object) -> tuple[object, list[object]]:
+    """`data`, with `{"$": index}` for each object or long text that it holds more than once, and the list of those.
+
+    Identical layers share their drawings, and the scenes of a node share its details.
+    """
+    seen, repeated, stack = set[int](), set[int](), [data]
+    while stack:
+        value = stack.pop()
+        if isinstance(value, dict | list) or (isinstance(value, str) and len(value) > _LONG_TEXT):
+            if id(value) in seen:
+                repeated.add(id(value))
+            elif not isinstance(value, str):
+                stack += value.values() if isinstance(value, dict) else value
+            seen.add(id(value))
+    parts: list[object] = []
+    references: dict[int, object] = {}
+
+    def pack(value: object) -> object:
+        if id(value) not in seen:
+            return value
+        if id(value) in references:
+            return references[id(value)]
+        packed = value
+        if isinstance(value, dict):
+            packed = {key: pack(item) for key, item in value.items()}
+        elif isinstance(value, list):
+            packed = [pack(item) for item in value]
+        if id(value) not in repeated:
+            return packed
+        parts.append(packed)
+        return references.setdefault(id(value), {"$": len(parts) - 1})
+
+    return pack(data), parts

@@ -3,21 +3,30 @@
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from fxlab.trace.records import Node
+from fxlab.viewer.shading import Shade, Shading
+
+Role = Literal["removed", "added", "edited", "moved", "differs", "stand-in"]
 
 # Colour is never the only signal.
-SIGNS = {"removed": "− ", "added": "+ ", "edited": "~ ", "moved": "↕ ", "differs": "≠ "}
+SIGNS: dict[Role, str] = {"removed": "−", "added": "+", "edited": "~", "moved": "↕", "differs": "≠", "stand-in": "="}
+BOOKKEEPING = ("assert", "scalar")  # kinds of node that are drawn only where they are the point
 _TITLE_CHARS, _DETAIL_CHARS = 31, 34
 _TITLE_WIDTH, _DETAIL_WIDTH = 6.7, 5.8  # of a character in the monospace fonts of graph.css
+_MOST_ALIKE_NEIGHBOURS = 6
 
 
 def _columns(text: str) -> int:
+    if text.isascii():
+        return len(text)
     return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
 
 
 def _clipped(text: str, most: int) -> str:
-    text = "".join(character if character.isprintable() else " " for character in text)
+    if not text.isprintable():
+        text = "".join(character if character.isprintable() else " " for character in text)
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
@@ -26,20 +35,22 @@ class Box:
     key: str
     title: str
     detail: str = ""
-    roles: tuple[str, ...] = ()
-    nodes: tuple[str, ...] = ()  # selecting the box selects the last of these
+    styles: tuple[str, ...] = ()  # classes in graph.css, without their prefix
+    nodes: tuple[str, ...] = ()  # a click on the box selects the last of these
     opens: str | None = None  # the scope that a click opens
     badge: str = ""
-    heat: float = 0.0
+    shade: Shade | None = None
 
     def __post_init__(self) -> None:
         self.title, self.detail = _clipped(self.title, _TITLE_CHARS), _clipped(self.detail, _DETAIL_CHARS)
 
     @property
     def size(self) -> tuple[int, int]:
-        scale = _DETAIL_WIDTH if "small" in self.roles else _TITLE_WIDTH
-        width = max(_columns(self.title) * scale, _columns(self.detail) * _DETAIL_WIDTH) + 14
-        return round(width), (38 if "module" in self.roles else 29) if self.detail else 17
+        scale = _DETAIL_WIDTH if "small" in self.styles else _TITLE_WIDTH
+        width = round(max(_columns(self.title) * scale, _columns(self.detail) * _DETAIL_WIDTH) + 14)
+        if not self.detail:
+            return width, 17
+        return width, 38 if "module" in self.styles else 29
 
 
 @dataclass
@@ -47,63 +58,113 @@ class Picture:
     boxes: list[Box] = field(default_factory=list)
     arrows: list[tuple[str, str]] = field(default_factory=list)
 
+    def numbered_arrows(self) -> tuple[tuple[int, int], ...]:
+        index = {box.key: place for place, box in enumerate(self.boxes)}
+        return tuple((index[tail], index[head]) for tail, head in self.arrows)
 
-def partition_role(partition: str) -> tuple[str, ...]:
-    if not partition or partition.startswith("torch"):
-        return ("in-torch",) if partition else ()
-    return (f"part-{sum(partition.encode()) % 4}",)
+
+def partition_style(partition: str) -> str:
+    return "in-torch" if partition.startswith("torch") else f"part-{sum(partition.encode()) % 4}"
 
 
 def draw_nodes(
     nodes: Iterable[Node],
-    roles: Mapping[str, str],
+    roles: Mapping[str, Role],
     *,
     context: Collection[str] = (),
     badges: Mapping[str, str] | None = None,
-    heat: Mapping[str, float] | None = None,
+    shading: Shading | None = None,
+    bookkeeping: bool = False,
 ) -> Picture:
-    """A box per node, but one for a chain of views. Asserts and size arithmetic show only if they are the point."""
-    nodes, badges, heat = list(nodes), badges or {}, heat or {}
-    noise = {node.name for node in nodes if node.kind in ("assert", "scalar") and roles.get(node.name) != "differs"}
-    if roles and roles.keys() <= noise:
-        noise -= roles.keys()
-    shown = {node.name: node for node in nodes if node.name not in noise}
-    readers: dict[str, list[str]] = {}
-    for node in shown.values():
-        for name in node.inputs:
-            readers.setdefault(name, []).append(node.name)
-
-    def joins(name: str) -> bool:
-        return shown[name].kind == "view" and name not in context and roles.get(name) != "differs"
-
-    def next_in_chain(name: str) -> str | None:
-        users = readers.get(name, [])
-        linked = len(users) == 1 and joins(name) and joins(users[0]) and shown[users[0]].inputs[0] == name
-        return users[0] if linked and roles.get(name) == roles.get(users[0]) else None
-
-    following = {name: after for name in shown if (after := next_in_chain(name))}
+    """A box per node, but one for a chain of views and one for the rest of a crowd of `context` nodes."""
+    shown = {node.name: node for node in nodes if bookkeeping or node.kind not in BOOKKEEPING or node.name in roles}
+    edges = [
+        (used, node.name)
+        for node in shown.values()
+        for used in node.inputs
+        if used in shown and not (used in context and node.name in context)
+    ]
+    crowds = _crowds(edges, context)
+    in_a_crowd = {name for crowd in crowds.values() for name in crowd}
     picture, box_of = Picture(), dict[str, str]()
-    inner = set(following.values())
-    for name in (name for name in shown if name not in inner):
-        chain = [name]
-        while chain[-1] in following:
-            chain.append(following[chain[-1]])
-        box = _box([shown[link] for link in chain], roles.get(name, ""), name in context)
-        box.badge, box.heat = badges.get(chain[-1], ""), sum(heat.get(link, 0.0) for link in chain)
+    for chain in _chains(shown, edges, roles, context):
+        first = chain[0].name
+        if first in crowds:
+            box = _crowd_box(crowds[first], is_read=any(tail == first for tail, _ in edges))
+        elif first in in_a_crowd:
+            continue
+        else:
+            box = _box(chain, roles.get(first), first in context)
+        box.badge = badges.get(box.key, "") if badges else ""
+        box.shade = shading.of(box.nodes) if shading else None
         picture.boxes.append(box)
-        box_of.update(dict.fromkeys(chain, box.key))
-    pairs = ((box_of.get(used), box_of.get(node.name)) for node in shown.values() for used in node.inputs)
-    outside = {box_of.get(name) for name in context}
-    picture.arrows = [(a, b) for a, b in dict.fromkeys(pairs) if a and b and a != b and not {a, b} <= outside]
+        box_of.update(dict.fromkeys(box.nodes, box.key))
+    arrows = dict.fromkeys((box_of[tail], box_of[head]) for tail, head in edges)
+    picture.arrows = [(tail, head) for tail, head in arrows if tail != head]
     return picture
 
 
-def _box(chain: list[Node], role: str, is_context: bool) -> Box:
+def _chains(
+    shown: Mapping[str, Node], edges: list[tuple[str, str]], roles: Mapping[str, Role], context: Collection[str]
+) -> list[list[Node]]:
+    """Each node alone, but views that only feed each other together."""
+    readers: dict[str, list[str]] = {}
+    for tail, head in edges:
+        readers.setdefault(tail, []).append(head)
+
+    def can_join(name: str) -> bool:
+        return shown[name].kind == "view" and name not in context and roles.get(name) != "differs"
+
+    following = {
+        name: user
+        for name, (user, *others) in readers.items()
+        if not others and can_join(name) and can_join(user)
+        if shown[user].inputs[0] == name and roles.get(name) == roles.get(user)
+    }
+    inner = set(following.values())
+    chains = [[node] for name, node in shown.items() if name not in inner]
+    for chain in chains:
+        while chain[-1].name in following:
+            chain.append(shown[following[chain[-1].name]])
+    return chains
+
+
+def _crowds(edges: list[tuple[str, str]], context: Collection[str]) -> dict[str, list[str]]:
+    """Where many context nodes hang on the same nodes, as the inputs of a `cat` do: all but a few, by their first."""
+    attached: dict[str, list[tuple[str, str]]] = {}
+    for tail, head in edges:
+        if tail in context:
+            attached.setdefault(tail, []).append(("to", head))
+        elif head in context:
+            attached.setdefault(head, []).append(("from", tail))
+    alike: dict[frozenset[tuple[str, str]], list[str]] = {}
+    for name, ends in attached.items():
+        alike.setdefault(frozenset(ends), []).append(name)
+    rests = [names[_MOST_ALIKE_NEIGHBOURS - 1 :] for names in alike.values() if len(names) > _MOST_ALIKE_NEIGHBOURS]
+    return {rest[0]: rest for rest in rests}
+
+
+def _crowd_box(names: list[str], is_read: bool) -> Box:
+    title = f"… {len(names)} more {'inputs' if is_read else 'users'}"
+    return Box(names[0], title, styles=("context", "crowd"), nodes=tuple(names))
+
+
+def _box(chain: list[Node], role: Role | None, is_context: bool) -> Box:
     last = chain[-1]
     labels = [node.label.removeprefix("fxlab_dist.") for node in chain]
     title = " › ".join(labels) if len(labels) < 3 else f"{labels[0]} › … › {labels[-1]}"
-    small = last.kind in ("view", "assert", "scalar") and not is_context
-    detail = "" if small else last.transfer if last.kind == "collective" else last.type
-    roles = (last.kind, role, "context" * is_context, "small" * small, *partition_role(last.partition))
-    sign = SIGNS.get(role, "⇄ " if last.kind == "collective" else "")
-    return Box(last.name, sign + title, detail, tuple(filter(None, roles)), tuple(node.name for node in chain))
+    detail = last.transfer if last.kind == "collective" else last.type
+    styles: list[str] = [last.kind]
+    if role:
+        styles.append(role)
+        title = f"{SIGNS[role]} {title}"
+    elif last.kind == "collective":
+        title = f"⇄ {title}"
+    if is_context:
+        styles.append("context")
+    elif last.kind == "view" or last.kind in BOOKKEEPING:
+        styles.append("small")
+        detail = ""
+    if last.partition:
+        styles.append(partition_style(last.partition))
+    return Box(last.name, title, detail, tuple(styles), tuple(node.name for node in chain))

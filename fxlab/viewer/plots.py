@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import io
-from typing import Any
+import math
+import textwrap
+from collections.abc import Sequence
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fxlab.trace.records import Measurement
+from fxlab.viewer import wording
+from fxlab.viewer.wording import Record, number
 
 _INK, _GREY, _BLUE, _RED = "#222222", "#9aa0a6", "#2f7ed8", "#d1495b"
 _MOST_BARS = 12
@@ -22,17 +27,18 @@ class Chart(Figure):
         return data.getvalue()
 
 
-def figure(measurement: Measurement) -> Figure:
-    rows: list[dict[str, Any]] = measurement.records()
+def figure(measurement: Measurement, titled: bool = True) -> Figure:
+    rows = measurement.records()
     height = 3.2 if measurement.kind == "sweep" else 1.0 + 0.36 * min(max(len(rows), 1), _MOST_BARS)
-    chart = Chart(figsize=(6.6, height), layout="constrained")
+    chart = Chart(figsize=(6.6, height if titled else height - 0.25), layout="constrained")
     axes = chart.subplots()
-    {"benchmark": _times, "ablate": _worth, "sweep": _sweep, "verify": _errors}.get(measurement.kind, _profile)(
-        axes, rows
-    )
-    wrong = " · WRONG OUTPUTS" if any(row.get("correct") is False for row in rows) else ""
-    title = f"{measurement.target} on {measurement.device}{wrong}{' · stale' if measurement.stale else ''}"
-    axes.set_title(title, loc="left", fontsize=9, color=_RED if wrong else _INK, parse_math=False)
+    plot = {"benchmark": _times, "ablate": _worth, "sweep": _sweep, "verify": _errors}.get(measurement.kind, _profile)
+    plot(axes, rows)
+    if titled:
+        is_wrong = any(row.get("correct") is False for row in rows)
+        facts = ["WRONG OUTPUTS" if is_wrong else "", "stale" if measurement.stale else "", wording.setup(measurement)]
+        title = textwrap.fill(" · ".join(filter(None, facts)), 80)
+        axes.set_title(title, loc="left", fontsize=9, color=_RED if is_wrong else _INK, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=9)
     axes.xaxis.label.set_fontsize(9)
@@ -40,12 +46,12 @@ def figure(measurement: Measurement) -> Figure:
 
 
 def svg(measurement: Measurement) -> str:
-    """For the viewer: transparent, with text and lines in the page's own colour."""
+    """For the viewer: transparent, with text and lines in the page's own colour. Its card holds the title."""
     import matplotlib
 
     text = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fxlab", "font.family": "sans-serif"}):
-        figure(measurement).savefig(
+        figure(measurement, titled=False).savefig(
             text, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Type", "Format"))
         )
     drawn = text.getvalue()
@@ -57,7 +63,18 @@ def svg(measurement: Measurement) -> str:
     )
 
 
-def _bars(axes: Any, names: list[str], values: list[float], colors: Any, labels: list[str], ends: Any = None) -> None:
+def _texts(rows: Sequence[Record], column: str) -> list[str]:
+    return [str(row[column]) for row in rows]
+
+
+def _numbers(rows: Sequence[Record], column: str) -> list[float]:
+    return [number(row, column) for row in rows]
+
+
+def _bars(
+    axes: Axes, names: list[str], values: list[float], colors: list[str], labels: list[str], ends: Sequence[float] = ()
+) -> None:
+    """Each label stands after its bar, or after its place in `ends`."""
     places = range(len(names))
     axes.barh(places, values, color=colors, height=0.62)
     axes.set_yticks(places, names, parse_math=False)
@@ -67,60 +84,62 @@ def _bars(axes: Any, names: list[str], values: list[float], colors: Any, labels:
     axes.set_xlim(0, 1.55 * max([*(ends or values), 1e-12]))
 
 
-def _interval(row: dict[str, Any]) -> str:
-    return f"{row['speedup']:.2f}× ({row['speedup_low']:.2f}–{row['speedup_high']:.2f})"
-
-
-def _times(axes: Any, rows: list[dict[str, Any]]) -> None:
-    colors = [_RED if not row["correct"] else _BLUE if row["variant"] == "fxlab" else _GREY for row in rows]
-    labels = [
-        f"{row['median_ms']:.3g} ms" + ("" if row["variant"] == "eager" else f" · {_interval(row)}") for row in rows
-    ]
-    _bars(axes, [row["variant"] for row in rows], [row["median_ms"] for row in rows], colors, labels)
+def _times(axes: Axes, rows: Sequence[Record]) -> None:
+    own = next((row for row in rows if row["variant"] != "eager"), None)
+    colors, labels = [], []
+    for row in rows:
+        colors.append(_RED if not row["correct"] else _BLUE if row is own else _GREY)
+        time = f"{number(row, 'median_ms'):.3g} ms"
+        labels.append(time if row["variant"] == "eager" else f"{time} · {wording.interval(row)}")
+    _bars(axes, _texts(rows, "variant"), _numbers(rows, "median_ms"), colors, labels)
     axes.set_xlabel("median time per call in ms, with the speed-up over eager and its 95% interval")
 
 
-def _worth(axes: Any, rows: list[dict[str, Any]]) -> None:
-    colors = [{"faster": _BLUE, "slower": _RED}.get(row["effect"], _GREY) for row in rows]
-    labels = [f"{row['speedup']:.2f}× · {row['effect']}" for row in rows]
-    values, highs = [row["speedup"] for row in rows], [row["speedup_high"] for row in rows]
-    _bars(axes, [row["pattern"] for row in rows], values, colors, labels, [max(high, 1) for high in highs])
-    axes.hlines(range(len(rows)), [row["speedup_low"] for row in rows], highs, color=_INK, linewidth=1.5)
+def _worth(axes: Axes, rows: Sequence[Record]) -> None:
+    values, highs, effects = _numbers(rows, "speedup"), _numbers(rows, "speedup_high"), _texts(rows, "effect")
+    colors = [{"faster": _BLUE, "slower": _RED}.get(effect, _GREY) for effect in effects]
+    labels = [f"{value:.2f}× · {effect}" for value, effect in zip(values, effects, strict=True)]
+    _bars(axes, _texts(rows, "pattern"), values, colors, labels, [max(high, 1) for high in highs])
+    axes.hlines(range(len(rows)), _numbers(rows, "speedup_low"), highs, color=_INK, linewidth=1.5)
     axes.axvline(1, color=_INK, linewidth=0.8, linestyle=":")
     axes.set_xlabel("speed-up of all patterns on over this one off, with its 95% interval")
 
 
-def _sweep(axes: Any, rows: list[dict[str, Any]]) -> None:
-    for variant in dict.fromkeys(row["variant"] for row in rows if row["variant"] != "eager"):
-        sizes, values, lows, highs = zip(
-            *((r["size"], r["speedup"], r["speedup_low"], r["speedup_high"]) for r in rows if r["variant"] == variant),
-            strict=True,
-        )
-        (line,) = axes.plot(sizes, values, marker="o", label=variant)
+def _sweep(axes: Axes, rows: Sequence[Record]) -> None:
+    is_numeric = all(number(row, "size") > 0 for row in rows)
+    for variant in dict.fromkeys(name for name in _texts(rows, "variant") if name != "eager"):
+        own = [row for row in rows if row["variant"] == variant]
+        sizes = _numbers(own, "size") if is_numeric else _texts(own, "size")
+        (line,) = axes.plot(sizes, _numbers(own, "speedup"), marker="o", label=variant)
+        lows, highs = _numbers(own, "speedup_low"), _numbers(own, "speedup_high")
         axes.fill_between(sizes, lows, highs, color=line.get_color(), alpha=0.2, linewidth=0)
-    sizes = tuple(dict.fromkeys(row["size"] for row in rows))
-    if all(isinstance(size, int | float) and size > 0 for size in sizes):
+    if is_numeric:
+        ticks = {number(row, "size"): f"{row['size']:,}" for row in rows}
         axes.set_xscale("log")
-        axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
+        axes.set_xticks(list(ticks), list(ticks.values()))
         axes.minorticks_off()
     axes.axhline(1, color=_INK, linewidth=0.8, linestyle=":")
     axes.set(xlabel="input size", ylabel="speed-up over eager", ylim=(0, None))
     axes.legend(frameon=False, fontsize=9, labelcolor=_INK)
 
 
-def _profile(axes: Any, rows: list[dict[str, Any]]) -> None:
+def _profile(axes: Axes, rows: Sequence[Record]) -> None:
+    rows = [row for row in rows if row["ms"] is not None]  # a GPU's profiler may have seen no kernel
     by_op: dict[str, float] = {}
-    for row in (row for row in rows if row["ms"] is not None):  # a GPU's profiler may have seen no kernel
-        name = row["op"].removesuffix(".default")[:44]
-        by_op[name] = by_op.get(name, 0.0) + row["ms"]
-    top, total = sorted(by_op.items(), key=lambda item: -item[1])[:_MOST_BARS], sum(by_op.values()) or 1.0
-    _bars(axes, [op for op, _ in top], [ms for _, ms in top], _BLUE, [f"{ms / total:.0%}" for _, ms in top])
+    for op, ms in zip(_texts(rows, "op"), _numbers(rows, "ms"), strict=True):
+        name = op.removesuffix(".default")[:44]
+        by_op[name] = by_op.get(name, 0.0) + ms
+    top, total = sorted(by_op, key=lambda op: -by_op[op])[:_MOST_BARS], sum(by_op.values()) or 1.0
+    times = [by_op[op] for op in top]
+    _bars(axes, top, times, [_BLUE] * len(top), [f"{ms / total:.0%}" for ms in times])
     axes.set_xlabel("time per call in ms, by op")
 
 
-def _errors(axes: Any, rows: list[dict[str, Any]]) -> None:
+def _errors(axes: Axes, rows: Sequence[Record]) -> None:
     rows = rows[:_MOST_BARS]
-    errors = [error if (error := row["max_abs_error"]) not in (None, float("inf")) else 0.0 for row in rows]
-    labels = [row["problem"] or f"{error:.2g}" for row, error in zip(rows, errors, strict=True)]
-    _bars(axes, [row["value"][-40:] for row in rows], errors, [_BLUE if row["ok"] else _RED for row in rows], labels)
+    errors = _numbers(rows, "max_abs_error")
+    labels = [str(row["problem"] or f"{error:.2g}") for row, error in zip(rows, errors, strict=True)]
+    lengths = [error if math.isfinite(error) else 0.0 for error in errors]
+    names = [name[-40:] for name in _texts(rows, "value")]
+    _bars(axes, names, lengths, [_BLUE if row["ok"] else _RED for row in rows], labels)
     axes.set_xlabel("largest absolute error against eager")

@@ -1,12 +1,13 @@
 """A laid-out picture as SVG. Colours come from graph.css, so that the viewer can follow the page's theme."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from html import escape
 from typing import NamedTuple
 
 from fxlab.viewer.layout import Layout, Point, lay_out
 from fxlab.viewer.picture import Box, Picture
+from fxlab.viewer.shading import Shade
 
 _MARGIN = 10
 
@@ -18,7 +19,21 @@ class Drawing(NamedTuple):
 
 
 def draw(pictures: Sequence[Picture]) -> list[Drawing]:
-    return [_drawing(picture, layout) for picture, layout in zip(pictures, lay_out(pictures), strict=True)]
+    """A drawing holds no names of nodes, so identical layers share one. Its boxes are in the picture's order."""
+    looks = [_look(picture) for picture in pictures]
+    distinct = dict(zip(looks, pictures, strict=True))
+    layouts = lay_out(list(distinct.values()))
+    drawings = {look: _drawing(distinct[look], layout) for look, layout in zip(distinct, layouts, strict=True)}
+    return [drawings[look] for look in looks]
+
+
+def _look(picture: Picture) -> Hashable:
+    boxes = tuple((box.title, box.detail, box.styles, box.badge, box.shade) for box in picture.boxes)
+    return boxes, picture.numbered_arrows()
+
+
+def opacity(shade: Shade) -> float:
+    return round(0.04 + 0.56 * shade.strength, 2)
 
 
 def _drawing(picture: Picture, layout: Layout) -> Drawing:
@@ -41,22 +56,22 @@ def _arrow(points: Sequence[Point], head: Point) -> str:
 
 def _box(box: Box, centre: Point) -> str:
     width, height = box.size
-    frame = (
-        f'x="{-width / 2}" y="{-height / 2}" width="{width}" height="{height}" rx="{8 if "input" in box.roles else 4}"'
-    )
-    parts = [f'<rect class="fx-stack" {frame} transform="translate(3 3)"/>'] * ("repeated" in box.roles)
+    radius = 8 if "input" in box.styles else 4
+    frame = f'x="{-width / 2}" y="{-height / 2}" width="{width}" height="{height}" rx="{radius}"'
+    parts = []
+    if "repeated" in box.styles:
+        parts.append(f'<rect class="fx-stack" {frame} transform="translate(3 3)"/>')
     parts.append(f"<rect {frame}/>")
-    if box.heat:
-        parts.append(f'<rect class="fx-heat" {frame} fill-opacity="{min(0.08 + box.heat, 0.65):.2f}"/>')
+    if box.shade:
+        parts.append(f'<rect class="fx-heat" {frame} fill-opacity="{opacity(box.shade)}"/>')
     parts.append(f'<text y="{-3 if box.detail else 3.4}">{escape(box.title)}</text>')
     if box.detail:
         parts.append(f'<text class="fx-detail" y="10.5">{escape(box.detail)}</text>')
-    if badge := box.badge or (f"{box.heat:.0%}" if box.heat >= 0.005 else ""):
+    if badge := box.badge or (box.shade and box.shade.label):
         size = 8 + 5 * len(badge)
         parts.append(
-            f'<g class="fx-badge" transform="translate({width / 2 - 2} {-height / 2})">'
+            f'<g class="fx-badge" transform="translate({width / 2 - size / 2 + 5} {-height / 2 - 2})">'
             f'<rect x="{-size / 2}" y="-6" width="{size}" height="12" rx="6"/><text y="3">{escape(badge)}</text></g>'
         )
-    data = f'data-nodes="{escape(" ".join(box.nodes))}"' if box.opens is None else f'data-opens="{escape(box.opens)}"'
-    classes = " ".join(f"fx-{role}" for role in ("box", *box.roles))
-    return f'<g class="{escape(classes)}" {data} transform="translate({centre[0]} {centre[1]})">{"".join(parts)}</g>'
+    classes = " ".join(f"fx-{style}" for style in ("box", *box.styles))
+    return f'<g class="{escape(classes)}" transform="translate({centre[0]} {centre[1]})">{"".join(parts)}</g>'

@@ -1,173 +1,195 @@
-"""The Jupyter widget. The browser sets `view` and sends actions; the kernel answers with `outline` and `scene`."""
+"""The Jupyter widget. The browser sends requests, and the kernel answers by setting traits."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import logging
 import threading
-import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Literal, Required, TypedDict
 
 import anywidget
 import traitlets
 
 from fxlab.errors import FxlabError, brief
+from fxlab.trace.records import SwitchKind
 from fxlab.trace.trace import Trace
+from fxlab.viewer.address import Address, AddressJson
 from fxlab.viewer.assets import script, styles
-from fxlab.viewer.controls import LabControls
+from fxlab.viewer.controls import LabControls, Measure
+from fxlab.viewer.following import follow
+from fxlab.viewer.jobs import Jobs, Stopped, threads_reach_the_page
+from fxlab.viewer.outline import outline
+from fxlab.viewer.payloads import LabRow, Scene, SearchEntry, Status
+from fxlab.viewer.progress import Throttle
 from fxlab.viewer.scenes import Scenes
-from fxlab.viewer.still import trace_svg
+from fxlab.viewer.search import search_index
+from fxlab.viewer.timeline import LabOutputs, Timeline
 
-_SECONDS_BETWEEN_UPDATES = 0.15
+_log = logging.getLogger(__name__)
 
 
-class Stopped(KeyboardInterrupt):
-    """The user pressed Stop. Like an interrupt, no `except Exception` on the way swallows it."""
+class Request(TypedDict, total=False):
+    action: Required[
+        Literal["show", "index", "stop", "dismiss", "switch", "target", "generate", "reproducer"] | Measure
+    ]
+    id: int  # rises with each request, and comes back in `shown` or `done`
+    address: AddressJson
+    kind: SwitchKind
+    name: str
+    on: bool
+    against: list[str]
 
 
 class Workbench(anywidget.AnyWidget):
-    _esm = script() + "\nexport default { render };"
+    _esm = script("widget.js") + "\nexport default { render: entry.render };"
     _css = styles()
 
     outline = traitlets.Dict().tag(sync=True)
-    view = traitlets.Unicode().tag(sync=True)
     scene = traitlets.Dict().tag(sync=True)
     status = traitlets.Dict().tag(sync=True)
+    index: traitlets.List[SearchEntry] = traitlets.List().tag(sync=True)  # empty until the first search
+    shown = traitlets.Int().tag(sync=True)
+    done = traitlets.Int().tag(sync=True)
+    saved_picture = traitlets.Unicode().tag(sync=True)  # the class of the output that the live widget hides
 
     def __init__(self, trace: Trace, controls: LabControls | None = None) -> None:
         super().__init__()
-        self._controls, self._scenes = controls, Scenes(trace)
-        self._worker: threading.Thread | None = None
-        self._stop, self._last_update = threading.Event(), 0.0
-        self._generated: dict[str, str] = {}
-        with self._showing_errors():
-            self._show(self._scenes.first_view())
-        self.observe(self._on_view, "view")
-        self.on_msg(lambda _, message, __: self.act(**message))
+        self._controls, self._lab = controls, _lab_row(controls)
+        self._scenes = Scenes(Timeline(trace))
+        self._drawing = threading.RLock()  # a job's thread draws too
+        self._throttle = Throttle()
+        self.jobs = Jobs()
+        with self.showing_errors():
+            self._publish(outline=outline(self.timeline, self._lab))
+            self.show(self._scenes.first_address())
+        self.on_msg(lambda _widget, request, _buffers: self.handle(request))
         if controls:
             controls.listen(self._on_lab_changed)
 
-    def bundle(self, text: str) -> dict[str, Any]:
-        """The widget, and a picture for readers without a kernel."""
-        model = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
-        bundle: dict[str, Any] = {"text/plain": text, "application/vnd.jupyter.widget-view+json": model}
-        with self._showing_errors():
-            bundle["image/svg+xml"] = trace_svg(self._scenes.trace, text.strip("<>"))
-        return bundle
+    @property
+    def timeline(self) -> Timeline:
+        return self._scenes.timeline
+
+    @property
+    def address(self) -> Address:
+        return Address.from_json(self.scene["address"]) if self.scene else Address("timing")
+
+    def _publish(self, **traits: object) -> None:
+        """In one message, so that the browser never draws half of a change."""
+        with self._drawing, self.hold_sync():
+            for name, value in traits.items():
+                setattr(self, name, value)
 
     @contextlib.contextmanager
-    def _showing_errors(self) -> Iterator[None]:
+    def showing_errors(self) -> Iterator[None]:
         """Jupyter would send an error in a callback to a log that nobody has open."""
         try:
             yield
         except KeyboardInterrupt:
-            self.status = {"notice": "Stopped."}
+            self._publish(status=Status(notice="Stopped."))
         except Exception as error:
-            self.status = {"error": str(error) if isinstance(error, FxlabError) else brief(error)}
+            _log.debug("The workbench shows an error", exc_info=True)
+            self._publish(status=Status(error=str(error) if isinstance(error, FxlabError) else brief(error)))
 
-    def _show(self, view: str, scene: dict[str, Any] | None = None) -> None:
-        if view == "generated":
-            scene = {"view": view, "code": self._generated}
-        scene = scene or self._scenes.render(view)[0]
-        controls = self._controls
-        lab = controls and {"target": controls.target, "targets": controls.targets, "device": controls.device}
-        with self.hold_sync():
-            self.outline, self.scene, self.view = self._scenes.outline | {"lab": lab}, scene, view
+    def show(self, address: Address) -> None:
+        self._present(address, lambda: self._scenes.render(address)[0])
 
-    def _on_view(self, _: Any) -> None:
-        if self.scene.get("view") != self.view:
-            self.scene = {"view": self.view, "waiting": True}
-            with self._showing_errors():
-                self._show(self.view)
-            if self.scene.get("waiting"):
-                self.scene = {"view": self.view, "message": "This view could not be drawn."}
+    def _present(self, address: Address, make: Callable[[], Scene]) -> None:
+        with self._drawing:
+            # This stays if drawing fails, so that no earlier picture passes for the one that was asked for.
+            message = "This view could not be drawn."
+            scene = Scene(address=address.to_json(), content={}, message=message, panes=[], pairs=None)
+            try:
+                scene = make()
+            finally:
+                self._publish(scene=scene)
 
     def _on_lab_changed(self) -> None:
-        """Follow the lab, and go to where a switch had its effect."""
         assert self._controls is not None
-        with self._showing_errors():
-            before, self._scenes = self._scenes, Scenes(self._controls.trace)
-            was_on = {row["name"]: row["on"] for row in before.outline["patterns"]}
-            flipped = [row for row in self._scenes.outline["patterns"] if row["on"] != was_on.get(row["name"])]
-            if self.view.startswith(("change", "toggled")) and flipped:
-                if flipped[0]["on"] and flipped[0]["view"]:
-                    return self._show(flipped[0]["view"])
-                if not flipped[0]["on"] and (scene := self._scenes.switched_off(flipped[0]["name"], before)):
-                    return self._show(scene["view"], scene)
-            self._show(self._same_view(before))
+        trace, lab = self._controls.trace, _lab_row(self._controls)
+        with self.showing_errors(), self._drawing, self.hold_sync():
+            before, address = self.timeline, self.address
+            is_same_program = (trace.steps, trace.switches, lab) == (
+                before.trace.steps,
+                before.trace.switches,
+                self._lab,
+            )
+            self._lab = lab
+            self._scenes = Scenes(Timeline(trace, before.outputs if is_same_program else LabOutputs()))
+            self._publish(outline=outline(self.timeline, lab), index=[])
+            self._present(address, lambda: follow(address, before, self._scenes))
 
-    def _same_view(self, before: Scenes) -> str:
-        kind, *parts = self.view.split("/", 2)
-        if kind in ("timing", "why"):
-            return self.view
-        if kind == "generated" or not parts:
-            return "generated" if self._worker else self._scenes.first_view()
-        old = before.steps[int(parts[0])]
-        same = [
-            i
-            for i, s in enumerate(self._scenes.steps)
-            if (s.graph, s.stage, s.name) == (old.graph, old.stage, old.name)
-        ]
-        newly_partitioned = any(row["partitioned"] for row in self._scenes.outline["steps"]) != any(
-            row["partitioned"] for row in before.outline["steps"]
-        )
-        if not same or newly_partitioned:
-            return self._scenes.first_view()
-        index = min(same, key=lambda i: abs(i - int(parts[0])))
-        return f"change/{index}/0" if kind == "toggled" else "/".join([kind, str(index), *parts[1:]])
-
-    def act(self, action: str, **details: Any) -> None:
+    def handle(self, request: Request) -> None:
         """Carry out what the user asked for in the browser."""
-        if action == "stop":
-            self._stop.set()
-            self.status = self.status | {"busy": "Stopping after the current step"} if self._worker else {}
+        action = request["action"]
+        if action == "show":
+            with self._drawing, self.hold_sync():
+                with self.showing_errors():
+                    self.show(Address.from_json(request["address"]))
+                self._publish(shown=request.get("id", 0))
+        elif action == "index":
+            with self.showing_errors(), self._drawing:
+                self._publish(index=search_index(self.timeline))
+        elif action == "stop":
+            with self._drawing:
+                if self.jobs.stop() and "busy" in self.status:
+                    self._publish(status=Status(busy="Stopping after the current step"))
         elif action == "dismiss":
-            self.status = {}
-        elif self._controls and not self._worker:
-            work = self._work(self._controls, action, details)
-            if action in ("switch", "target") and not self._controls.recompiles:
-                self.status = {}
-                with self._showing_errors():
-                    work()
-            else:
-                self._stop.clear()
-                self.status = {"busy": "Compiling" if action == "switch" else "Starting"}
-                self._worker = threading.Thread(target=self._in_background, args=(work,), daemon=True)
-                self._worker.start()
+            self._publish(status=Status())
+        elif controls := self._controls:
+            slow = controls.recompiles or action not in ("switch", "target")
+            self.jobs.submit(lambda: self._run(controls, request, slow), slow)
 
-    def _work(self, controls: LabControls, action: str, details: dict[str, Any]) -> Callable[[], Any]:
-        def generate() -> None:
-            self._generated = controls.generated_code()
-            self._show("generated")
-
-        def switch() -> None:
-            controls.switch(details["kind"], {details["name"]: details["on"]})
-
-        actions: dict[str, Callable[[], Any]] = {
-            "switch": switch,
-            "target": lambda: controls.choose_target(details["name"]),
-            "benchmark": lambda: controls.measure("benchmark", details.get("against", ())),
-            "ablate": lambda: controls.measure("ablate"),
-            "verify": lambda: controls.measure("verify"),
-            "profile": lambda: controls.measure("profile"),
-            "generate": generate,
-        }
-        return actions[action]
-
-    def _in_background(self, work: Callable[[], Any]) -> None:
-        """In a thread, so that the kernel still hears Stop."""
-        assert self._controls is not None
+    def _run(self, controls: LabControls, request: Request, slow: bool) -> None:
         try:
-            with self._showing_errors(), self._controls.reporting(self._report):
-                work()
+            with self.showing_errors():
+                if slow:
+                    self._throttle = Throttle()
+                    self._report("Compiling" if request["action"] == "switch" else "Starting")
+                elif not self.jobs.stopping:
+                    self._publish(status=Status())
+                with controls.reporting(self._report) if slow else contextlib.nullcontext():
+                    self._carry_out(controls, request)
         finally:
-            self._worker = None
-            self.status = {key: value for key, value in self.status.items() if key != "busy"}
+            with self._drawing:
+                status = Status() if "busy" in self.status else self.status
+                self._publish(status=status, done=request.get("id", 0))
+
+    def _carry_out(self, controls: LabControls, request: Request) -> None:
+        action = request["action"]
+        if action == "switch":
+            controls.switch(request["kind"], {request["name"]: request["on"]})
+        elif action == "target":
+            controls.choose_target(request["name"])
+        elif action == "generate":
+            code = controls.generated_code()
+            self.timeline.outputs.code = code
+            self._redraw("generated")
+        elif action == "reproducer":
+            path = controls.write_reproducer(_free_path())
+            self.timeline.outputs.reproducer = (str(path), path.read_text(encoding="utf-8"))
+            self._redraw("timing")
+        elif action in ("benchmark", "ablate", "verify", "profile"):
+            controls.measure(action, request.get("against", []))
+
+    def _redraw(self, view: str) -> None:
+        if self.address.view == view:
+            self.show(self.address)
 
     def _report(self, message: str) -> None:
-        if self._stop.is_set():
+        if self.jobs.stopping:
             raise Stopped
-        # Each update takes some of the CPU that is being timed.
-        same_work = message.partition(",")[0] == self.status.get("busy", "").partition(",")[0]
-        if not same_work or time.monotonic() - self._last_update > _SECONDS_BETWEEN_UPDATES:
-            self.status, self._last_update = {"busy": message}, time.monotonic()
+        if self._throttle.allows(message):
+            self._publish(status=Status(busy=message, stoppable=threads_reach_the_page()))
+
+
+def _lab_row(controls: LabControls | None) -> LabRow | None:
+    return LabRow(target=controls.target, targets=controls.targets, device=controls.device) if controls else None
+
+
+def _free_path() -> Path:
+    names = itertools.chain(["repro.py"], (f"repro_{number}.py" for number in itertools.count(2)))
+    return next(path for path in map(Path, names) if not path.exists() and not path.is_symlink())

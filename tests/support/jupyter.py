@@ -1,4 +1,4 @@
-"""A real Jupyter server on loopback, and a real browser to drive it."""
+"""Real notebook servers on loopback, and a real browser to drive them."""
 
 import contextlib
 import json
@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -34,27 +35,55 @@ def browser():
 @contextlib.contextmanager
 def server(folder: Path, python=sys.executable):
     """Serves JupyterLab and Notebook 7. Yields a function from a path to its address."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = _free_port()
     private = folder / ".jupyter"
     settings = private / "config/lab/user-settings/@jupyterlab/apputils-extension"
     settings.mkdir(parents=True, exist_ok=True)
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false", "checkForUpdates": false}')
-    env = os.environ | {f"JUPYTER_{kind.upper()}_DIR": str(private / kind) for kind in ("config", "data", "runtime")}
-    env |= {"IPYTHONDIR": str(private / "ipython"), "PYTHONPATH": str(Path(__file__).parents[1])}
+    env = {f"JUPYTER_{kind.upper()}_DIR": str(private / kind) for kind in ("config", "data", "runtime")}
+    env |= {"IPYTHONDIR": str(private / "ipython")}
     token = secrets.token_hex(8)
     options = ["--ip=127.0.0.1", f"--port={port}", f"--IdentityProvider.token={token}", "--no-browser", "--allow-root"]
     options += ["--LabApp.expose_app_in_browser=True", "--JupyterNotebookApp.expose_app_in_browser=True"]
     options += ["--LabApp.extension_manager=readonly"]
+    with _serving([python, "-m", "jupyterlab", *options], folder, env, port):
+        yield lambda path: f"http://127.0.0.1:{port}/{path}?token={token}"
+
+
+@contextlib.contextmanager
+def marimo_app(folder: Path, source: str):
+    """Serves a marimo notebook of one cell. Yields its address."""
+    cell = textwrap.indent(source, "    ")
+    (folder / "app.py").write_text(
+        f"import marimo\napp = marimo.App(width='full')\n@app.cell\ndef _():\n{cell}\n    return\n"
+    )
+    port, token = _free_port(), secrets.token_hex(8)
+    options = ["--headless", "--host=127.0.0.1", f"--port={port}", "--token", f"--token-password={token}"]
+    env = {f"XDG_{kind}_HOME": str(folder / ".marimo") for kind in ("CONFIG", "STATE")} | {
+        "MARIMO_SKIP_UPDATE_CHECK": "1"
+    }
+    with _serving([sys.executable, "-m", "marimo", "run", "app.py", *options], folder, env, port):
+        yield f"http://127.0.0.1:{port}/?access_token={token}"
+
+
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def _serving(command, folder, env, port):
+    tests = Path(__file__).parents[1]
+    env = os.environ | env | {"PYTHONPATH": os.pathsep.join([str(tests.parent), str(tests)])}
     with (folder / "server.log").open("w") as log:
-        process = subprocess.Popen([python, "-m", "jupyterlab", *options], cwd=folder, env=env, stdout=log, stderr=log)
+        process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
     try:
         deadline = time.monotonic() + 90
         while not _listening(port):
             assert process.poll() is None and time.monotonic() < deadline, (folder / "server.log").read_text()
             time.sleep(0.2)
-        yield lambda path: f"http://127.0.0.1:{port}/{path}?token={token}"
+        yield
     finally:
         process.terminate()
         process.wait(60)
@@ -78,9 +107,13 @@ def command(page, name, **args):
     page.evaluate("([name, args]) => { window.jupyterapp.commands.execute(name, args) }", [name, args])
 
 
-def open_and_run(page, address):
+def open_notebook(page, address):
     page.goto(address)
     kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
     page.wait_for_function(f"{kernel}?.status === 'idle' && {kernel}.connectionStatus === 'connected'", timeout=120_000)
     page.evaluate("() => { window.jupyterapp.shell.collapseLeft?.() }")
+
+
+def open_and_run(page, address):
+    open_notebook(page, address)
     command(page, "notebook:run-all-cells")

@@ -9,6 +9,8 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
+from fxlab.viewer.notebook import image_html
+
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -41,14 +43,16 @@ def printed(cell):
 
 
 def keep_static_outputs(notebook):
-    """Without a kernel a widget shows as an error, and the picture beside it does not."""
+    """Without a kernel a widget shows as an error, and an untrusted notebook shows a picture only as HTML."""
     notebook.metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         kept = []
         for output in cell.outputs:
             data = output.get("data", {})
-            is_progress_bar = data.pop(WIDGET, None) and "image/svg+xml" not in data
-            if output.get("name") != "stderr" and not is_progress_bar:
+            if "image/svg+xml" in data and "text/html" not in data:
+                data["text/html"] = image_html(data["image/svg+xml"], data.get("text/plain", ""))
+            is_erased_progress = "data" in output and not data
+            if output.get("name") != "stderr" and WIDGET not in data and not is_erased_progress:
                 kept.append(output)
         cell.outputs = kept
     return notebook

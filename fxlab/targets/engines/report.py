@@ -7,6 +7,7 @@ import pandas as pd
 from fxlab.errors import UsageError
 from fxlab.targets.engines.interface import TORCH, engine_of
 from fxlab.trace.records import Node
+from fxlab.trace.tables import Table
 from fxlab.trace.trace import Trace
 
 _COLUMNS = ("name", "engine", "nodes", "reason", "ops", "graph")
@@ -23,7 +24,7 @@ def partition_table(trace: Trace) -> pd.DataFrame:
         for node in graph.nodes:
             if node.partition:
                 parts.setdefault((label, node.partition), []).append(node)
-    return pd.DataFrame([_row(label, name, nodes) for (label, name), nodes in parts.items()], columns=_COLUMNS)
+    return Table([_row(label, name, nodes) for (label, name), nodes in parts.items()], columns=_COLUMNS)
 
 
 def _row(graph: str, name: str, nodes: list[Node]) -> tuple[object, ...]:

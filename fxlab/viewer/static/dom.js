@@ -1,16 +1,65 @@
 // Building elements. Strings always become text nodes, so no text of a graph is ever parsed as HTML.
 
+const HANDLERS = ["onclick", "onchange", "onkeydown"];
+const whole = new WeakSet(); // elements that `patch` never looks into
+
+const flatten = (children) => [children].flat(Infinity).filter((child) => child || child === 0);
+
 export function h(tag, attributes = {}, ...children) {
   const [name, ...classes] = tag.split(".");
   const element = document.createElement(name || "div");
   element.classList.add(...classes.filter(Boolean).map((c) => `fx-${c}`));
   for (const [key, value] of Object.entries(attributes)) {
     if (value === undefined || value === null || value === false) continue;
-    if (key.startsWith("on")) element.addEventListener(key.slice(2), value);
+    if (HANDLERS.includes(key)) element[key] = (event) => void value(event); // to return false would cancel the event
     else element.setAttribute(key, value === true ? "" : value);
   }
-  element.append(...children.flat(3).filter((child) => child || child === 0));
+  for (const child of flatten(children)) element.append(child);
   return element;
+}
+
+export function asWhole(element) {
+  whole.add(element);
+  return element;
+}
+
+// Make `parent` hold `children`, keeping the elements that it has. A control that is replaced between the press and
+// the release of a button loses that click, and a text box loses its caret.
+export function patch(parent, children) {
+  const wanted = flatten(children).map((child) => (child instanceof Node ? child : document.createTextNode(child)));
+  const keys = new Set(wanted.map(keyOf));
+  for (const child of [...parent.children]) if (keyOf(child) && !keys.has(keyOf(child))) child.remove();
+  wanted.forEach((next, index) => {
+    const current = parent.childNodes[index];
+    if (current === next) return;
+    if (!current) parent.append(next);
+    else if (isAlike(current, next)) update(current, next);
+    else if (keyOf(current)) current.before(next);
+    else current.replaceWith(next);
+  });
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+}
+
+const keyOf = (node) => node.dataset?.key;
+
+function isAlike(current, next) {
+  return current.nodeName === next.nodeName && keyOf(current) === keyOf(next) && !whole.has(current) && !whole.has(next);
+}
+
+function update(current, next) {
+  if (current.nodeType === Node.TEXT_NODE) {
+    if (current.data !== next.data) current.data = next.data;
+    return;
+  }
+  const { checked, selectedIndex } = next;
+  const hasNewText = current.getAttribute("value") !== next.getAttribute("value"); // else what was typed stays
+  for (const { name } of [...current.attributes]) if (!next.hasAttribute(name)) current.removeAttribute(name);
+  for (const { name, value } of next.attributes) if (current.getAttribute(name) !== value) current.setAttribute(name, value);
+  for (const name of HANDLERS) current[name] = next[name];
+  patch(current, [...next.childNodes]);
+  if (current.nodeName === "SELECT") current.selectedIndex = selectedIndex;
+  if (current.type === "checkbox") current.checked = checked;
+  else if (current.nodeName === "INPUT" && hasNewText && current.value !== next.value) current.value = next.value;
 }
 
 export function button(label, onclick, attributes = {}, style = "button") {
@@ -29,10 +78,19 @@ export function dropdown(label, options, chosen, choose, attributes = {}) {
 
 export function stepper(noun, options, chosen, choose) {
   return h(
-    ".stepper",
+    `.stepper.stepper-${noun}`,
     {},
     button("◀", () => choose(chosen - 1), { disabled: chosen <= 0, "aria-label": `Previous ${noun}` }),
     dropdown(noun, options, chosen, choose, { title: options[chosen] }),
     button("▶", () => choose(chosen + 1), { disabled: chosen >= options.length - 1, "aria-label": `Next ${noun}` }),
   );
+}
+
+export function textBox(label, value, submit, attributes = {}) {
+  const onkeydown = (event) => event.key === "Enter" && !event.isComposing && submit(event.target.value);
+  return h("input.search", { type: "search", "aria-label": label, "data-key": label, value, onkeydown, ...attributes });
+}
+
+export function message(...text) {
+  return h(".message", {}, text);
 }

@@ -1,71 +1,130 @@
-// The lists of passes and patterns, with their switches.
-import { h, link } from "./dom.js";
-import { graphView } from "./views.js";
+// The lists of steps and patterns, with their switches. No row moves while the pointer is over them.
+import { h, link, patch } from "./dom.js";
+import { TABS } from "./tabs/index.js";
+import { noAnswer } from "./tabs/why.js";
 
-export function sidebar(app) {
-  const patterns = patternRows(app);
-  return [h(".heading", {}, "Passes"), passRows(app), patterns.length > 0 && h(".heading", {}, "Patterns"), patterns].flat();
+export function makeSidebar(app) {
+  const element = h("nav.side");
+  // A row that was once worth showing stays, so that switching to and fro settles the list.
+  const lists = { listed: new Set(), unfolded: new Set(), redraw: () => draw(false) };
+  let keys = [];
+
+  function draw(holdStill) {
+    if (!holdStill) noteWhatToList(app, lists.listed);
+    const lines = [...stepLines(app, lists), ...patternLines(app, lists)];
+    const builders = new Map(lines.map(({ key, build }) => [key, build]));
+    if (!holdStill) keys = lines.filter((line) => line.visible).map((line) => line.key);
+    const drawn = new Map([...element.children].map((child) => [child.dataset.key, child]));
+    patch(element, keys.map((key) => (builders.has(key) ? withKey(builders.get(key)(), key) : retired(drawn.get(key)))));
+  }
+
+  element.addEventListener("pointerleave", () => keys.length && draw(false));
+  return { element, draw: () => draw(keys.length > 0 && element.matches(":hover")) };
 }
+
+function withKey(element, key) {
+  element.dataset.key = key;
+  return element;
+}
+
+// A step that the trace no longer has keeps its place until the pointer leaves.
+function retired(element) {
+  element.classList.add("fx-gone");
+  element.inert = true;
+  return element;
+}
+
+function noteWhatToList(app, listed) {
+  for (const step of app.outline.steps) if (step.notable) listed.add(`step ${step.key}`);
+  for (const pattern of app.outline.patterns) if (pattern.notable) listed.add(`pattern ${pattern.name}`);
+}
+
+const line = (key, build, visible = true) => ({ key, build, visible });
 
 function switchFor(app, kind, row) {
   if (!app.outline.lab || row.on === null) return h("span.no-switch");
-  const onchange = (event) => app.act("switch", { kind, name: row.name, on: event.target.checked });
-  const disabled = Boolean(app.status.busy);
-  return h("input", { type: "checkbox", checked: row.on, disabled, onchange, "aria-label": `${kind} ${row.name}` });
+  const isThis = (request) => request.action === "switch" && request.kind === kind && request.name === row.name;
+  const checked = app.host.actions.findLast(isThis)?.on ?? row.on;
+  const onchange = (event) => app.act({ action: "switch", kind, name: row.name, on: event.target.checked });
+  return h("input", { type: "checkbox", checked, disabled: app.host.disconnected, onchange, "aria-label": `${kind} ${row.name}` });
 }
 
-function fold(app, key, text) {
-  const open = app.local.unfolded.has(key);
+function foldLine({ unfolded, redraw }, key, text, visible) {
+  const open = unfolded.has(key);
   const toggle = () => {
-    app.local.unfolded[open ? "delete" : "add"](key);
-    app.draw();
+    unfolded[open ? "delete" : "add"](key);
+    redraw();
   };
-  return h(".row.fold", {}, h("span.no-switch"), link(`${text} ${open ? "▾" : "▸"}`, toggle, { "aria-expanded": `${open}` }));
+  return line(key, () => h(".row.fold", {}, h("span.no-switch"), link(`${text} ${open ? "▾" : "▸"}`, toggle, { "aria-expanded": `${open}` })), visible);
 }
 
-function passRows(app) {
-  const { steps } = app.outline;
-  const graphs = [...new Set(steps.map((step) => step.graph))];
+function stepLines(app, lists) {
+  const { graphs, steps } = app.outline;
   const severalStages = new Set(steps.map((step) => step.stage)).size > 1;
-  return graphs.flatMap((graph) => {
-    const own = steps.map((step, index) => ({ ...step, index })).filter((step) => step.graph === graph);
-    const quiet = own.filter((step) => !step.notable);
-    const shown = own.filter((step) => step.notable || step.index === app.local.step || app.local.unfolded.has(graph));
-    const rows = shown.flatMap((step, place) => [
-      severalStages && step.stage !== shown[place - 1]?.stage && h(".stage", {}, step.stage),
-      passRow(app, step),
-    ]);
-    return [graphs.length > 1 && h(".graph-name", {}, graph), ...rows, quiet.length > 0 && fold(app, graph, `${quiet.length} unchanged`)];
-  });
+  const current = app.step;
+  const lines = [line("steps", () => h(".heading", {}, "Passes"))];
+  for (const graph of graphs) {
+    const own = steps.filter((step) => step.graph === graph.label);
+    const folded = own.filter((step) => !lists.listed.has(`step ${step.key}`));
+    const foldKey = `fold ${graph.label}`;
+    const words = folded.some((step) => step.notable) ? "more" : "unchanged";
+    lines.push(line(`graph ${graph.label}`, () => graphHeading(graph), graphs.length > 1 || graph.reasons.length > 0));
+    let stage = null;
+    for (const step of own) {
+      const visible = !folded.includes(step) || step === current || lists.unfolded.has(foldKey);
+      lines.push(line(`stage ${step.key}`, () => h(".stage", {}, step.stage), visible && severalStages && step.stage !== stage));
+      lines.push(line(`step ${step.key}`, () => stepRow(app, step, step === current), visible));
+      if (visible) stage = step.stage;
+    }
+    lines.push(foldLine(lists, foldKey, `${folded.length} ${words}`, folded.length > 0));
+  }
+  return lines;
 }
 
-function passRow(app, step) {
-  const open = () => app.go(app.tab === "Code" ? `code/${step.index}` : graphView(app, step.index));
-  const current = step.index === app.local.step && ["Graph", "Code"].includes(app.tab);
+function graphHeading({ label, origin, reasons }) {
+  const notes = [origin && h(".origin", { title: origin }, origin), reasons.map((reason) => h(".reason", { title: reason }, reason))];
+  return h(".graph-name", {}, h("b", {}, label), notes);
+}
+
+function stepRow(app, step, isChosen) {
+  const open = () => app.go((app.tab.showsSteps ? app.tab : TABS[0]).open(app, step));
   return h(
-    `.row.${current ? "current" : ""}.${step.notable && step.on !== false ? "" : "quiet"}`,
+    `.row.${isChosen && app.tab.showsSteps ? "current" : ""}.${step.notable && step.on !== false ? "" : "quiet"}`,
     { "data-pass": step.name },
     switchFor(app, "pass", step),
+    h("span.number", { title: step.number === null ? null : `trace.steps[${step.number}]` }, step.number),
     link(step.name, open, { title: `${step.name}\n\n${step.doc}`.trim() }),
     h(`span.figure.${step.error ? "bad" : ""}`, {}, step.on === false ? "off" : step.figure),
   );
 }
 
-function patternRows(app) {
+function patternLines(app, lists) {
   const { patterns } = app.outline;
-  const quiet = patterns.filter((pattern) => !pattern.notable);
-  const rows = [...patterns.filter((pattern) => pattern.notable), ...(app.local.unfolded.has("patterns") ? quiet : [])];
-  const elements = rows.map((pattern) => {
-    const why = () => app.go(`why/0/${pattern.name}`);
-    const figure = !pattern.on ? "off" : pattern.count ? `×${pattern.count}` : link("×0 why?", why);
-    return h(
-      `.row.${pattern.count ? "" : "quiet"}.${app.tab === "Why not?" && app.local.pattern === pattern.name ? "current" : ""}`,
-      { "data-pattern": pattern.name },
-      switchFor(app, "pattern", pattern),
-      link(pattern.name, pattern.view ? () => app.go(pattern.view) : why, { title: `${pattern.name}\n\n${pattern.doc}` }),
-      h("span.figure", {}, figure),
-    );
-  });
-  if (quiet.length) elements.splice(patterns.length - quiet.length, 0, fold(app, "patterns", `${quiet.length} more`));
-  return elements;
+  const isListed = (pattern) => lists.listed.has(`pattern ${pattern.name}`);
+  const folded = patterns.filter((pattern) => !isListed(pattern));
+  const lineOf = (pattern, visible) => line(`pattern ${pattern.name}`, () => patternRow(app, pattern), visible);
+  return [
+    line("patterns", () => h(".heading", {}, "Patterns"), patterns.length > 0),
+    ...patterns.filter(isListed).map((pattern) => lineOf(pattern, true)),
+    foldLine(lists, "fold", `${folded.length} more`, folded.length > 0),
+    ...folded.map((pattern) => lineOf(pattern, lists.unfolded.has("fold"))),
+  ];
+}
+
+function patternRow(app, pattern) {
+  const { name, fired, why } = pattern;
+  const title = `${name}\n\n${pattern.doc}`;
+  const isCurrent = app.address.view === "why" && app.address.pattern === name;
+  return h(
+    `.row.${pattern.count ? "" : "quiet"}.${isCurrent ? "current" : ""}`,
+    { "data-pattern": name },
+    switchFor(app, "pattern", pattern),
+    fired || why ? link(name, () => app.go(fired ?? why), { title }) : h("span.name", { title }, name),
+    patternFigure(app, pattern),
+  );
+}
+
+function patternFigure(app, { name, on, count, why }) {
+  if (!on || count) return h("span.figure", {}, on ? `×${count}` : "off");
+  return why ? h("span.figure", {}, link("×0 why?", () => app.go(why))) : h("span.figure", { title: noAnswer(name) }, "×0");
 }

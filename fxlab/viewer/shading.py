@@ -1,0 +1,85 @@
+"""A value for each node, laid over a graph: as a tint, as a figure on each box, and with a legend."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fxlab.trace.records import Cell, Measurement, Snapshot, Step
+from fxlab.trace.trace import Trace
+
+_DECADES = 7  # errors from float32's rounding up to 1 span the scale
+
+
+class Shade(NamedTuple):
+    strength: float  # from 0 to 1
+    label: str
+
+
+@dataclass(frozen=True, eq=False)
+class Shading:
+    name: str  # in an address, and in the menu
+    meaning: str
+    label: str  # of the graph
+    snapshot: Snapshot
+    values: Mapping[str, float]
+    shade: Callable[[Mapping[str, float]], Shade]  # of one box, from the values of its nodes
+    legend: tuple[Shade, ...]
+    focus: str = ""  # the node to look at first
+
+    def of(self, names: Iterable[str]) -> Shade | None:
+        values = {name: self.values[name] for name in names if name in self.values}
+        return self.shade(values) if values else None
+
+
+def shadings(trace: Trace) -> list[Shading]:
+    """Those of the trace's current measurements, the most urgent first."""
+    current = [measurement for measurement in trace.measurements if not measurement.stale]
+    return [
+        shading
+        for kind, read in (("node_errors", _by_error), ("profile", _by_time))
+        for measurement in current
+        if measurement.kind == kind and "node" in measurement.columns
+        for shading in read(trace, measurement)
+    ]
+
+
+def _number(cell: Cell) -> float:
+    return float(cell) if isinstance(cell, int | float) else math.nan
+
+
+def _by_time(trace: Trace, profile: Measurement) -> Iterator[Shading]:
+    def shade(shares: Mapping[str, float]) -> Shade:
+        share = sum(shares.values())
+        return Shade(min(share / 0.5, 1), f"{share:.0%}" if share >= 0.005 else "")
+
+    legend = tuple(shade({"": share}) for share in (0.01, 0.1, 0.25, 0.5))
+    for label, graph in trace.final_graphs().items():
+        shares = {str(row["node"]): _number(row["share"] or 0) for row in profile.records() if row["graph"] == label}
+        if shares:
+            slowest = max(shares, key=shares.__getitem__)
+            yield Shading("time", "share of the profiled time", label, graph, shares, shade, legend, slowest)
+
+
+def _by_error(trace: Trace, measurement: Measurement) -> Iterator[Shading]:
+    rows = measurement.records()
+    errors = {str(row["node"]): _number(row["error"]) for row in rows}
+    wrong = {str(row["node"]) for row in rows if row["wrong"]}
+
+    def shade(values: Mapping[str, float]) -> Shade:
+        error = max(values.values(), key=lambda value: math.inf if math.isnan(value) else value)
+        strength = 1 + math.log10(max(error, 10**-_DECADES)) / _DECADES if error < 1 else 1
+        figure = f"{error:.1g}"
+        return Shade(strength, f"✗ {figure}" if wrong & values.keys() else figure)
+
+    if len(measurement.place) >= 2 and (step := _measured_step(trace, measurement.place, errors)):
+        legend = tuple(shade({"": error}) for error in (1e-6, 1e-4, 1e-2, 1))
+        focus = measurement.place[2] if len(measurement.place) > 2 else ""
+        yield Shading("error", "relative error; ✗ is wrong", step.graph, step.after, errors, shade, legend, focus)
+
+
+def _measured_step(trace: Trace, place: tuple[str, ...], nodes: Mapping[str, float]) -> Step | None:
+    """A pass may run more than once, so its name alone does not tell."""
+    named = [step for step in trace.steps if (step.graph, step.name) == place[:2]]
+    fitting = [step for step in named if nodes.keys() <= step.after.by_name.keys()]
+    return max(fitting or named, key=lambda step: step.changed, default=None)

@@ -1,0 +1,109 @@
+"""Pictures of one site: a change before and after, or a pattern beside the place where it missed."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from fxlab.trace.cost import format_bytes
+from fxlab.trace.diff import costs
+from fxlab.trace.explanation import Miss
+from fxlab.trace.records import Node, Step, with_inputs_named
+from fxlab.trace.sites import Site, literals
+from fxlab.viewer.picture import Picture, Role, draw_nodes
+from fxlab.viewer.shading import Shading
+
+_IN_THE_ARGUMENTS = ("constant", "operand_order", "arguments")
+
+
+def _with_role(role: Role, nodes: Iterable[Node]) -> dict[str, Role]:
+    return {node.name: role for node in nodes}
+
+
+def change_pictures(site: Site, shading: Shading | None = None) -> tuple[Picture, Picture]:
+    """`shading` is for the graph after the change."""
+    edited = _with_role("edited", (old for old, _ in site.edits))
+    matched = site.rewrite.matched if site.rewrite else ()
+    before = _side(site.before, edited | _with_role("removed", site.removed), matched, None)
+    roles = _with_role("stand-in", site.stand_ins) | edited | _with_role("added", site.added)
+    after = _side(site.after, roles, matched, shading)
+    in_arguments = [old.name for old, new in site.edits if old.target == new.target and literals(old) != literals(new)]
+    _show_arguments(before, site.before, in_arguments)
+    _show_arguments(after, site.after, in_arguments)
+    return before, after
+
+
+def _side(
+    nodes: tuple[Node, ...], roles: dict[str, Role], matched: Collection[str], shading: Shading | None
+) -> Picture:
+    core = {node.name for node in nodes if node.name in roles or node.name in matched}
+    if not core:
+        return draw_nodes(nodes, roles, shading=shading)
+    # Context that touches nothing on this side would only float about.
+    read = {name for node in nodes if node.name in core for name in node.inputs}
+    context = {node.name for node in nodes if node.name in read or not core.isdisjoint(node.inputs)} - core
+    shown = [node for node in nodes if node.name in core or node.name in context]
+    return draw_nodes(shown, roles, context=context, shading=shading)
+
+
+def unfused(site: Site, step: Step) -> Picture:
+    """What `step` left where, in another run, a pattern rewrote `site`."""
+    was, lines = {node.name for node in site.removed}, {(node.module, node.source) for node in site.removed}
+    graph, old = step.after, step.before.by_name
+    # Other patterns may have taken some of the nodes instead.
+    taken = [n for n in graph.nodes if n.name not in old and n.source and (n.module, n.source) in lines]
+    nodes = [*(node for node in graph.nodes if node.name in was), *taken]
+    names = {node.name for node in nodes}
+    around = {name for node in nodes for name in node.inputs}
+    around |= {user.name for node in nodes for user in graph.users.get(node.name, ())}
+    shown = [node for node in graph.nodes if node.name in names or node.name in around]
+    return draw_nodes(shown, _with_role("added", (n for n in taken if n.name not in was)), context=around - names)
+
+
+def figures(site: Site) -> str:
+    """What the change does to the cost of running op by op. Only figures that the trace bears out are given."""
+    if site.retraced:  # an op of the model's own is not one kernel, so nothing but a count compares
+        return _change_in_number(len(site.removed), len(site.added), "op") if site.removed and site.added else ""
+    before, after = costs(site)
+    if before == after:
+        return ""
+    kernels = _change_in_number(before.kernels, after.kernels, "kernel")
+    if not _has_sizes(site):
+        return kernels
+    return f"{kernels}, {format_bytes(before.nbytes)} → {format_bytes(after.nbytes)} moved"
+
+
+def _change_in_number(before: int, after: int, noun: str) -> str:
+    return f"{before} → {after} {noun if after == 1 else f'{noun}s'}"
+
+
+def _has_sizes(site: Site) -> bool:
+    """Whether the bytes of every kernel's result and inputs are known."""
+    known = {node.name for node in site.before + site.after}
+    changed = [*site.removed, *site.added, *(node for edit in site.edits for node in edit)]
+    kernels = [node for node in changed if node.kind in ("compute", "collective")]
+    return any(node.nbytes for node in kernels) and all(node.type and known >= set(node.inputs) for node in kernels)
+
+
+def miss_pictures(miss: Miss) -> tuple[Picture, Picture]:
+    """Nodes that agree carry the same number on both sides."""
+    kernels = {node.name for node in miss.pattern_nodes if node.kind == "compute"}
+    pairs = [pair for pair in miss.links if pair[0] in kernels]
+    wildcards = {node.name for node in miss.pattern_nodes if node.kind == "input"}
+    # Where the op agrees, only the arguments can show what differs.
+    linked = {name: drawn for drawn, name in miss.links}
+    alike = {d.node: d.pattern_node or linked.get(d.node, "") for d in miss.differences if d.cause in _IN_THE_ARGUMENTS}
+    in_pattern = [*(difference.pattern_node for difference in miss.differences), *alike.values()]
+    wanted: dict[str, Role] = {name: "differs" for name in in_pattern if name}
+    found: dict[str, Role] = {difference.node: "differs" for difference in miss.differences}
+    read = {name for wildcard, name in miss.links if wildcard in wildcards} - found.keys()
+    left = draw_nodes(
+        miss.pattern_nodes, wanted, context=wildcards, badges={p: str(i) for i, (p, _) in enumerate(pairs, 1)}
+    )
+    right = draw_nodes(miss.site_nodes, found, context=read, badges={g: str(i) for i, (_, g) in enumerate(pairs, 1)})
+    _show_arguments(left, miss.pattern_nodes, alike.values())
+    _show_arguments(right, miss.site_nodes, alike)
+    return left, right
+
+
+def _show_arguments(picture: Picture, nodes: tuple[Node, ...], names: Collection[str]) -> None:
+    texts = {node.name: f"({with_inputs_named(node.args, nodes)})" for node in nodes if node.name in names}
+    picture.boxes = [replace(box, detail=texts[box.key]) if box.key in texts else box for box in picture.boxes]

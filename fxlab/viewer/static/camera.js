@@ -1,0 +1,79 @@
+// One pan and one zoom for pictures side by side. Each pane is { data, canvas, layer }.
+
+const SMALLEST_FIT = 0.72; // below this the text is too small to read, so the user pans instead
+const DRAG_PIXELS = 4;
+
+export function makeCamera(panes) {
+  let [scale, x, y, moved] = [1, 0, 0, false];
+
+  // Where a picture's corner is before any panning: centred, but never with its top cut off.
+  const rest = ({ data, canvas }) => [(canvas.clientWidth - data.width * scale) / 2, Math.max((canvas.clientHeight - data.height * scale) / 2, 0)];
+
+  function place() {
+    for (const pane of panes) {
+      const [left, top] = rest(pane);
+      pane.layer.setAttribute("transform", `translate(${left + x} ${top + y}) scale(${scale})`);
+      pane.canvas.classList.toggle("fx-more", top + y + pane.data.height * scale > pane.canvas.clientHeight + 8);
+    }
+  }
+
+  function fit(smallest) {
+    const fits = panes.map(({ data, canvas }) => Math.min(canvas.clientWidth / data.width, canvas.clientHeight / data.height));
+    [scale, x, y] = [Math.max(Math.min(1.15, ...fits), smallest), 0, 0];
+    place();
+  }
+
+  // The point of the picture at (atX, atY) in `pane` stays there.
+  function zoom(factor, pane = panes[0], atX = pane.canvas.clientWidth / 2, atY = pane.canvas.clientHeight / 2) {
+    const [oldLeft, oldTop] = rest(pane);
+    const [pointX, pointY] = [(atX - oldLeft - x) / scale, (atY - oldTop - y) / scale];
+    scale = Math.min(Math.max(scale * factor, 0.1), 3);
+    const [left, top] = rest(pane);
+    [x, y, moved] = [atX - pointX * scale - left, atY - pointY * scale - top, true];
+    place();
+  }
+
+  function reveal(box) {
+    if (!box?.isConnected) return;
+    const [inner, outer] = [box, box.closest(".fx-canvas")].map((element) => element.getBoundingClientRect());
+    if (inner.bottom > outer.bottom || inner.top < outer.top) y += (outer.top + outer.bottom - inner.top - inner.bottom) / 2;
+    if (inner.right > outer.right || inner.left < outer.left) x += (outer.left + outer.right - inner.left - inner.right) / 2;
+    place();
+  }
+
+  function listen(pane, click) {
+    const { canvas } = pane;
+    let drag = null;
+    canvas.addEventListener("pointerdown", (event) => {
+      if (event.button === 0) drag = { fromX: event.clientX - x, fromY: event.clientY - y, target: event.target };
+    });
+    canvas.addEventListener("pointermove", (event) => {
+      if (!drag || !event.buttons) return;
+      const [toX, toY] = [event.clientX - drag.fromX, event.clientY - drag.fromY];
+      if (!drag.started && Math.hypot(toX - x, toY - y) < DRAG_PIXELS) return;
+      drag.started = true;
+      canvas.setPointerCapture(event.pointerId);
+      [x, y, moved] = [toX, toY, true];
+      place();
+    });
+    canvas.addEventListener("pointerup", () => {
+      if (drag && !drag.started) click(drag.target);
+      drag = null;
+    });
+    const onWheel = (event) => {
+      if (!event.ctrlKey && !event.metaKey) return; // a plain wheel scrolls the notebook
+      event.preventDefault();
+      const { left, top } = canvas.getBoundingClientRect();
+      zoom(Math.exp(-event.deltaY / 400), pane, event.clientX - left, event.clientY - top);
+    };
+    canvas.addEventListener("wheel", onWheel, { passive: false });
+  }
+
+  function resized(focus) {
+    if (moved) return place();
+    fit(SMALLEST_FIT);
+    reveal(focus);
+  }
+
+  return { listen, resized, reveal, zoom, fitAll: () => fit(0.05) };
+}

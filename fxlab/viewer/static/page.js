@@ -1,0 +1,66 @@
+// The viewer as a page of its own. This is the app's host: it answers from the stored scenes, and keeps the view in
+// the URL's hash.
+import { fromText, tidy, toText } from "./address.js";
+import { mount } from "./app.js";
+
+async function unpack(packed) {
+  const bytes = Uint8Array.from(atob(packed), (character) => character.charCodeAt(0));
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const [data, parts] = await new Response(stream).json();
+  // See `_with_shared_parts` in page.py.
+  const expand = (value) => {
+    if (value === null || typeof value !== "object") return value;
+    if (Array.isArray(value)) return value.map(expand);
+    if ("$" in value) return expand(parts[value.$]);
+    return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, expand(item)]));
+  };
+  return { data, expand };
+}
+
+// The next address to try when a page has none like this. These are the choices that a kernel makes.
+function nearer(address, step) {
+  if (address.view === "change" && !step.changed) return { view: "whole", step: address.step };
+  if (address.page) return { ...address, page: 0 };
+  if (address.scope) return { ...address, scope: address.scope.split(".").slice(0, -1).join(".") };
+  return address.shading ? { ...address, shading: "" } : null;
+}
+
+export async function showPage(packed, el) {
+  const { data, expand } = await unpack(packed);
+  const outline = expand(data.outline);
+  const stored = new Map(data.scenes.map((scene) => [toText(expand(scene.address)), scene]));
+
+  function sceneAt(wanted) {
+    const step = outline.steps.find((row) => row.id === wanted.step);
+    for (let address = wanted; address; address = step && nearer(address, step)) {
+      const scene = stored.get(toText({ ...address, step: step?.like ?? address.step }));
+      if (scene) return { ...expand(scene), address: tidy(address) };
+    }
+    return { address: wanted, content: {}, panes: [], pairs: null, message: "This page has no such view. Choose a step on the left." };
+  }
+
+  let index = null;
+  const host = {
+    outline,
+    scene: sceneAt(data.first),
+    status: {},
+    actions: [],
+    show(address) {
+      const previous = toText(host.scene.address);
+      host.scene = sceneAt(address);
+      if (toText(host.scene.address) !== previous) history.pushState(null, "", `#${toText(host.scene.address)}`);
+    },
+    remember: (picks) => history.replaceState(null, "", `#${toText(host.scene.address, picks[0])}`),
+    index: async () => (index ??= expand(data.index)),
+  };
+
+  function followHash() {
+    const { address, picks } = location.hash ? fromText(location.hash.slice(1)) : { address: data.first, picks: [] };
+    host.scene = sceneAt(address);
+    app.arrive(picks);
+  }
+
+  const app = mount(el, host);
+  addEventListener("popstate", followHash);
+  followHash();
+}

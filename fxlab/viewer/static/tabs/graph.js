@@ -1,0 +1,75 @@
+// The Graph tab: one change at a time, or the whole graph folded by module.
+import { button, dropdown, h, link, message, stepper } from "../dom.js";
+import { picturePanes } from "../panes.js";
+import { searchBox } from "../search.js";
+
+export const graphTab = { title: "Graph", views: ["change", "whole", "toggled"], showsSteps: true, open, render };
+
+function open(app, step) {
+  if (!app.state.prefersWhole && step.opens === "change") return { view: "change", step: step.id };
+  // The module that is open stays open, but another graph starts from its top.
+  const { graph, scope } = app.state.opened ?? {};
+  return { view: "whole", step: step.id, scope: graph === step.graph ? scope : "" };
+}
+
+function render(app, scene) {
+  const { content } = scene;
+  const step = app.outline.steps.find((row) => row.id === scene.address.step);
+  if (!step) return message(scene.message);
+  const isWhole = scene.address.view === "whole";
+  if (isWhole) app.state.opened = { graph: step.graph, scope: scene.address.scope };
+  // While the kernel draws, further clicks count from what was asked for.
+  const address = app.address.view === scene.address.view && app.address.step === step.id ? app.address : scene.address;
+  const caption = [app.state.remark, content.caption, step.summary && `${step.name}: ${step.summary}`].filter(Boolean).join("  ·  ");
+  const untitled = step.number === null || step.name === "capture" ? `${step.graph} as captured` : `${step.graph} after ${step.name}`;
+  return [
+    h(".toolbar", {}, modes(app, step, isWhole), isWhole ? crumbs(app, address, content) : changeStepper(app, address, content), searchBox(app)),
+    h(".subbar", {}, isWhole ? wholeControls(app, address, content) : siteStepper(app, address, content), h(".caption", { title: caption }, caption)),
+    step.error && h(".banner.bad", { role: "alert" }, `${step.name} failed: ${step.error}`),
+    scene.message ? message(scene.message) : picturePanes(app, scene, { untitled, doc: content.doc || step.doc }),
+  ];
+}
+
+function modes(app, step, isWhole) {
+  const choose = (view) => () => {
+    app.state.prefersWhole = view === "whole";
+    app.go({ view, step: step.id });
+  };
+  return h(
+    ".modes",
+    {},
+    button("changes", choose("change"), { "aria-pressed": `${!isWhole}`, disabled: !step.changed }),
+    button("whole graph", choose("whole"), { "aria-pressed": `${isWhole}` }),
+  );
+}
+
+function changeStepper(app, address, { changes }) {
+  return changes ? stepper("change", changes, address.number ?? 0, (number) => app.go({ ...address, number, site: 0 })) : h(".stepper");
+}
+
+function siteStepper(app, address, { sites }) {
+  const names = sites?.map((site, index) => `${index + 1} of ${sites.length} · ${site}`);
+  return sites && stepper("site", names, address.site ?? 0, (site) => app.go({ ...address, site }));
+}
+
+function crumbs(app, address, { crumbs: path = [] }) {
+  const go = (scope) => app.go({ ...address, scope, page: 0 });
+  const crumb = ({ title, scope, layers }) => {
+    // The same module stays open in the other layer.
+    const choose = (index) => go(layers[index] + path.at(-1).scope.slice(scope.length));
+    const numbers = layers.map((layer) => layer.split(".").pop());
+    return [" › ", link(title, () => go(scope)), layers.length > 1 && dropdown("layer", numbers, layers.indexOf(scope), choose)];
+  };
+  return h(".crumbs", {}, link("all", () => go("")), path.map(crumb));
+}
+
+function wholeControls(app, address, { pages = 1, shadings = [], legend }) {
+  const names = Array.from({ length: pages }, (_, index) => `page ${index + 1} of ${pages}`);
+  const choices = [...shadings, "none"];
+  const labels = [...shadings.map((name) => `shade by ${name}`), "no shading"];
+  const shade = (index) => app.go({ ...address, shading: index ? choices[index] : "" }, { picks: app.state.picks });
+  return [
+    shadings.length > 0 && dropdown("shading", labels, choices.indexOf(legend?.name ?? "none"), shade),
+    pages > 1 && stepper("page", names, address.page ?? 0, (page) => app.go({ ...address, page })),
+  ];
+}

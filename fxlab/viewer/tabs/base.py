@@ -1,0 +1,44 @@
+"""What a tab gives the viewer."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from fxlab.trace.records import Node
+from fxlab.viewer.address import Address, View
+from fxlab.viewer.lineage import Side
+from fxlab.viewer.picture import Picture
+from fxlab.viewer.timeline import Row, Timeline
+
+
+@dataclass(frozen=True)
+class PaneDraft:
+    title: str
+    picture: Picture
+    nodes: Mapping[str, Node]
+    row: Row | None = None  # the step that the nodes are from, if they are from this trace
+    side: Side = "after"
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A scene whose pictures are not laid out yet, so that many can share one run of Graphviz."""
+
+    address: Address  # of what it shows, which is the nearest that there is to what was asked for
+    content: Mapping[str, object] = field(default_factory=dict)  # a TypedDict of the tab's own
+    panes: list[PaneDraft] = field(default_factory=list)
+    message: str = ""
+    pairs: list[tuple[str, str]] | None = None
+
+
+@dataclass(frozen=True)
+class Tab:
+    views: Mapping[View, Callable[[Timeline, Address], Draft]]
+    addresses: Callable[[Timeline], Iterable[Address]]  # all that a click can lead to, for the offline page
+
+
+def by_name(nodes: Iterable[Node]) -> dict[str, Node]:
+    return {node.name: node for node in nodes}
+
+
+def clamped(index: int, count: int) -> int:
+    return max(min(index, count - 1), 0)

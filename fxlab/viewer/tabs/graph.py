@@ -1,0 +1,169 @@
+"""The Graph tab: one change at a time, or the whole graph folded by module."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TypedDict
+
+from fxlab.trace.diff import moved
+from fxlab.trace.records import Snapshot
+from fxlab.viewer.address import NO_SHADING, Address
+from fxlab.viewer.folding import Folding, Nesting
+from fxlab.viewer.lineage import Side
+from fxlab.viewer.modules import scope_title
+from fxlab.viewer.shading import Shading
+from fxlab.viewer.site_pictures import change_pictures, figures, unfused
+from fxlab.viewer.svg import opacity
+from fxlab.viewer.tabs.base import Draft, PaneDraft, Tab, by_name, clamped
+from fxlab.viewer.timeline import Row, Timeline
+
+
+class Legend(TypedDict):
+    name: str
+    meaning: str
+    stops: list[tuple[float, str]]  # opacity and label
+
+
+class Crumb(TypedDict):
+    title: str
+    scope: str
+    layers: list[str]  # the scopes that one box stands for, this one among them
+
+
+class GraphContent(TypedDict, total=False):
+    caption: str
+    legend: Legend | None
+    # Of a change:
+    changes: list[str]
+    sites: list[str]
+    doc: str
+    # Of the whole graph:
+    crumbs: list[Crumb]
+    pages: int
+    shadings: list[str]
+
+
+def _legend(shading: Shading | None) -> Legend | None:
+    if shading is None:
+        return None
+    stops = [(opacity(shade), shade.label) for shade in shading.legend]
+    return Legend(name=shading.name, meaning=shading.meaning, stops=stops)
+
+
+def _change(timeline: Timeline, address: Address) -> Draft:
+    row = timeline.row(address)
+    if not row.step.changed:  # a switch has emptied the step that was on show
+        return _whole(timeline, Address("whole", row.id), caption=f"{row.step.name} changed nothing")
+    if not row.changes:
+        return Draft(Address("change", row.id), message=_why_no_changes(row))
+    number = clamped(address.number, len(row.changes))
+    index = clamped(address.site, len(row.changes[number].sites))
+    site = row.changes[number].sites[index]
+    shading = next((shading for shading in timeline.shadings_of(row) if shading.name == "error"), None)
+    before, after = change_pictures(site, shading)
+    switches = (switch for switch in timeline.trace.switches if (switch.kind, switch.name) == ("pattern", site.pattern))
+    source = site.rewrite.source.rpartition("/")[2] if site.rewrite else ""
+    content = GraphContent(
+        changes=row.change_titles,
+        sites=row.site_titles[number],
+        caption=" · ".join(filter(None, (figures(site), source))),
+        doc=next((switch.doc for switch in switches), "") if site.pattern else "",
+        legend=_legend(shading),
+    )
+    panes = [
+        PaneDraft("before", before, by_name(site.before), row, "before"),
+        PaneDraft("after", after, by_name(site.after), row, "after"),
+    ]
+    pairs = [(old.name, new.name) for old in site.removed for new in site.added] if site.retraced else None
+    return Draft(Address("change", row.id, number, index), content, panes, pairs=pairs)
+
+
+def _why_no_changes(row: Row) -> str:
+    step = row.step
+    if step.retraced:
+        return (
+            f"{step.name} traced the graph anew, and the trace does not say which node came from which. "
+            "The whole graph shows both."
+        )
+    if count := len(moved(step.before, step.after)):
+        return f"{step.name} only moved {count} nodes: see the whole graph, or the Code tab."
+    return f"{step.name} changed only the nodes' metadata."
+
+
+def switched_off(pattern: str, before: Timeline, now: Timeline) -> Draft | None:
+    """The place where a pattern had fired: as it was with the pattern, and as it is now."""
+    rows = {row.key: row for row in now.rows.values()}
+    for old in before.rows.values():
+        site = next((change.sites[0] for change in old.rewrites if change.title == pattern), None)
+        if site and (row := rows.get(old.key)):
+            panes = [
+                PaneDraft(f"with {pattern}", change_pictures(site)[1], by_name(site.after)),
+                PaneDraft("now, without it", unfused(site, row.step), row.step.after.by_name, row),
+            ]
+            content = GraphContent(caption=" · ".join(filter(None, (site.module, f"{pattern} is off"))))
+            return Draft(Address("toggled", row.id), content, panes, pairs=[])
+    return None
+
+
+def _shading(timeline: Timeline, row: Row, name: str) -> Shading | None:
+    available = [] if name == NO_SHADING else timeline.shadings_of(row)
+    return next((shading for shading in available if shading.name == name), available[0] if available else None)
+
+
+def _sides(row: Row, shading: Shading | None) -> dict[Side, Snapshot]:
+    if row.step.changed and shading is None and not row.is_partitioned:
+        return {"before": row.step.before, "after": row.step.after}
+    return {"after": row.step.after}
+
+
+def _nesting(foldings: list[Folding], scope: str) -> Nesting | None:
+    return next((folding.scopes[scope] for folding in reversed(foldings) if scope in folding.scopes), None)
+
+
+def _crumbs(foldings: list[Folding], scope: str) -> list[Crumb]:
+    """The way in to `scope`, or to the nearest module around it that this graph has."""
+    while scope and not _nesting(foldings, scope):
+        scope = scope.rpartition(".")[0]
+    crumbs: list[Crumb] = []
+    while scope and (nesting := _nesting(foldings, scope)):
+        crumbs.insert(0, Crumb(title=scope_title(scope), scope=scope, layers=nesting.layers))
+        scope = nesting.parent
+    return crumbs
+
+
+def _whole(timeline: Timeline, address: Address, caption: str = "") -> Draft:
+    row = timeline.row(address)
+    shading = _shading(timeline, row, address.shading)
+    foldings = {side: timeline.folding(snapshot) for side, snapshot in _sides(row, shading).items()}
+    crumbs = _crumbs(list(foldings.values()), address.scope)
+    scope = crumbs[-1]["scope"] if crumbs else ""
+    pages = max(folding.pages(scope) for folding in foldings.values())
+    page = clamped(address.page, pages)
+    compared = len(foldings) == 2
+    panes = []
+    for side, folding in foldings.items():
+        picture = folding.picture(scope, page, row.roles[side] if compared else None, shading)
+        panes.append(PaneDraft(side if compared else "", picture, folding.snapshot.by_name, row, side))
+    if compared and row.step.retraced:
+        caption = "traced anew: the same name on both sides need not be the same node"
+    names = [shading.name for shading in timeline.shadings_of(row)]
+    content = GraphContent(caption=caption, crumbs=crumbs, pages=pages, shadings=names, legend=_legend(shading))
+    return Draft(replace(address, scope=scope, page=page), content, panes, pairs=[] if row.step.retraced else None)
+
+
+def _addresses(timeline: Timeline) -> Iterator[Address]:
+    for row in timeline.distinct_rows():
+        if row.step.changed and not row.changes:
+            yield Address("change", row.id)
+        for number, change in enumerate(row.changes if row.step.changed else []):
+            yield from (Address("change", row.id, number, site) for site in range(len(change.sites)))
+        shadings = [shading.name for shading in timeline.shadings_of(row)]
+        for name in ["", *shadings[1:], NO_SHADING] if shadings else [""]:
+            sides = _sides(row, _shading(timeline, row, name))
+            foldings = [timeline.folding(snapshot) for snapshot in sides.values()]
+            for scope in dict.fromkeys(scope for folding in foldings for scope in folding.scopes):
+                for page in range(max(folding.pages(scope) for folding in foldings)):
+                    yield Address("whole", row.id, scope=scope, page=page, shading=name)
+
+
+# A "toggled" scene is made by `switched_off` at the moment of the switch. Asked for later, it is the step's change.
+TAB = Tab({"change": _change, "toggled": _change, "whole": _whole}, _addresses)

@@ -1,0 +1,162 @@
+"""The Timing tab: each measurement as a chart, a table and its notes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypedDict
+
+from fxlab.trace.cost import format_bytes
+from fxlab.trace.records import Cell, Measurement
+from fxlab.viewer import wording
+from fxlab.viewer.address import Address
+from fxlab.viewer.payloads import Link
+from fxlab.viewer.tabs.base import Draft, Tab
+from fxlab.viewer.timeline import Timeline
+from fxlab.viewer.wording import Record
+
+_TITLES = {
+    "benchmark": "Time per call",
+    "sweep": "Speed-up against input size",
+    "ablate": "What each pattern is worth",
+    "verify": "Results against eager",
+    "profile": "Where the time goes",
+    "savings": "What each pattern saved: predicted kernels and bytes, measured time",
+}
+_COLUMNS = {
+    "benchmark": ("variant", "median_ms", "max_abs_error", "compile_s", "peak_mb", "ops", "in_engine"),
+    "sweep": ("variant", "size", "median_ms", "speedup", "speedup_low", "speedup_high"),
+    "ablate": ("pattern", "rewrites", "speedup", "speedup_low", "speedup_high", "effect"),
+    "profile": ("node", "op", "ms", "share", "calls"),
+}
+_MOST_ROWS = 12
+
+
+class Card(TypedDict, total=False):
+    kind: str
+    title: str
+    setup: str
+    stale: bool
+    wrong: bool
+    notes: tuple[str, ...]
+    links: list[Link]
+    chart: str  # SVG
+    columns: list[str]
+    rows: list[list[str]]
+    more_rows: int
+
+
+class TimingContent(TypedDict):
+    cards: list[Card]
+    reproducer: tuple[str, str] | None  # its path and its text
+
+
+def _timing(timeline: Timeline, address: Address) -> Draft:
+    """Current measurements first, and the newest of those first. All benchmarks are gathered in one table."""
+    measurements = timeline.trace.measurements
+    runs = [measurement for measurement in measurements if measurement.kind == "benchmark"]
+    charted = wording.benchmark_to_show(measurements)
+    cards = []
+    newest_first = reversed(measurements)
+    for measurement in sorted(newest_first, key=lambda measurement: measurement.stale):
+        if measurement is charted or measurement.kind not in ("benchmark", "node_errors"):
+            cards.append(_card(measurement, [] if measurement.stale else _links(timeline, measurement)))
+        if measurement is charted and len(runs) > 1:
+            cards.append(_history(runs))
+    return Draft(address, TimingContent(cards=cards, reproducer=timeline.outputs.reproducer))
+
+
+@functools.lru_cache(maxsize=16)
+def _chart(measurement: Measurement) -> str:
+    from fxlab.viewer import plots
+
+    return plots.svg(measurement)
+
+
+def _cell(value: Cell) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "NO"
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return "" if value is None else str(value)
+
+
+def _card(measurement: Measurement, links: list[Link]) -> Card:
+    rows: Sequence[Record] = _savings(measurement) if measurement.kind == "savings" else measurement.records()
+    available = list(rows[0]) if rows else []
+    columns = [name for name in _COLUMNS.get(measurement.kind, available) if name in available]
+    is_drawn = bool(rows) and measurement.kind in _COLUMNS
+    return Card(
+        kind=measurement.kind,
+        title=_TITLES.get(measurement.kind, measurement.kind),
+        setup=wording.setup(measurement),
+        stale=measurement.stale,
+        wrong=any(row.get("correct") is False or row.get("ok") is False for row in rows),
+        notes=measurement.notes,
+        links=links,
+        chart=_chart(replace(measurement, stale=False)) if is_drawn else "",
+        columns=columns,
+        rows=[[_cell(row[name]) for name in columns] for row in rows[:_MOST_ROWS]],
+        more_rows=max(len(rows) - _MOST_ROWS, 0),
+    )
+
+
+def _savings(measurement: Measurement) -> list[Record]:
+    by_pattern: dict[Cell, list[Record]] = {}
+    for row in measurement.records():
+        by_pattern.setdefault(row["pattern"], []).append(row)
+
+    def change(rows: list[Record], what: str, show: Callable[[float], str]) -> str:
+        if any(row[f"{what}_before"] is None for row in rows):
+            return ""
+        totals = (sum(wording.number(row, f"{what}_{side}") for row in rows) for side in ("before", "after"))
+        return " → ".join(map(show, totals))
+
+    shows: dict[str, Callable[[float], str]] = {"kernels": "{:.0f}".format, "bytes": format_bytes, "ms": _cell}
+    return [
+        {"pattern": name, "sites": len(rows), **{what: change(rows, what, show) for what, show in shows.items()}}
+        for name, rows in by_pattern.items()
+    ]
+
+
+def _history(runs: list[Measurement]) -> Card:
+    rows = []
+    for run in reversed(runs):
+        if row := wording.own_row(run):
+            state = "stale" if run.stale else "current"
+            verdict = state if row["correct"] else f"{state}, WRONG OUTPUTS"
+            rows.append([wording.switches(run), run.target, _cell(row["median_ms"]), wording.interval(row), verdict])
+    columns = ["switches", "target", "median_ms", "over eager", ""]
+    return Card(kind="history", title="All that you have timed", notes=(), links=[], columns=columns, rows=rows)
+
+
+def _links(timeline: Timeline, measurement: Measurement) -> list[Link]:
+    links = [_fault(timeline, measurement.place)] if measurement.kind == "verify" else []
+    wanted = {"verify": "error", "profile": "time"}.get(measurement.kind)
+    for row in timeline.distinct_rows():
+        for index, shading in enumerate(timeline.shadings_of(row)):
+            is_first_with_it = row.step.changed or row is timeline.graphs[row.step.graph][0]
+            if shading.name == wanted and is_first_with_it:
+                places = timeline.folding(row.step.after).places
+                scope, page = places.get(shading.focus, ("", 0)) if wanted == "error" else ("", 0)
+                address = Address("whole", row.id, scope=scope, page=page, shading=shading.name if index else "")
+                picks = [(-1, shading.focus)] if wanted == "error" and shading.focus in places else []
+                text = f"Shade {row.step.graph} by {shading.name}" + (f", from {shading.focus} on" if picks else "")
+                links.append(Link(text=text, address=address.to_json(), picks=picks))
+    return [link for link in links if link]
+
+
+def _fault(timeline: Timeline, place: tuple[str, ...]) -> Link | None:
+    """The rewrite that a verification blames, or else its step."""
+    text, nodes = "Show it in the graph", set(place[2:])
+    rows = [row for row in timeline.rows.values() if (row.step.graph, row.step.name) == place[:2]]
+    for row in rows if nodes else []:
+        for number, change in enumerate(row.changes):
+            for index, site in enumerate(change.sites):
+                if site.rewrite and set(site.rewrite.matched) == nodes:
+                    picks = [(1, node.name) for node in reversed(site.added)]
+                    return Link(text=text, address=Address("change", row.id, number, index).to_json(), picks=picks)
+    changed = max(rows, key=lambda row: row.step.changed, default=None)
+    return Link(text=text, address=changed.address.to_json(), picks=[]) if changed else None
+
+
+TAB = Tab({"timing": _timing}, lambda _: [Address("timing")])

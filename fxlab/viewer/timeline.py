@@ -1,0 +1,152 @@
+"""A trace as the viewer reads it: its steps graph by graph, and what has been worked out about each."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from fxlab.errors import UsageError
+from fxlab.trace.diff import Change, moved, other_changes, rewrite_changes
+from fxlab.trace.records import CAPTURE, Snapshot, Step
+from fxlab.trace.sites import Site, touched
+from fxlab.trace.trace import Trace
+from fxlab.viewer.address import Address
+from fxlab.viewer.folding import Folding
+from fxlab.viewer.picture import Role
+from fxlab.viewer.shading import Shading, shadings
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """A step in the list on the left. Each graph starts with one for the graph as it was captured."""
+
+    id: str  # the step's index in `trace.steps`; "before-N" for a graph as it entered its first step
+    number: int | None
+    key: str  # the same for this step under other switches
+    step: Step
+
+    @cached_property
+    def rewrites(self) -> list[Change]:
+        return rewrite_changes(self.step)
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        return self.rewrites + other_changes(self.step, self.rewrites)
+
+    @cached_property
+    def change_titles(self) -> list[str]:
+        return [f"{change.title} · ×{len(change.sites)}" for change in self.changes]
+
+    @cached_property
+    def site_titles(self) -> list[list[str]]:
+        """For each change, where each of its sites is."""
+        return [[_where(site) for site in change.sites] for change in self.changes]
+
+    @cached_property
+    def roles(self) -> dict[str, dict[str, Role]]:
+        """How to mark the nodes of the whole graph, "before" and "after"."""
+        if self.step.retraced:
+            return {"before": {}, "after": {}}
+        removed, added, edited = touched(self.step.before, self.step.after)
+        both: dict[str, Role] = dict.fromkeys(edited, "edited")
+        if not (removed or added or edited):
+            both = dict.fromkeys(moved(self.step.before, self.step.after), "moved")
+        gone: dict[str, Role] = dict.fromkeys(removed, "removed")
+        new: dict[str, Role] = dict.fromkeys(added, "added")
+        return {"before": both | gone, "after": both | new}
+
+    @cached_property
+    def is_partitioned(self) -> bool:
+        return any(node.partition for node in self.step.after.nodes)
+
+    @property
+    def address(self) -> Address:
+        """The view that the step opens on."""
+        return Address("change" if self.step.changed and not self.is_partitioned else "whole", self.id)
+
+
+def _where(site: Site) -> str:
+    return site.module.removeprefix("model.") or next((node.name for node in reversed(site.changed_nodes)), "")
+
+
+@dataclass
+class LabOutputs:
+    """What the workbench had a lab make. None of it is in the trace, and it is dropped when a switch changes."""
+
+    code: dict[str, str] | None = None
+    reproducer: tuple[str, str] | None = None  # its path and its text
+
+
+@dataclass(eq=False)
+class Timeline:
+    trace: Trace
+    outputs: LabOutputs = field(default_factory=LabOutputs)
+    _foldings: dict[int, Folding] = field(default_factory=dict)
+
+    @cached_property
+    def graphs(self) -> dict[str, list[Row]]:
+        graphs: dict[str, list[Row]] = {}
+        seen = Counter[str]()
+        for number, step in enumerate(self.trace.steps):
+            rows = graphs.setdefault(step.graph, [])
+            if not rows and step.name != CAPTURE:
+                start = Step(step.graph, step.stage, CAPTURE, step.before, step.before)
+                rows.append(Row(f"before-{number}", None, step.graph, start))
+            key = f"{step.graph}/{step.stage}/{step.name}"
+            seen[key] += 1
+            rows.append(Row(str(number), number, f"{key}/{seen[key]}", step))
+        return graphs
+
+    @cached_property
+    def rows(self) -> dict[str, Row]:
+        return {row.id: row for rows in self.graphs.values() for row in rows}
+
+    def row(self, address: Address) -> Row:
+        if address.step not in self.rows:
+            raise UsageError(f"This trace has no step {address.step}. Choose one on the left.")
+        return self.rows[address.step]
+
+    @cached_property
+    def alike(self) -> dict[str, Row]:
+        """For each row's id, the first row with the same pictures: steps that leave one graph as it is share them."""
+        first: dict[tuple[str, int], Row] = {}
+        return {
+            row.id: row if row.step.changed else first.setdefault((row.step.graph, id(row.step.after)), row)
+            for row in self.rows.values()
+        }
+
+    def distinct_rows(self) -> list[Row]:
+        return list(dict.fromkeys(self.alike.values()))
+
+    @cached_property
+    def first_rewrites(self) -> dict[str, Address]:
+        """For each pattern that fired, its first change."""
+        first: dict[str, Address] = {}
+        for row in self.rows.values():
+            for number, change in enumerate(row.rewrites):
+                first.setdefault(change.title, Address("change", row.id, number))
+        return first
+
+    def folding(self, snapshot: Snapshot) -> Folding:
+        if id(snapshot) not in self._foldings:
+            self._foldings[id(snapshot)] = Folding(snapshot)
+        return self._foldings[id(snapshot)]
+
+    @cached_property
+    def shadings(self) -> list[Shading]:
+        return shadings(self.trace)
+
+    def shadings_of(self, row: Row) -> list[Shading]:
+        return [s for s in self.shadings if s.label == row.step.graph and s.snapshot is row.step.after]
+
+    def most_telling(self) -> Row | None:
+        """The step to open on: a failure, the largest rewrite, or else the largest change by a pass."""
+
+        def interest(row: Row) -> tuple[int, ...]:
+            step = row.step
+            largest = max((change.weight for change in row.rewrites), default=0)
+            size = abs(len(step.after.nodes) - len(step.before.nodes))
+            return bool(step.error), step.changed and row.is_partitioned, largest, step.changed, not step.retraced, size
+
+        return max(self.rows.values(), key=interest, default=None)

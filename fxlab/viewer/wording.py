@@ -1,0 +1,37 @@
+"""Measurements in words, the same in the workbench, on a chart and under a cell."""
+
+from collections.abc import Mapping, Sequence
+
+from fxlab.trace.records import Cell, Measurement
+
+Record = Mapping[str, Cell]
+
+
+def number(row: Record, column: str) -> float:
+    value = row.get(column)
+    return float(value) if isinstance(value, int | float) else float("nan")
+
+
+def switches(measurement: Measurement) -> str:
+    """The switches and added patterns that a measurement belongs to."""
+    off = f"off: {', '.join(measurement.off)}" if measurement.off else "all switches on"
+    return f"{off} · added: {', '.join(measurement.added)}" if measurement.added else off
+
+
+def setup(measurement: Measurement) -> str:
+    return f"{measurement.target} on {measurement.device} · {switches(measurement)}"
+
+
+def interval(row: Record) -> str:
+    return f"{number(row, 'speedup'):.2f}× ({number(row, 'speedup_low'):.2f}–{number(row, 'speedup_high'):.2f})"
+
+
+def own_row(benchmark: Measurement) -> Record | None:
+    """The lab's own row, whatever its backend is called: it comes first after eager's."""
+    return next((row for row in benchmark.records() if row.get("variant") != "eager"), None)
+
+
+def benchmark_to_show(measurements: Sequence[Measurement]) -> Measurement | None:
+    """The latest of the present switches, or else the latest."""
+    runs = [measurement for measurement in measurements if measurement.kind == "benchmark"]
+    return max(reversed(runs), key=lambda run: not run.stale, default=None)
