@@ -1,14 +1,17 @@
 """Rotary position embeddings, which rotate pairs of channels: the two halves of a head, or neighbours."""
 
 import operator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
+from torch.fx.node import Argument
 
 from fxlab import ops
 from fxlab._torch.expressions import AnyOf, Through
 from fxlab._torch.graphs import value_of as val
-from fxlab._torch.matcher import Ignored, Match
+from fxlab._torch.matcher import Ignored, Match, PatternExpr
 from fxlab._torch.shapes import assume_same_size, same_shape, same_size
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
@@ -36,32 +39,51 @@ class _Half(NamedTuple):
     member: int
 
 
-def _half(node: Any) -> _Half | None:
+def _half(node: Argument) -> _Half | None:
     """If `node` is the first or second member of each pair of a tensor's channels: which, and of what."""
     if calls(node, aten.slice.Tensor):
-        given = nodes.arguments(node)
-        source, start, width = given["self"], given["start"] or 0, val(given["self"]).shape[-1]
-        if nodes.is_last_dim(given["dim"], source) and assume_same_size(2 * val(node).shape[-1], width):
-            starts = {1: (0, val(node).shape[-1]), 2: (0, 1)}.get(given["step"], ())
-            start = start + width if isinstance(start, int) and start < 0 else val(start)
-            index = next((i for i, wanted in enumerate(starts) if assume_same_size(start, wanted)), None)
-            return None if index is None else _Half(source, given["step"] == 2, index)
-    if calls(node, operator.getitem) and calls(node.args[0], aten.split.Tensor, aten.split_with_sizes.default):
-        given = nodes.arguments(node.args[0])
-        halves = len(val(node.args[0])) == 2 and assume_same_size(2 * val(node).shape[-1], val(given["self"]).shape[-1])
-        return _Half(given["self"], False, node.args[1]) if halves and nodes.is_last_dim(given["dim"], node) else None
-    if calls(node, operator.getitem) and calls(node.args[0], aten.unbind.int):
-        given, index = nodes.arguments(node.args[0]), node.args[1]
-    elif calls(node, aten.select.int):
-        given, index = nodes.arguments(node), node.args[2] % 2 if isinstance(node.args[2], int) else None
-    else:
+        return _sliced_half(node)
+    if calls(node, aten.select.int) and isinstance(index := node.args[2], int):
+        return _member_of_pairs(node, nodes.arguments(node), index % 2)
+    if not calls(node, operator.getitem):
         return None
-    paired = given["self"]
-    if index is None or not nodes.is_last_dim(given["dim"], paired) or not same_size(val(paired).shape[-1], 2):
+    parts, index = nodes.node_arg(node), nodes.int_arg(node, 1)
+    if calls(parts, aten.unbind.int):
+        return _member_of_pairs(node, nodes.arguments(parts), index)
+    if calls(parts, aten.split.Tensor, aten.split_with_sizes.default) and len(val(parts)) == 2:
+        given = nodes.arguments(parts)
+        return _Half(given["self"], False, index) if _has_half_the_channels(node, given) else None
+    return None
+
+
+def _has_half_the_channels(node: fx.Node, given: Mapping[str, Any]) -> bool:
+    """`given` holds the arguments of the slice or split that made `node`."""
+    source = given["self"]
+    return nodes.is_last_dim(given["dim"], source) and assume_same_size(2 * val(node).shape[-1], val(source).shape[-1])
+
+
+def _sliced_half(node: fx.Node) -> _Half | None:
+    given = nodes.arguments(node)
+    if given["step"] not in (1, 2) or not _has_half_the_channels(node, given):
+        return None
+    source, start, interleaved = given["self"], val(given["start"] or 0), given["step"] == 2
+    if isinstance(start, int) and start < 0:
+        start += val(source).shape[-1]
+    second_start = 1 if interleaved else val(node).shape[-1]
+    for member, wanted in enumerate((0, second_start)):
+        if assume_same_size(start, wanted):
+            return _Half(source, interleaved, member)
+    return None
+
+
+def _member_of_pairs(node: fx.Node, given: Mapping[str, Any], member: int) -> _Half | None:
+    """`given` holds the arguments of the select or unbind that took `node` from a view of shape `[..., 2]`."""
+    pairs = given["self"]
+    if val(pairs).dim() < 2 or not nodes.is_last_dim(given["dim"], pairs) or not same_size(val(pairs).shape[-1], 2):
         return None
     shape = [*val(node).shape[:-1], 2 * val(node).shape[-1]]
-    sources = [behind for behind in nodes.reshapes_behind(paired) if same_shape(val(behind).shape, shape)]
-    return _Half(sources[0], True, index) if sources else None
+    sources = [behind for behind in nodes.reshapes_behind(pairs) if same_shape(val(behind).shape, shape)]
+    return _Half(sources[0], True, member) if sources else None
 
 
 def _same_tensor(a: fx.Node, b: fx.Node) -> bool:
@@ -71,7 +93,7 @@ def _same_tensor(a: fx.Node, b: fx.Node) -> bool:
     return origin(a) is origin(b) and same_shape(val(a).shape, val(b).shape)
 
 
-def _join(first: Any, second: Any) -> list[Any]:
+def _join(first: PatternExpr, second: PatternExpr) -> list[PatternExpr]:
     return [op(target, [first, second], Ignored()) for target in (aten.cat.default, aten.stack.default)]
 
 
@@ -105,15 +127,15 @@ def rope(match: Match) -> Plan:
         )
     for name, half in (("x1_again", first), ("x2_again", second)):
         again = _half(found[name]) if name in found else half
-        if not (again and _same_tensor(again.source, half.source) and again[1:] == half[1:]):
+        if not (again and _same_tensor(again.source, half.source) and again._replace(source=half.source) == half):
             raise Decline(
                 f"{found[name]} is not the half that a rotation has there", found[name], cause="repeated_input"
             )
     if (first.member, second.member) != (0, 1):
         raise Decline("it rotates the other way", found["x1"], cause="operand_order", advice="Negate sin in its place.")
     join = found["rotated"][-1] if "rotated" in found else result
-    if not nodes.is_last_dim(join.args[1], join) or calls(join, aten.stack.default) != first.interleaved:
-        raise Decline("the pairs are not put back as they were taken apart", join, cause="constant")
+    if not nodes.is_last_dim(nodes.int_arg(join, 1), join) or calls(join, aten.stack.default) != first.interleaved:
+        raise Decline("the pairs are not put back together as they were taken apart", join, cause="constant")
 
     x, cos, sin = first.source, found.get("cos"), found["sin"]
     if cos is None:
@@ -123,9 +145,9 @@ def rope(match: Match) -> Plan:
         require_shape_kept(x, found["rotated"][0])
         require_shape_kept(x, result)
     else:
-        require_shape_kept(found["x1"], result.args[0][0])
+        require_shape_kept(found["x1"], nodes.list_arg(result)[0])
     require_floats(x, cos, sin, first.source)
-    require_one_dtype(x, cos, sin, result)
+    _require_promotion_only(x, cos, sin, result)
     require_no_rounding(match, nodes.before_upcasts(first.source))
     for table in (cos, sin):
         if not val(table).dim():
@@ -142,5 +164,12 @@ def rope(match: Match) -> Plan:
     return rewrite
 
 
-def _is_source(node: Any, source: fx.Node) -> bool:
+def _require_promotion_only(x: fx.Node, cos: fx.Node, sin: fx.Node, result: fx.Node) -> None:
+    """Under autocast `x` comes from a matmul in half precision, and the float32 tables promote it."""
+    require_one_dtype(cos, sin)
+    if val(result).dtype != torch.promote_types(val(x).dtype, val(cos).dtype):
+        require_one_dtype(x, cos, result)
+
+
+def _is_source(node: Argument, source: fx.Node) -> bool:
     return nodes.is_tensor(node) and _same_tensor(node, source)

@@ -106,7 +106,7 @@ DECLINES = [
     ("rope", lambda x, y, w: x * y + torch.cat((-x[..., :4], x[..., 4:]), -1) * y, "other way"),
     ("rope", lambda x, y, w: x * y + torch.cat((-x[..., 1::2], x[..., ::2]), -1) * y, "put back"),
     ("rope", lambda x, y, w: x * y + torch.cat((-x[:, 4:], x[:, :4]), 1) * y, "paired channels"),
-    ("rope", lambda x, y, w: examples.rotate_halves(x.bfloat16(), y, y), "mixed dtypes"),
+    ("rope", lambda x, y, w: examples.rotate_halves(x, y, y.bfloat16()), "mixed dtypes"),
 ]
 
 
