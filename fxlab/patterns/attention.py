@@ -1,11 +1,9 @@
 """Attention written out by hand, as two matmuls around a softmax."""
 
-import math
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
 
-import torch
 from torch import fx
+from torch.fx.node import Argument
 
 from fxlab._torch.expressions import AnyOf, Through
 from fxlab._torch.graphs import value_of as val
@@ -13,8 +11,12 @@ from fxlab._torch.matcher import Ignored, Match
 from fxlab._torch.shapes import same_shape, same_size
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
-from fxlab.graph.nodes import DIV, MUL, aten, calls
-from fxlab.patterns.attention_masks import Scores, Term, build_mask, is_causal, past_score_ops, read_scores
+from fxlab.graph.nodes import aten, calls
+from fxlab.patterns.attention_call import SdpaCall, attend, attend_with_sink
+from fxlab.patterns.attention_causal import is_causal
+from fxlab.patterns.attention_heads import Heads, unrepeated, unscaled, untransposed, with_four_dims
+from fxlab.patterns.attention_masks import SdpaMask, build_mask
+from fxlab.patterns.attention_scores import Scores, drops_last_column, past_score_ops, read_scores
 from fxlab.patterns.fusion import (
     Decline,
     Plan,
@@ -27,22 +29,28 @@ from fxlab.patterns.fusion import (
     require_one_dtype,
 )
 
+
+def _past_weight_ops(node: fx.Node) -> Sequence[Argument]:
+    return node.args[:1] if drops_last_column(node) else (*past_reshapes(node), *past_casts(node))
+
+
 _q, _k, _v, _dim = inputs("q k v dim")
 _MATMULS = [aten.bmm.default, aten.mm.default]
 # baddbmm's alpha and beta are read from the node.
 _matmul = AnyOf(op(_MATMULS, _q, _k), op(aten.baddbmm.default, Ignored(), _q, _k, beta=Ignored(), alpha=Ignored()))
 _scores = Through(past_score_ops, _matmul, "scores")
 _softmax = AnyOf(op(aten._softmax.default, _scores, _dim, Ignored()), op(aten._safe_softmax.default, _scores, _dim))
-_weights = Through(lambda node: (*past_reshapes(node), *past_casts(node)), _softmax, "weights")
+_weights = Through(_past_weight_ops, _softmax, "weights")
 
 
 @fusion(op(_MATMULS, _weights, _v), essential=[aten._softmax.default, aten._safe_softmax.default])
 def attention(match: Match) -> Plan:
     """Finds `softmax(q @ kᵀ * scale + mask) @ v`, with any order of scales, biases and masks on the scores.
 
-    It becomes `scaled_dot_product_attention`, which works through the scores a tile at a time and never stores
-    them: memory traffic grows with the sequence length, no longer with its square. Repeated key and value heads
-    are passed unrepeated, and a mask that is provably causal becomes `is_causal`, which skips half of the tiles.
+    It becomes `scaled_dot_product_attention`, whose tiled kernels never store the scores: memory traffic grows with
+    the sequence length, no longer with its square. The new node's details say which kernel torch picks. Repeated key
+    and value heads are passed unrepeated, and a mask that is provably causal becomes `is_causal`, which skips half
+    of the tiles.
     """
     found, result = match.kwargs, match.output_node()
     softmax, matmul = found["weights"][-1], found["scores"][-1]
@@ -52,101 +60,68 @@ def attention(match: Match) -> Plan:
     require_one_dtype(found["q"], found["k"], found["v"])
     require_no_rounding(match, found["q"])
     scores = read_scores(found["scores"])
-    rows, columns = val(matmul).shape[-2:]
-    for node in (softmax, result.args[0], *(term.at for term in scores.terms)):
-        if not same_shape(val(node).shape[-2:], (rows, columns)):
-            raise Decline(
-                f"the scores are reshaped across queries or keys before {node.name}", node, cause="extra_node"
-            )
-    causal = len(scores.terms) == 1 and is_causal(scores.terms[0], rows, columns)
-    # All layers share the mask. Left to dead-code removal, it does not count as the last layer's.
-    shared = [scores.terms.pop().node] if causal else []
-    _check_terms(scores, found["q"])
-    # Masks broadcast against the heads as the model lays them out.
-    heads = max((term.at for term in scores.terms), key=lambda node: val(node).dim(), default=softmax)
+    for mask in scores.masks:
+        if val(mask.tensor).device != val(matmul).device:
+            raise Decline(f"{mask.tensor.name} is on another device than the scores", mask.tensor)
+    weights = _weights_of_keys(found["weights"], scores)
+    heads = Heads.of(matmul, [*(mask.at for mask in scores.masks), weights])
+    # Each row of the softmax is one of the first matmul, and the second matmul gets those rows again.
+    rows_kept = same_size(val(weights).shape[-1], val(matmul).shape[-1])
+    if not rows_kept or not same_shape(val(result.args[0]).shape[-2:], val(matmul).shape[-2:]):
+        node = nodes.node_arg(result) if rows_kept else softmax
+        raise Decline(f"the scores are reshaped across queries or keys before {node.name}", node, cause="extra_node")
+    causal = is_causal(scores)
 
     def rewrite() -> None:
         build = Builder(result)
-        batch = [build.size(heads, dim) for dim in range(val(heads).dim() - 2)]
-        q, q_scale = _unscaled(_batched(build, found["q"], batch))
-        for target, factor in scores.on_queries:
-            q = build(target, q, factor)
-        k, k_scale = _keys(build, _batched(build, found["k"], batch))
-        v = _batched(build, found["v"], batch)
-        options: dict[str, Any] = {"is_causal": True} if causal else {}
-        options["scale"] = scores.scale * q_scale * k_scale
-        if options["scale"] <= 0:  # kernels take its square root
-            q, options["scale"] = build(aten.mul.Tensor, q, options["scale"]), 1.0
-        shared_k, shared_v = _unrepeated(k), _unrepeated(v)
-        if shared_k and shared_v and same_size(val(shared_k).shape[1], val(shared_v).shape[1]):
-            k, v, options["enable_gqa"] = shared_k, shared_v, True
-        mask = build_mask(build, [_laid_out(build, term, heads, batch) for term in scores.terms], val(q).dtype)
-        operands = [_with_four_dims(build, node) for node in (q, k, v, mask) if node]
-        attended = build(aten.scaled_dot_product_attention.default, *operands, **options)
+        q, k, v, scale = _operands(build, found["q"], found["k"], found["v"], heads)
+        for scale_op, factor in scores.on_queries:
+            q = build(scale_op, q, factor)
+        scale *= scores.scale
+        if scale <= 0:  # kernels take its square root
+            q, scale = build(aten.mul.Tensor, q, scale), 1.0
+        mask, has_scores = SdpaMask() if causal else build_mask(build, scores, heads, q)
+        if has_scores:
+            q = build(aten.mul.Tensor, q, has_scores)
+        call = SdpaCall(q, k, v, mask, scale, causal)
+        if scores.sink:
+            attended = attend_with_sink(build, call, heads.sinks(build, scores.sink))
+        else:
+            attended = attend(build, call)
         _replace_result(build, result, attended)
-        build.finish(keep=shared)
+        # All layers share the mask. Left to dead-code removal, it does not count as the last layer's.
+        build.finish(keep=[scores.masks[0].tensor] if causal else [])
 
     return rewrite
 
 
-def _check_terms(scores: Scores, q: fx.Node) -> None:
-    for term in scores.terms:
-        if val(term.node).device != val(q).device:
-            raise Decline(f"{term.node.name} is on another device than the scores", term.node)
-        if term.fill is None and torch.promote_types(val(term.node).dtype, val(q).dtype) != val(q).dtype:
-            require_one_dtype(q, term.node)
-        if term.fill not in (None, -math.inf) and val(q).dtype == torch.float16:
-            text = "in float16 no additive mask equals a finite fill, where a whole row is masked"
-            raise Decline(text, term.at, advice="Fill with -inf.")
+def _weights_of_keys(path: list[fx.Node], scores: Scores) -> fx.Node:
+    """The softmax, or what is left of it without the sink. `path` runs from the second matmul back to the softmax."""
+    softmax, slices = path[-1], list(filter(drops_last_column, path))
+    if not slices and not scores.sink:
+        return softmax
+    if len(slices) == 1 and scores.sink:
+        rows = [val(node).shape[:-1] for node in (slices[0], softmax, scores.sink)]
+        if same_shape(rows[0], rows[1]) and same_shape(rows[1], rows[2]):
+            return slices[0]
+    node = slices[0] if slices else softmax
+    text = f"{node.name} does not have one weight for each key, with or without a sink that is dropped again"
+    raise Decline(text, node, cause="extra_node")
 
 
-def _laid_out(build: Builder, term: Term, heads: fx.Node, batch: list[Any]) -> Term:
-    """ALiBi is added while batch and heads are one dim, and the mask after they are apart again."""
-    if same_shape(val(term.at).shape, val(heads).shape) or val(term.node).dim() <= 2:
-        return term
-    last = build.sizes(term.node)[-2:]
-    spread = build(aten.expand.default, term.node, [*build.sizes(term.at)[:-2], *last])
-    return replace(term, node=build.reshape(spread, [*batch, *last]))
-
-
-def _batched(build: Builder, operand: fx.Node, batch: list[Any]) -> fx.Node:
-    return build.reshape(operand, [*batch, build.size(operand, -2), build.size(operand, -1)])
-
-
-def _unscaled(node: fx.Node) -> tuple[fx.Node, float]:
-    """A scale on the queries or keys moves into the kernel."""
-    scaled = calls(node, *MUL, *DIV) and nodes.is_number(node.args[1]) and node.args[1] > 0
-    if scaled and val(node.args[0]).dtype == val(node).dtype:
-        return node.args[0], node.args[1] if calls(node, *MUL) else 1 / node.args[1]
-    return node, 1.0
-
-
-def _keys(build: Builder, transposed: fx.Node) -> tuple[fx.Node, float]:
-    transposed, outer = _unscaled(transposed)
-    keys = transposed.args[0] if nodes.swaps_last_two(transposed) else build(aten.transpose.int, transposed, -2, -1)
-    keys, inner = _unscaled(keys)
-    return keys, outer * inner
-
-
-def _unrepeated(node: fx.Node) -> fx.Node | None:
-    """For grouped-query attention: the heads of which `node` holds each several times in a row."""
-    repeated = nodes.reshapes_behind(node)[-1]
-    if val(node).dim() != 4 or not calls(repeated, aten.expand.default) or val(repeated).dim() != 5:
-        return None
-    batch, heads, _, *rest = val(repeated).shape
-    if not same_shape([val(node).shape[0], *val(node).shape[2:]], [batch, *rest]):
-        return None
-    if not same_shape(val(repeated.args[0]).shape, [batch, heads, 1, *rest]):
-        return None
-    behind = nodes.reshapes_behind(repeated.args[0])
-    return next((n for n in reversed(behind) if same_shape(val(n).shape, [batch, heads, *rest])), None)
-
-
-def _with_four_dims(build: Builder, node: fx.Node) -> fx.Node:
-    """The tiled kernels take four dims only."""
-    while val(node).dim() < 4:
-        node = build(aten.unsqueeze.default, node, 0)
-    return node
+def _operands(
+    build: Builder, q: fx.Node, k_transposed: fx.Node, v: fx.Node, heads: Heads
+) -> tuple[fx.Node, fx.Node, fx.Node, float]:
+    """The matmuls' operands as SDPA takes them, and the scale that was on them."""
+    q, q_scale = unscaled(heads.queries(build, q))
+    k_transposed, outer_scale = unscaled(heads.keys_or_values(build, k_transposed))
+    k, inner_scale = unscaled(untransposed(build, k_transposed))
+    v = heads.keys_or_values(build, v)
+    shared_k, shared_v = unrepeated(build, k), unrepeated(build, v)
+    if same_shape(val(shared_k).shape[:-1], val(shared_v).shape[:-1]):
+        k, v = shared_k, shared_v
+    q, k, v = (with_four_dims(build, operand) for operand in (q, k, v))
+    return q, k, v, q_scale * outer_scale * inner_scale
 
 
 def _replace_result(build: Builder, result: fx.Node, attended: fx.Node) -> None:
@@ -155,5 +130,6 @@ def _replace_result(build: Builder, result: fx.Node, attended: fx.Node) -> None:
     if user and calls(user, *nodes.RESHAPES) and same_shape(val(user).shape, val(attended).shape):
         build.replace(user, attended)
     else:
-        sizes = [*(build.size(result.args[1], d) for d in range(val(result).dim() - 2)), *build.sizes(attended)[-2:]]
-        build.replace(result, build.reshape(attended, sizes))
+        v = nodes.node_arg(result, 1)
+        matrices = [build.size(v, dim) for dim in range(val(result).dim() - 2)]
+        build.replace(result, build(aten.reshape.default, attended, [*matrices, -1, build.size(attended, -1)]))

@@ -1,10 +1,14 @@
-"""What happens to attention scores between the matmul and the softmax: a scale, biases and masks."""
+"""Turning the biases and masks on attention scores into the one mask that SDPA adds.
+
+The model's ops are run again on scores of zero, in the model's order and dtypes. Two things remain to be done.
+The kernels take a mask in the dtype of the queries, so each row is first shifted to a maximum of zero: the softmax
+does not notice, and the entries that matter survive the rounding. And in a wholly masked row eager has lost the
+scores, and averages the values. Kernels differ there (one keeps the scores, and in another the mask overflows and the
+row becomes zeros), so the queries of such rows are set to zero.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -12,193 +16,109 @@ from torch import fx
 from fxlab._torch import graphs
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import same_size
-from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
-from fxlab.graph.constants import constant_cone, constant_value
-from fxlab.graph.nodes import ADD, DIV, MUL, aten, calls
-from fxlab.patterns.fusion import Decline, require_no_alpha, require_shape_kept
+from fxlab.graph.constants import constant_value
+from fxlab.graph.nodes import aten
+from fxlab.patterns.attention_heads import Heads, cast
+from fxlab.patterns.attention_scores import Bias, Fill, Floor, Scale, ScoreOp, Scores, absorbing
 
-# After exp, a score this far down is zero in every dtype.
-_MASKED_OUT = -1e4
-_ABSORBS = -1e30  # adding a score to this changes nothing
-_FILLS = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+_ABSORBS_ANY_SCORE = -1e30
 
 
-def past_score_ops(node: fx.Node) -> Sequence[Any]:
-    if nodes.keeps_order(node) or nodes.is_cast(node) or calls(node, *DIV, *_FILLS, aten.sub.Tensor):
-        return node.args[:1]
-    if calls(node, *ADD, *MUL):
-        return node.args[:2]
-    return node.args[1:] if calls(node, aten.where.self) else ()
+class SdpaMask(NamedTuple):
+    mask: fx.Node | None = None
+    has_scores: fx.Node | None = None  # False for each row whose queries must be zero
 
 
-@dataclass
-class Term:
-    """A bias to add times `factor`, or a boolean mask whose other positions are filled with `fill`."""
+def build_mask(build: Builder, scores: Scores, heads: Heads, q: fx.Node) -> SdpaMask:
+    masks = scores.masks
+    if not masks:
+        return SdpaMask()
+    only_infinite = not any(isinstance(op, Bias) or _has_finite_value(op) for op in scores.ops)
+    if only_infinite and len(masks) == 1 and isinstance(masks[0], Fill):
+        return SdpaMask(_for_every_key(build, _kept_by(build, masks[0], heads), scores, heads))
 
-    node: fx.Node
-    at: fx.Node
-    factor: float = 1.0
-    fill: float | None = None
-    keeps: bool = True  # whether True marks the positions that take part
+    totals: list[fx.Node] = []  # after each op
+    for op in scores.ops:
+        totals.append(_apply(build, op, totals[-1] if totals else None, heads))
+    total = _for_every_key(build, totals[-1], scores, heads)
+    if only_infinite or _kernel_adds_as_eager_does(scores, q):
+        return SdpaMask(cast(build, total, val(q).dtype))
 
-
-@dataclass
-class Scores:
-    scale: float = 1.0
-    terms: list[Term] = field(default_factory=list)
-    on_queries: list[tuple[Any, fx.Node]] = field(default_factory=list)  # scales that are known only at run time
-
-    def multiply(self, factor: float, at: fx.Node) -> None:
-        if self.terms and factor <= 0:
-            raise Decline("the scores are multiplied by a negative number after they are masked", at)
-        self.scale *= factor
-        for term in self.terms:
-            term.factor *= factor
-
-
-def number_in(value: Any) -> float | None:
-    """A literal, or the value of a constant with one element."""
-    if nodes.is_number(value):
-        return float(value)
-    if not nodes.is_tensor(value) or not same_size(val(value).numel(), 1):
-        return None
-    if calls(value, aten.new_full.default, aten.full_like.default):  # these read only the type of their input
-        return number_in(value.args[-1])
-    constant = constant_value(value)
-    with graphs.real_tensors():
-        return None if constant is None else float(constant)
+    top = build(aten.amax.default, total, [-1], True)
+    finite_top = build(aten.clamp_min.default, top, torch.finfo(val(top).dtype).min)  # -inf less -inf would be NaN
+    mask = cast(build, build(aten.sub.Tensor, total, finite_top), val(q).dtype)
+    if scores.sink:  # which takes all the weight of a wholly masked row
+        return SdpaMask(mask)
+    has_scores = build(aten.gt.Scalar, top, absorbing(val(top).dtype))
+    for intact in _intact_on_the_way(build, scores, totals, heads):
+        at_the_top = build(aten.logical_and.default, build(aten.eq.Tensor, total, top), intact)
+        has_scores = build(aten.logical_and.default, has_scores, build(aten.any.dim, at_the_top, -1, True))
+    return SdpaMask(mask, None if _is_always_true(has_scores) else has_scores)
 
 
-def read_scores(path: list[fx.Node]) -> Scores:
-    """`path` runs from the softmax's input back to the matmul."""
-    scores, matmul = Scores(), path[-1]
-    if calls(matmul, aten.baddbmm.default):
-        given = nodes.arguments(matmul)
-        scores = Scores(given["alpha"], [Term(given["self"], matmul, given["beta"])] if given["beta"] else [])
-    for previous, node in pairwise(reversed(path)):
-        if nodes.keeps_order(node) or nodes.is_cast(node):
-            continue
-        require_shape_kept(previous, node)
-        if val(node).dtype != val(previous).dtype:
-            text = f"mixed dtypes: {node.name} turns the {val(previous).dtype} scores into {val(node).dtype}"
-            raise Decline(text, node, advice="Give the mask the dtype of the scores.")
-        if calls(node, *MUL, *DIV):
-            operand = nodes.other_operand(node, previous)
-            if factor := number_in(operand):
-                scores.multiply(factor if calls(node, *MUL) else 1 / factor, node)
-            elif isinstance(operand, fx.Node) and not getattr(val(operand), "ndim", 0) and not scores.terms:
-                scores.on_queries.append((node.target, operand))
-            else:
-                raise Decline(f"{node.name} scales the scores by a tensor, and SDPA takes only a number", node)
-        elif calls(node, *ADD, aten.sub.Tensor):
-            require_no_alpha(node)
-            if nodes.is_tensor(bias := nodes.other_operand(node, previous)):  # a number shifts no softmax
-                scores.terms.append(Term(bias, node, -1.0 if calls(node, aten.sub.Tensor) else 1.0))
-        else:
-            scores.terms.append(_read_mask(node, previous))
-    _check_fills(scores.terms)
-    return scores
+def _has_finite_value(op: ScoreOp) -> bool:
+    return isinstance(op, Fill | Floor) and op.value != -math.inf
 
 
-def _check_fills(terms: list[Term]) -> None:
-    """SDPA adds its mask, which equals filling only if the score is lost in the sum or the position drops out."""
-    fills = [(term, term.fill * term.factor) for term in terms if term.fill not in (None, -math.inf)]  # type: ignore[operator]
-    for term, fill in fills:
-        if fill > _MASKED_OUT:
-            text = f"{term.at.name} leaves {fill:g} in the scores, which does not mask them out"
-            raise Decline(text, term.at, cause="constant", advice="Fill with -inf.")
-        if fill > _ABSORBS and (len(fills) > 1 or term is not terms[-1]):
-            text = f"{term.at.name} fills with {fill:g}, so a wholly masked row depends on how the masks combine"
-            raise Decline(text, term.at, advice="Fill with -inf, or with the dtype's minimum.")
-
-
-def _read_mask(node: fx.Node, scores: fx.Node) -> Term:
-    if calls(node, *_FILLS):
-        mask, keeps, fill = node.args[1], False, number_in(node.args[2])
-    else:
-        mask, keeps = node.args[0], node.args[1] is scores
-        fill = number_in(node.args[2 if keeps else 1])
-    if fill is None or math.isnan(fill):
-        text = f"{node.name} fills the scores with a tensor, which does not mask them out"
-        raise Decline(text, node, cause="constant", advice="Fill with -inf.")
-    return Term(mask, node, fill=fill, keeps=keeps)
-
-
-def is_causal(term: Term, rows: Any, columns: Any) -> bool:
-    """Whether a mask is, for every input, exactly the lower triangle."""
-    if not same_size(rows, columns) or not val(term.node).dim() >= 2:
+def _kernel_adds_as_eager_does(scores: Scores, q: fx.Node) -> bool:
+    """On a CPU in float32 and float64, the kernel loses a masked score in the same sum as eager."""
+    dtype = val(q).dtype
+    if val(q).device.type != "cpu" or dtype.itemsize < 4 or any(op.dtype != dtype for op in scores.ops):
         return False
-    # Every layer asks about the same mask.
-    answers = term.node.meta.setdefault("fxlab_causal", {})
-    question = (term.factor, term.fill, term.keeps, str(rows))
-    if not answers.get(question):
-        answers[question] = _is_lower_triangle(term, rows) if constant_cone(term.node) else _compares_positions(term)
-    return bool(answers[question])
+    return all(op.value <= _ABSORBS_ANY_SCORE for op in scores.ops if isinstance(op, Fill | Floor))
 
 
-def _is_lower_triangle(term: Term, size: Any) -> bool:
-    if not isinstance(size, int):
-        return False
-    mask = constant_value(term.node)
-    with graphs.real_tensors():
-        lower = torch.ones(size, size, dtype=torch.bool, device=mask.device).tril()
-        if term.fill is not None:
-            return bool(((mask == term.keeps) == lower).all())
-        return bool(torch.where(lower, mask == 0, mask * term.factor <= _MASKED_OUT).all())
-
-
-def _compares_positions(term: Term) -> bool:
-    """For symbolic sizes: whether the mask is spelled `column <= row` over two aranges, or `ones.tril()`."""
-    node, keeps = term.node, term.keeps
-    if term.fill is None:
-        node = nodes.reshapes_behind(node)[-1]
-        if not calls(node, aten.where.self) or val(node).shape[-2:] != val(term.node).shape[-2:]:
-            return False
-        if number_in(node.args[1]) != 0 or (number_in(node.args[2]) or 0) * term.factor > _MASKED_OUT:
-            return False
-        node = node.args[0]
-    while calls(node, aten.expand.default, aten.bitwise_not.default, aten.logical_not.default):
-        node, keeps = node.args[0], keeps == calls(node, aten.expand.default)
-    if val(node).dim() < 2 or not all(same_size(size, val(term.at).shape[-1]) for size in val(node).shape[-2:]):
-        return False
-    if calls(node, aten.tril.default, aten.triu.default) and calls(node.args[0], aten.ones.default):
-        return (node.target, nodes.arguments(node)["diagonal"]) == (
-            (aten.tril.default, 0) if keeps else (aten.triu.default, 1)
-        )
-    column_first = (aten.le.Tensor, aten.ge.Tensor) if keeps else (aten.gt.Tensor, aten.lt.Tensor)
-    if not calls(node, *column_first):
-        return False
-    column, row = node.args if node.target is column_first[0] else reversed(node.args)
-    return _counts_along(column, -1) and _counts_along(row, -2)
-
-
-def _counts_along(node: Any, dim: int) -> bool:
-    if not nodes.is_tensor(node) or val(node).dim() < -dim or not same_size(val(node).shape[dim], val(node).numel()):
-        return False
-    source = nodes.reshapes_behind(node)[-1]
-    while calls(source, *ADD) and source.args[1] == 0:
-        source = nodes.reshapes_behind(source.args[0])[-1]
-    return calls(source, aten.arange.default)
-
-
-def build_mask(build: Builder, terms: list[Term], dtype: torch.dtype) -> fx.Node | None:
-    """All terms as the one mask that SDPA takes."""
-    if len(terms) == 1 and terms[0].fill == -math.inf:
-        return terms[0].node if terms[0].keeps else build(aten.logical_not.default, terms[0].node)
-    total = None
-    for term in terms:
-        if term.fill is None:
-            bias = term.node if val(term.node).dtype == dtype else build(aten._to_copy.default, term.node, dtype=dtype)
-            bias = bias if term.factor == 1 else build(aten.mul.Tensor, bias, term.factor)
-            total = bias if total is None else build(aten.add.Tensor, total, bias)
-            continue
-        # Filling makes the scores of a fully masked row equal. Adding does so only if the sum rounds to the fill.
-        fill, lowest = term.fill * term.factor, torch.finfo(dtype).min
-        overflowed = fill < torch.finfo(val(term.at).dtype).min
-        fill = -math.inf if overflowed else lowest / 2 if fill > _ABSORBS else max(fill, lowest)
-        options = {"dtype": dtype, "device": val(term.node).device}
+def _apply(build: Builder, op: ScoreOp, total: fx.Node | None, heads: Heads) -> fx.Node:
+    """`total` is None while it is still zero."""
+    if total is not None:
+        total = cast(build, total, op.dtype)
+    if isinstance(op, Bias):
+        bias = cast(build, heads.mask(build, op), op.dtype)
+        if op.factor != 1:
+            bias = build(aten.mul.Tensor, bias, op.factor)
+        return bias if total is None else build(aten.add.Tensor, total, bias)
+    if isinstance(op, Fill):
+        options = {"dtype": op.dtype, "device": val(op.at).device}
         kept = total or build(aten.scalar_tensor.default, 0.0, **options)
-        filled = build(aten.scalar_tensor.default, fill, **options)
-        total = build(aten.where.self, term.node, *((kept, filled) if term.keeps else (filled, kept)))
+        filled = build(aten.scalar_tensor.default, op.value, **options)
+        if_true, if_false = (kept, filled) if op.keeps else (filled, kept)
+        return build(aten.where.self, heads.mask(build, op), if_true, if_false)
+    assert total is not None, "the first op is a bias or a fill"
+    if isinstance(op, Scale):
+        return build(aten.mul.Tensor, total, op.factor)
+    if isinstance(op, Floor):
+        return build(aten.clamp_min.default, total, max(op.value, torch.finfo(op.dtype).min))
     return total
+
+
+def _kept_by(build: Builder, fill: Fill, heads: Heads) -> fx.Node:
+    mask = heads.mask(build, fill)
+    return mask if fill.keeps else build(aten.logical_not.default, mask)
+
+
+def _for_every_key(build: Builder, mask: fx.Node, scores: Scores, heads: Heads) -> fx.Node:
+    """The kernels do not broadcast a mask over the keys. A sink is one more key, in front, that nothing masks."""
+    if not same_size(val(mask).shape[-1], val(heads.scores).shape[-1]):
+        mask = build(aten.expand.default, mask, [-1, -1, -1, build.size(heads.scores, -1)])
+    if scores.sink:
+        mask = build(aten.constant_pad_nd.default, mask, [1, 0], val(mask).dtype == torch.bool)
+    return mask
+
+
+def _intact_on_the_way(build: Builder, scores: Scores, totals: list[fx.Node], heads: Heads) -> list[fx.Node]:
+    """Where the scores survive each op whose loss of them cannot be read from the last total."""
+    intact = [
+        _kept_by(build, op, heads) for op in scores.ops if isinstance(op, Fill) and op.value > absorbing(op.dtype)
+    ]
+    for total, following in zip(totals, scores.ops[1:], strict=False):
+        dtype = val(total).dtype
+        if absorbing(following.dtype) < absorbing(dtype) or (isinstance(following, Scale) and following.factor < 1):
+            intact.append(build(aten.gt.Scalar, total, absorbing(dtype)))
+    return intact
+
+
+def _is_always_true(node: fx.Node) -> bool:
+    values = constant_value(node)
+    with graphs.real_tensors():
+        return values is not None and bool(values.all())

@@ -48,6 +48,30 @@ def gpt2(attention="eager", length=24):
     return hf.GPT2LMHeadModel(config).eval(), {"input_ids": _tokens(length)}
 
 
+def xglm(length=24):
+    config = hf.XGLMConfig(num_layers=2, d_model=128, ffn_dim=256, attention_heads=4, vocab_size=512)
+    return hf.XGLMForCausalLM(config).eval(), {"input_ids": _tokens(length), "use_cache": False}
+
+
+def gpt_oss(length=24):
+    """Its attention has sinks, and a sliding window in the first layer."""
+    config = hf.GptOssConfig(
+        num_hidden_layers=2,
+        hidden_size=128,
+        intermediate_size=32,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=32,
+        num_local_experts=2,
+        num_experts_per_tok=2,
+        sliding_window=8,
+        vocab_size=512,
+        attn_implementation="eager",
+        experts_implementation="batched_mm",
+    )
+    return hf.GptOssForCausalLM(config).eval(), {"input_ids": _tokens(length), "use_cache": False}
+
+
 _ENCODER = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
 
 
@@ -106,3 +130,12 @@ def cast(model, inputs, dtype, device="cpu"):
         return value.to(device, dtype if value.is_floating_point() else value.dtype)
 
     return model.to(device, dtype), {name: move(value) for name, value in inputs.items()}
+
+
+def left_padded(model, inputs):
+    """With a third of the last sequence masked out in front. In a decoder, those queries then see no key at all."""
+    if "input_ids" not in inputs:
+        return model, inputs
+    mask = torch.ones_like(inputs["input_ids"])
+    mask[-1, : mask.shape[1] // 3] = 0
+    return model, inputs | {"attention_mask": mask}

@@ -1,0 +1,239 @@
+"""Reading what happens to attention scores between the matmul and the softmax: scales, biases, masks and casts."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import torch
+from torch import fx
+from torch.fx.node import Argument
+
+from fxlab._torch import graphs
+from fxlab._torch.graphs import value_of as val
+from fxlab._torch.shapes import same_size
+from fxlab.graph import nodes
+from fxlab.graph.constants import constant_value
+from fxlab.graph.nodes import ADD, DIV, MUL, aten, calls
+from fxlab.patterns.fusion import Decline, require_no_alpha, require_shape_kept
+
+# After exp, a score this far down is zero in every dtype. It is -10,000, as bfloat16 rounds it.
+MASKED_OUT = -9984.0
+_FILLS = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+_CLAMPS = (aten.clamp.default, aten.clamp_min.default)
+
+
+@dataclass(frozen=True)
+class ScoreOp:
+    at: fx.Node
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the scores after this op."""
+        return nodes.tensor_of(self.at).dtype
+
+
+@dataclass(frozen=True)
+class Cast(ScoreOp):
+    pass
+
+
+@dataclass(frozen=True)
+class Scale(ScoreOp):
+    factor: float
+
+
+@dataclass(frozen=True)
+class Bias(ScoreOp):
+    """Adds `tensor * factor`. An additive mask is one of these."""
+
+    tensor: fx.Node
+    factor: float = 1.0
+
+
+@dataclass(frozen=True)
+class Fill(ScoreOp):
+    """Puts `value` in place of the scores that a boolean mask rules out."""
+
+    tensor: fx.Node
+    value: float
+    keeps: bool  # whether True marks the positions that take part
+
+
+@dataclass(frozen=True)
+class Floor(ScoreOp):
+    """Raises the scores to `value`, which lies so far down that only masked ones can be below it."""
+
+    value: float
+
+
+@dataclass
+class Scores:
+    """The softmax gets `q @ kᵀ * scale`, plus what `ops` make of scores that are all zero."""
+
+    scale: float = 1.0
+    ops: list[ScoreOp] = field(default_factory=list)  # from the first bias or fill on
+    on_queries: list[tuple[Callable[..., object], fx.Node]] = field(default_factory=list)  # scales known at run time
+    sink: fx.Node | None = None  # one more score in each row, which takes weight and has no value
+
+    @property
+    def masks(self) -> list[Bias | Fill]:
+        return [op for op in self.ops if isinstance(op, Bias | Fill)]
+
+    def scale_after(self, op: ScoreOp) -> float:
+        return math.prod(later.factor for later in self.ops[self.ops.index(op) + 1 :] if isinstance(later, Scale))
+
+
+def absorbing(dtype: torch.dtype) -> float:
+    """From here down, neighbouring values of the dtype are so far apart that adding a usual score changes nothing."""
+    return -32 / torch.finfo(dtype).eps
+
+
+def past_score_ops(node: fx.Node) -> Sequence[Argument]:
+    if nodes.keeps_order(node) or nodes.is_cast(node) or calls(node, *DIV, *_FILLS, *_CLAMPS, aten.sub.Tensor):
+        return node.args[:1]
+    if calls(node, *ADD, *MUL, aten.maximum.default):
+        return node.args[:2]
+    if _appends_one_column(node):
+        return nodes.list_arg(node)[:1]
+    return node.args[1:] if calls(node, aten.where.self) else ()
+
+
+def _appends_one_column(node: fx.Node) -> bool:
+    if not calls(node, aten.cat.default) or len(parts := nodes.list_arg(node)) != 2:
+        return False
+    return nodes.is_last_dim(nodes.arguments(node)["dim"], node) and same_size(val(parts[1]).shape[-1], 1)
+
+
+def drops_last_column(node: fx.Node) -> bool:
+    if not calls(node, aten.slice.Tensor):
+        return False
+    given = nodes.arguments(node)
+    one_less = same_size(val(node).shape[-1] + 1, val(given["self"]).shape[-1])
+    return one_less and given["start"] in (None, 0) and given["step"] == 1
+
+
+def number_in(value: Argument) -> float | None:
+    """A literal, or the value of a constant with one element."""
+    if nodes.is_number(value):
+        return float(value)
+    if not nodes.is_tensor(value) or not same_size(val(value).numel(), 1) or val(value).is_complex():
+        return None
+    with graphs.real_tensors():
+        if calls(value, aten.new_full.default, aten.full_like.default):  # these read no value of their input
+            number = nodes.arguments(value)["fill_value"]
+            return float(torch.full((), number, dtype=val(value).dtype)) if nodes.is_number(number) else None
+        constant = constant_value(value)
+        return None if constant is None else float(constant)
+
+
+def read_scores(path: list[fx.Node]) -> Scores:
+    """`path` runs from the softmax's input back to the matmul."""
+    scores, matmul = Scores(), path[-1]
+    if calls(matmul, aten.baddbmm.default):
+        given = nodes.arguments(matmul)
+        scores = Scores(given["alpha"], [Bias(matmul, given["self"], given["beta"])] if given["beta"] else [])
+    has_sink = any(map(_appends_one_column, path))
+    for previous, node in pairwise(reversed(path)):
+        if nodes.keeps_order(node):
+            continue
+        if nodes.is_cast(node):
+            scores.ops += [Cast(node)] if scores.ops else []
+            continue
+        if scores.sink:
+            raise Decline(f"{node.name} changes the scores after a sink has joined them", node, cause="extra_node")
+        _require_kernel_precision(previous, node)
+        if calls(node, aten.cat.default):
+            scores.sink = nodes.list_arg(node)[1]
+            continue
+        require_shape_kept(previous, node)
+        if calls(node, *MUL, *DIV):
+            _read_scale(scores, node, nodes.other_operand(node, previous))
+        elif calls(node, *ADD, aten.sub.Tensor):
+            _read_bias(scores, node, nodes.other_operand(node, previous), has_sink)
+        elif calls(node, *_CLAMPS, aten.maximum.default):
+            floor = _read_floor(node, previous)
+            scores.ops += [floor] if scores.ops else []
+        else:
+            scores.ops.append(_read_fill(node, previous))
+    while scores.ops and nodes.before_upcasts(scores.ops[-1].at) is not scores.ops[-1].at:
+        scores.ops.pop()  # an upcast for the softmax changes no value
+    _check_fills(scores)
+    return scores
+
+
+def _require_kernel_precision(previous: fx.Node, node: fx.Node) -> None:
+    """Under autocast a float32 mask promotes the scores. That is no more than the kernels do."""
+    before, after = val(previous).dtype, val(node).dtype
+    if after not in (before, torch.float32):
+        text = f"mixed dtypes: {node.name} turns the {before} scores into {after}"
+        raise Decline(text, node, advice="Give the mask the dtype of the scores.")
+
+
+def _read_scale(scores: Scores, node: fx.Node, operand: Argument) -> None:
+    number = number_in(operand)
+    if number and math.isfinite(number):
+        factor = number if calls(node, *MUL) else 1 / number
+        if scores.ops and factor < 0:
+            raise Decline("the scores are multiplied by a negative number after they are masked", node)
+        scores.scale *= factor
+        scores.ops += [Scale(node, factor)] if scores.ops else []
+    elif number is not None:
+        raise Decline(f"{node.name} scales the scores by {number:g}, which leaves nothing of them", node)
+    elif isinstance(operand, fx.Node) and not getattr(val(operand), "ndim", 0) and not scores.ops:
+        scores.on_queries.append((nodes.function_of(node), operand))
+    else:
+        raise Decline(f"{node.name} scales the scores by a tensor, and SDPA takes only a number", node)
+
+
+def _read_bias(scores: Scores, node: fx.Node, operand: Argument, has_sink: bool) -> None:
+    require_no_alpha(node)
+    if nodes.is_tensor(operand):
+        scores.ops.append(Bias(node, operand, -1.0 if calls(node, aten.sub.Tensor) else 1.0))
+    elif has_sink or (nodes.is_number(operand) and not abs(operand) < -absorbing(val(node).dtype)):
+        # Otherwise it changes no softmax. Here the sink stays behind, or the scores are lost in the sum.
+        raise Decline(f"{node.name} adds {operand} to every score, which SDPA cannot do", node, cause="constant")
+
+
+def _read_floor(node: fx.Node, scores: fx.Node) -> Floor:
+    if calls(node, aten.maximum.default):
+        lowest, highest = nodes.other_operand(node, scores), None
+    else:
+        lowest, highest = nodes.arguments(node)["min"], nodes.arguments(node).get("max")
+    value = number_in(lowest)
+    if highest is not None or value is None or not value <= absorbing(val(node).dtype):
+        text = f"{node.name} may change scores that are not masked, and no kernel of SDPA clamps them"
+        raise Decline(text, node, cause="extra_node", advice="Clamp only from below, at the dtype's minimum.")
+    return Floor(node, value)
+
+
+def _read_fill(node: fx.Node, scores: fx.Node) -> Fill:
+    if calls(node, *_FILLS):
+        mask, keeps, value = nodes.node_arg(node, 1), False, number_in(node.args[2])
+    else:
+        mask, keeps = nodes.node_arg(node), node.args[1] is scores
+        value = number_in(node.args[2 if keeps else 1])
+    if value is None or math.isnan(value):
+        text = f"{node.name} fills the scores with a tensor, which does not mask them out"
+        raise Decline(text, node, cause="constant", advice="Fill with -inf.")
+    overflows = value < torch.finfo(val(node).dtype).min
+    return Fill(node, mask, _rounded(value, val(node).dtype) if overflows else value, keeps)
+
+
+def _rounded(value: float, dtype: torch.dtype) -> float:
+    with graphs.real_tensors():
+        return float(torch.tensor(value, dtype=torch.float64).to(dtype))
+
+
+def _check_fills(scores: Scores) -> None:
+    """SDPA can only add to a score. That equals filling if the position drops out, or all of its row's scores do."""
+    finite = [op for op in scores.masks if isinstance(op, Bias) or op.value != -math.inf]
+    for op in scores.ops:
+        if not isinstance(op, Fill | Floor):
+            continue
+        if (left := op.value * scores.scale_after(op)) > MASKED_OUT:
+            text = f"{op.at.name} leaves {left:g} in the scores, which does not mask them out"
+            raise Decline(text, op.at, cause="constant", advice="Fill with -inf.")
+        if op.value > absorbing(op.dtype) and len(finite) > 1:
+            text = f"{op.at.name} fills with {op.value:g}, so a wholly masked row depends on how the masks combine"
+            raise Decline(text, op.at, advice="Fill with -inf, or with the dtype's minimum.")
