@@ -89,7 +89,11 @@ class CudaCapture:
         self.replays += 1
         for position in self.inputs.keys() & written:
             args[position].copy_(self.inputs[position])
-        # The next replay overwrites the outputs. Those that share memory share its copy.
+        return self._fresh_outputs(args)
+
+    def _fresh_outputs(self, args: Sequence[Any]) -> list[object]:
+        """The next replay overwrites the graph's own. Outputs that share memory share one copy of it."""
+        sharers = Counter(graphs.storage_key(output) for output in self.outputs if isinstance(output, torch.Tensor))
         copies: dict[int, torch.UntypedStorage] = {}
 
         def fresh(output: object) -> object:
@@ -97,7 +101,10 @@ class CudaCapture:
                 return output.of(args)
             if not isinstance(output, torch.Tensor):
                 return output
-            if (key := graphs.storage_key(output)) not in copies:
+            key = graphs.storage_key(output)
+            if sharers[key] == 1:  # it may be a small view of something large
+                return _copy(output)
+            if key not in copies:
                 copies[key] = output.untyped_storage().clone()
             return output.new_empty(0).set_(copies[key], output.storage_offset(), output.shape, output.stride())
 
@@ -137,7 +144,9 @@ class CudaGraphs:
             self._addresses[layout, numbers] += 1
             stays = self._addresses[layout, numbers] <= _MOST_ADDRESSES
             in_place = self._weights | self._written if stays else self._weights
-            capture = self._capture(args, {at: _copy(t) for at, t in tensors.items() if at not in in_place})
+            with torch.inference_mode(False), torch.no_grad():  # calls in any mode will write to these
+                own = {at: _copy(tensor) for at, tensor in tensors.items() if at not in in_place}
+            capture = self._capture(args, own)
             self.captures[layout, numbers, addresses if stays else None] = capture
         return capture.replay(args, self._written)
 
@@ -208,7 +217,6 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    with torch.inference_mode(False), torch.no_grad():  # a later call, outside inference mode, must write to it
-        copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-        _dense(copy).copy_(_dense(tensor))
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    _dense(copy).copy_(_dense(tensor))
     return copy
