@@ -67,7 +67,9 @@ class Peers:
     def require_same_program(self, call: str, switches: Iterable[Switch], graphs: Iterable[GraphState]) -> None:
         """The same switches, and the same fused collectives: one pairs up with itself, not with what it replaced."""
         fused = [node for node in _collectives(graphs) if node.target.startswith(_FUSED_OPS)]
-        by_group = {name: [node.label for node in fused if node.group == name] for name in self.groups}
+        by_group = {
+            name: [node.label.removeprefix(_FUSED_OPS) for node in fused if node.group == name] for name in self.groups
+        }
         on = {f"the {switch.kind} {switch.name}": "on" for switch in switches if switch.on}
         shared = self.share(({"the call": call, **on}, by_group))
         _require_same({rank: facts for rank, (facts, _) in shared.items()}, _SAME_SWITCHES)
