@@ -20,8 +20,8 @@ from fxlab.evidence.entries import identify, original
 from fxlab.evidence.history import History, Moment, Sweep
 from fxlab.evidence.names import Identity, selects
 from fxlab.graph.state import GraphState
-from fxlab.recording.sweep import WatchedPatterns
-from fxlab.recording.tracks import Track, Tracks
+from fxlab.recording.watchers.pattern_matcher import WatchedPatterns
+from fxlab.recording.graphs import Track, Tracks
 from fxlab.trace.paths import without_paths
 from fxlab.trace.records import CAPTURE, Rewrite, Step
 

@@ -1,0 +1,1 @@
+"""One file for each thing that a recorder observes. Each has a context manager `watching(recorder)`."""
