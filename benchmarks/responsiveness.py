@@ -23,19 +23,26 @@ from torch._inductor.virtualized import V
 from torch.fx.passes.graph_drawer import FxGraphDrawer
 
 import fxlab
+from fxlab._torch import inductor
 from fxlab._torch.graphs import fake_mode_of
+from fxlab.graph import state
 from fxlab.lab.lab import Controls
-from fxlab.recording import record, recorder, sweep, tracks
+from fxlab.recording import graphs, record, recorder
+from fxlab.recording.watchers import dynamo, pattern_matcher, plain_edits
 from fxlab.viewer import layout
 from fxlab.viewer.workbench import Request, Workbench
 
 # Every way into the recorder's own code. Guards and handlers, which are the compiler's work, run outside of these.
 HOOKS = (
-    (recorder.Recorder, "_enter", "_exit", "_is_skipped", "finish"),
-    (tracks.Tracks, "captured"),
-    (recorder.dynamo, "origin_of"),
-    (sweep.WatchedPatterns, "__getitem__"),
-    (sweep.Edit, "__init__", "rewrite"),
+    (recorder.Recorder, "meet", "finish", "is_users_graph"),
+    (graphs.LiveGraphs, "start"),
+    (graphs.LiveGraph, "advance"),
+    (state.GraphState, "refreshed"),
+    (dynamo, "origin_of"),
+    (pattern_matcher, "_identified"),
+    (pattern_matcher.WatchedEntries, "__getitem__"),
+    (pattern_matcher.Edit, "__init__", "rewrite"),
+    (plain_edits._Authors, "_unowned"),
     (record, "trace_of"),
 )
 DOT_SECONDS = 30
@@ -45,7 +52,7 @@ PATTERNS = ("attention", "rms_norm", "rope", "silu_mul", "add_rms_norm")
 def compile_once(model: Any, inputs: dict[str, Any]) -> None:
     """A recompile as a change of a pass needs one: the FX passes run, and the C++ comes from its cache."""
     torch._dynamo.reset_code_caches()
-    with torch.no_grad(), recorder.inductor.graph_caches_bypassed():
+    with torch.no_grad(), inductor.graph_caches_bypassed():
         torch.compile(model, dynamic=False)(**inputs)
 
 
@@ -53,18 +60,22 @@ def compile_once(model: Any, inputs: dict[str, Any]) -> None:
 def hook_times() -> Iterator[list[float]]:
     times: list[float] = []
 
+    running: list[object] = []
+
     def counted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        running.append(function)
         started = time.process_time()
         try:
             return function(*args, **kwargs)
         finally:
-            times.append(time.process_time() - started)
+            running.pop()
+            if not running:  # they call each other
+                times.append(time.process_time() - started)
 
     def wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
         return functools.wraps(function)(lambda *args, **kwargs: counted(function, *args, **kwargs))
 
-    # The recorder looks for the pass that called it just above its own frames.
-    with contextlib.ExitStack() as stack, mock.patch.dict(globals(), __name__="fxlab.recording.benchmark"):
+    with contextlib.ExitStack() as stack:
         for owner, *names in HOOKS:
             for name in names:
                 stack.enter_context(mock.patch.object(owner, name, wrapper(getattr(owner, name))))

@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from fxlab import distributed, examples
     from fxlab.compiler.backend import backend
     from fxlab.errors import FxlabError, FxlabWarning
-    from fxlab.lab.lab import Lab, explore
+    from fxlab.lab.compare import compare
+    from fxlab.lab.explore import explore
+    from fxlab.lab.lab import Lab
     from fxlab.passes.pipeline import Pipeline
     from fxlab.patterns.user import Pattern
     from fxlab.recording.record import record
     from fxlab.targets.engines.settings import Lowering
-    from fxlab.trace.compare import compare
     from fxlab.trace.explanation import Explanation, Miss
     from fxlab.trace.records import Snapshot, Step
     from fxlab.trace.trace import Trace, load
@@ -58,8 +59,8 @@ _HOMES = {
     "Step": "trace.records",
     "Trace": "trace.trace",
     "backend": "compiler.backend",
-    "compare": "trace.compare",
-    "explore": "lab.lab",
+    "compare": "lab.compare",
+    "explore": "lab.explore",
     "load": "trace.trace",
     "record": "recording.record",
 }

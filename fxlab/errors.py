@@ -8,7 +8,10 @@ from typing import Any
 class FxlabError(Exception):
     """Base class of every error that fxlab raises on purpose."""
 
-    trace: Any = None  # if a pass failed: the steps up to it
+    # If a compile failed: the `Trace` up to there, the pattern or pass at fault, and a `Verification` that says more.
+    trace: Any = None
+    culprit: str | None = None
+    verification: Any = None
 
 
 class UsageError(FxlabError, ValueError):
@@ -17,6 +20,10 @@ class UsageError(FxlabError, ValueError):
 
 class WrongTypeError(UsageError, TypeError):
     """An argument of the wrong kind."""
+
+
+class NoSuchAttributeError(UsageError, AttributeError):
+    """An assignment that would have no effect."""
 
 
 class RunError(FxlabError, RuntimeError):

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -13,40 +13,62 @@ from torch._inductor import config as inductor_config
 from torch._inductor.virtualized import V
 
 from fxlab._torch.graphs import FakeTensorMode, fake_like, new_fake_mode
+from fxlab._torch.hooks import hooked, stack
 
 _STAGES = {"pre_grad_passes": "pre-grad", "joint_graph_passes": "joint", "post_grad_passes": "post-grad"}
 
 
-def stage_in(functions: Sequence[str]) -> str:
-    """Inductor's stage, given the names of the functions on the stack."""
-    return next((_STAGES[name] for name in functions if name in _STAGES), "")
+class Whereabouts(NamedTuple):
+    """What the stack says about the pass that is starting. Inductor tells its observer little of this."""
+
+    stage: str  # empty outside of Inductor
+    in_subgraph: bool  # on the body of a `cond` or a loop
+    in_pattern: bool  # on a pattern, which the matcher is tracing
 
 
-def in_subgraph(functions: Sequence[str]) -> bool:
-    """Whether the passes are running on the body of a `cond` or a loop."""
-    return sum(name.startswith("_recursive_") and name.endswith("_passes") for name in functions) > 1
+def whereabouts() -> Whereabouts:
+    functions = [frame.f_code.co_name for frame in stack()]
+    return Whereabouts(
+        next((_STAGES[name] for name in functions if name in _STAGES), ""),
+        sum(name.startswith("_recursive_") and name.endswith("_passes") for name in functions) > 1,
+        "joint_fwd_bwd" in functions or "fwd_only" in functions,
+    )
 
 
-def in_pattern_trace(functions: Sequence[str]) -> bool:
-    """Whether the passes are running on a pattern, which the matcher is tracing."""
-    return "joint_fwd_bwd" in functions or "fwd_only" in functions
+def changed_settings() -> dict[str, str]:
+    """Inductor's settings that differ from its defaults now, without those that recording itself changes."""
+    changed = {}
+    for name, entry in inductor_config._config.items():  # type: ignore[attr-defined]
+        value = None if entry.alias or entry.hide or "cache" in name else getattr(inductor_config, name)
+        if value is not None and value != entry.default:
+            changed[name] = _setting_text(value)
+    return changed
+
+
+def _setting_text(value: object) -> str:
+    if isinstance(value, bool | int | float | str):
+        return repr(value)
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_setting_text, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_setting_text(item)}" for key, item in value.items()) + "}"
+    return str(getattr(value, "__name__", type(value).__name__))  # a repr may hold an address
 
 
 @contextlib.contextmanager
-def graph_caches_bypassed() -> Iterator[None]:
+def graph_caches_bypassed(thread: int | None = None) -> Iterator[None]:
     """On a cache hit no pass runs. Compiled kernels are still cached: they are keyed by their source."""
+    from torch._inductor.codecache import BypassFxGraphCache, FxGraphCache
+
+    def refuse(*_: object, **__: object) -> None:
+        raise BypassFxGraphCache("fxlab is recording")
+
     with (
         inductor_config.patch(fx_graph_cache=False, fx_graph_remote_cache=False),
         functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        hooked(FxGraphCache._check_can_cache, refuse, thread),  # both caches ask this, also where options turn them on
     ):
         yield
-
-
-def cache_gate() -> tuple[type, str, type[Exception]]:
-    """The check that both graph caches make, and what it raises to skip them, even where options turn them on."""
-    from torch._inductor.codecache import BypassFxGraphCache, FxGraphCache
-
-    return FxGraphCache, "_check_can_cache", BypassFxGraphCache
 
 
 def missing_compiler(device: torch.device) -> str:
@@ -86,7 +108,8 @@ def compile_graph(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., An
     fakes = [fake_like(value, mode) if isinstance(value, torch.Tensor) else value for value in inputs]
     # Without a tracing context and its shape environment, Inductor would skip its disk cache.
     with torch.no_grad(), tracing(TracingContext(mode)):
-        compiled: Callable[..., Any] = compile_fx(gm, fakes)
+        compiled = compile_fx(gm, fakes)
+    assert callable(compiled), "only ahead-of-time compiles give anything else"
     return compiled
 
 
@@ -124,3 +147,12 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     """The kernel that Inductor itself uses for linear layers on a CPU, when their weights are frozen."""
     bias = None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def is_lowering(target: object) -> bool:
+    """Whether a node builds Inductor's IR, and so cannot run on tensors."""
+    return bool(getattr(target, "_inductor_lowering_function", False))
+
+
+def setting(name: str) -> object:
+    return getattr(inductor_config, name)

@@ -197,3 +197,9 @@ def functionalized_call(node: fx.Node) -> tuple[Any, dict[str, Any]] | None:
         elif key != "_all_bases":
             return None
     return node.args[0], kwargs
+
+
+def call_like(node: fx.Node, args: Iterable[object], kwargs: dict[str, object], users: object) -> PatternExpr:
+    """A pattern for a call of what `node` calls."""
+    kind: Any = {"call_function": CallFunction, "call_method": pm.CallMethod, "call_module": pm.CallModule}[node.op]
+    return kind(extract_target(node), *args, _users=users, **kwargs)

@@ -1,4 +1,4 @@
-"""`fxlab.backend`: fxlab's pipeline as a `torch.compile` backend. A lab uses the same one."""
+"""`fxlab.backend`: fxlab's pipeline as a `torch.compile` backend."""
 
 from __future__ import annotations
 
@@ -8,113 +8,97 @@ from typing import Any
 
 from torch import fx
 
-from fxlab._torch import dynamo
+from fxlab.compiler.capture import Capturer
 from fxlab.compiler.captured import CapturedGraph
-from fxlab.compiler.settings import Settings
-from fxlab.distributed.groups import note_group_sizes
+from fxlab.compiler.settings import Patterns, Settings
 from fxlab.distributed.peers import Peers
 from fxlab.errors import UsageError, unknown_name
-from fxlab.evidence.history import Moment
-from fxlab.graph.describe import Describer
-from fxlab.graph.state import GraphState
-from fxlab.recording.record import trace_of
-from fxlab.trace.records import CAPTURE
+from fxlab.passes.pipeline import Pipeline
+from fxlab.patterns.user import DecompositionsArgument
+from fxlab.recording.traces import trace_of
+from fxlab.targets.base import Target
 from fxlab.trace.trace import Trace
-
-Intercept = Callable[[CapturedGraph, Sequence[Any]], Any]
 
 
 class Backend:
-    """Captures ATen graphs. Each call of one runs it under the `settings` of that moment, or through `intercept`."""
+    """What `fxlab.backend` returns. Pass it to `torch.compile`."""
 
     __name__ = "fxlab"
 
-    def __init__(self, settings: Settings, *, replay_at_capture: bool = True) -> None:
-        self.settings = settings
-        self.graphs: list[CapturedGraph] = []
-        self.shown: list[CapturedGraph] = []  # those of a lab's example call
-        self.intercept: Intercept | None = None
-        self._replay_at_capture = replay_at_capture
-        self._captures = 0
-        self.checks_ranks = True
+    def __init__(self, settings: Settings, *, checks_ranks: bool = True) -> None:
+        self._settings, self._checks_ranks = settings, checks_ranks
+        self._capturer = Capturer(settings.decompositions, lambda: self._run, lambda graph: graph.replay(settings))
         self._checked: set[object] = set()  # graphs, and the process groups in them
 
     @property
     def trace(self) -> Trace:
         """The passes on every graph that this backend has compiled so far."""
-        return trace_of([graph.history(self.settings) for graph in self.graphs], "", self.settings.switches)
+        histories = [graph.history(self._settings) for graph in self._capturer.graphs]
+        return trace_of(histories, "", self._settings.switches)
 
-    def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-        dynamo.specialize_float_attributes(gm)
-        describer, label = Describer(dynamo.origin_of(gm, example_inputs)), f"graph {self._captures}"
-        at_torch_level = [Moment(CAPTURE, GraphState.of(gm.graph, describer))]
-        real_inputs = list(example_inputs)
+    def refresh(self) -> None:
+        """Freeze the weights anew, after a write that torch does not count. See `Lab.refresh`."""
+        for graph in self._capturer.graphs:
+            graph.refresh(only_if_changed=False)
 
-        def compiler(part: str) -> Callable[..., Any]:
-            def compile_graph(aten: fx.GraphModule, _: Any) -> Any:
-                note_group_sizes(aten.graph)
-                graph = CapturedGraph(f"{label} {part}".strip(), aten, describer, bool(part), at_torch_level)
-                # After Dynamo's code was dropped, the same graph comes again. It takes its old place in the trace.
-                for index, old in enumerate(self.shown):
-                    if old.state.snapshot == graph.state.snapshot:
-                        graph = self.shown[index] = CapturedGraph(
-                            old.label, aten, describer, bool(part), at_torch_level
-                        )
-                        self.graphs.remove(old)
-                        break
-                if not part:
-                    inputs = aten.graph.find_nodes(op="placeholder")
-                    graph.weights = {at: dynamo.input_value(inputs[at], real_inputs) for at in graph.weight_positions}
-                if self._replay_at_capture:
-                    graph.replay(self.settings)
-                self.graphs.append(graph)
-                return dynamo.make_boxed_func(lambda *args: self._run(graph, args))
+    def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
+        return self._capturer(gm, example_inputs)
 
-            return compile_graph
-
-        compiled = dynamo.aot_autograd(
-            inference_compiler=compiler(""),
-            fw_compiler=compiler("forward"),
-            bw_compiler=compiler("backward"),
-            decompositions=dict(self.settings.decompositions),
-            keep_inference_input_mutations=True,
-        )(gm, example_inputs)
-        real_inputs.clear()  # the backward compiler outlives this call
-        self._captures += 1
-        return compiled
-
-    def _run(self, graph: CapturedGraph, args: Sequence[Any]) -> Any:
-        if self.intercept:
-            return self.intercept(graph, args)
+    def _run(self, graph: CapturedGraph, args: Sequence[object]) -> object:
         if graph not in self._checked:
             self._check_ranks(graph)
-        return graph.program(self.settings, args, lambda message: None).run(*args)
+        return graph.program(self._settings, args, lambda message: None).run(*args)
 
     def _check_ranks(self, graph: CapturedGraph) -> None:
         """Once per group, not per graph: a rank may capture again when the others do not."""
         peers = Peers.of([graph.state])
         peers.require_real()
-        if self.checks_ranks and (new := Peers(tuple(name for name in peers.groups if name not in self._checked))):
-            new.require_same_program("backend", self.settings.switches, [graph.replay(self.settings).history.state])
+        if self._checks_ranks and (new := Peers(tuple(name for name in peers.groups if name not in self._checked))):
+            new.require_same_program("backend", self._settings.switches, [graph.replay(self._settings).history.state])
         self._checked |= {graph, *peers.groups}
 
 
 def backend(
     *,
-    patterns: Any = None,
-    pipeline: Any = None,
-    target: Any = "aten",
+    patterns: Patterns | None = None,
+    pipeline: Pipeline | None = None,
+    target: str | Target = "aten",
     freeze: bool = False,
     cuda_graphs: bool = False,
-    decompositions: Any = None,
-    observers: Iterable[Any] = (),
+    decompositions: DecompositionsArgument = None,
+    observers: Iterable[object] = (),
 ) -> Backend:
-    """A backend for `torch.compile(model, backend=fxlab.backend(...))`. The options are those of `explore`."""
+    """Make fxlab's pipeline a backend for `torch.compile`. In gradients and dynamic sizes it follows its caller.
+
+    Args:
+        patterns: Built-in names, `Pattern`s and `PatternMatcherPass`es. By default, all built-in patterns.
+        pipeline: The passes. By default, `Pipeline.default()`.
+        target: What runs the result: "aten", "inductor", "onnxruntime", "tensorrt" or a `Lowering`.
+        freeze: Make the weights constants.
+        cuda_graphs: Capture a CUDA graph for each input shape, and replay it.
+        decompositions: Ops to split while capturing: a list of ops to split as torch does, or `{op: function}`.
+        observers: Objects with any of the methods `before_pass`, `after_pass` and `pass_failed`.
+
+    Returns:
+        The backend. Its `.trace` has the passes on every graph that it has compiled.
+
+    Raises:
+        FxlabError: If a name is unknown, or an argument is of the wrong kind.
+
+    Example:
+        >>> backend = fxlab.backend(patterns=["mul_add"])
+        >>> _ = torch.compile(lambda x, y: x * 2.0 + y, backend=backend)(torch.ones(4), torch.ones(4))
+        >>> backend.trace.rewrite_counts()
+        Counter({'mul_add': 1})
+    """
     return Backend(Settings.of(patterns, pipeline, target, freeze, cuda_graphs, decompositions, observers))
 
 
 def named_backend(
-    gm: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
+    gm: fx.GraphModule,
+    example_inputs: Sequence[object],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Any:
     """`torch.compile(model, backend="fxlab", options={...})`, with the options of `backend` and of `Lowering`."""
     if mode:
@@ -128,6 +112,5 @@ def named_backend(
         for name in others.keys() - known.keys():
             raise unknown_name("option", name, [*own, *known])
         chosen["target"] = Lowering(others.pop("engine", chosen.get("target", "tensorrt")), **others)
-    made = backend(**chosen)
-    made.checks_ranks = False  # it serves one capture, and the other ranks may not be capturing
-    return made(gm, example_inputs)
+    # This backend serves one capture, and the other ranks may not be capturing.
+    return Backend(Settings.of(**chosen), checks_ranks=False)(gm, example_inputs)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,7 +13,9 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxlab._torch import dynamo, graphs, shapes
-from fxlab.compiler.replay import Recent, Replay, Replayer
+from fxlab._torch.origin import input_position
+from fxlab.compiler.frozen import FrozenWeights, Places, Weights, places_of, stamp_of
+from fxlab.compiler.replay import Replay, Replayer
 from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabError, RunError, brief
 from fxlab.evidence.history import History, Moment
@@ -24,51 +28,88 @@ from fxlab.targets.cuda_graphs import with_cuda_graphs
 from fxlab.trace.records import CAPTURE, Step
 
 _SIZES_KEPT = 32
-_REPLAYS_KEPT = 128  # with frozen weights, each layer that shares this graph has one
+_SETTINGS_KEPT = 128
+_SPARE_BYTES = 16 * 2**20  # of constants for settings other than the latest, or as many as the latest has made
 
 
 class CapturedGraph:
+    """`capture` counts Dynamo's graphs. In training, the forward and backward graph of one are `part_of` it."""
+
     def __init__(
-        self, label: str, gm: fx.GraphModule, describer: Describer, training: bool, earlier: Sequence[Moment] = ()
+        self,
+        label: str,
+        gm: fx.GraphModule,
+        describer: Describer,
+        earlier: Sequence[Moment] = (),
+        capture: int = 0,
+        part_of: str = "",
     ) -> None:
-        self.label, self.training = label, training
+        self.label, self.capture, self.part_of = label, capture, part_of
         self.state = GraphState.of(gm.graph, describer)
-        self.replayer = Replayer(History(label, moments=[*earlier, Moment(CAPTURE, self.state)]))
+        self.replayer = Replayer(History(label, moments=[*earlier, Moment(CAPTURE, self.state)], part_of=part_of))
         self._symbols = shapes.size_symbols(gm.graph)
         inputs, written = gm.graph.find_nodes(op="placeholder"), written_bases(gm.graph)
         self.weight_positions = [
             position
             for position, node in enumerate(inputs)
-            if dynamo.input_position(node) in describer.origin.weights and node not in written
+            if input_position(node) in describer.origin.weights and node not in written
         ]
-        self.weights: dict[int, torch.Tensor] = {}
-        self._frozen = Recent[Hashable](_REPLAYS_KEPT)
-        self._current = Recent[Replay](_REPLAYS_KEPT)
-        self._specialized = Recent[CapturedGraph](_SIZES_KEPT)
+        self._weights = weakref.WeakValueDictionary[int, torch.Tensor]()  # Dynamo may keep this graph for ever
+        self._frozen: dict[Places, FrozenWeights] = {}
+        self._kept: dict[Hashable, dict[Places, Replay]] = {}  # by settings, the latest last
+        self._holds = functools.lru_cache(_SIZES_KEPT)(_assumptions_hold)
+        self._static = functools.lru_cache(_SIZES_KEPT)(self._at_sizes)
 
     @cached_property
     def as_captured(self) -> Callable[..., Any]:
         return self.state.module()
 
-    def note_weights(self, args: Sequence[Any]) -> None:
-        self.weights = {position: args[position] for position in self.weight_positions}
+    def note_weights(self, weights: Weights) -> None:
+        """Those that freezing uses from now on."""
+        self._weights.update(weights)
 
     def replay(self, settings: Settings) -> Replay:
-        key = None
-        if settings.freezes:
-            # Dynamo runs one graph for all layers that look alike, and training changes weights in place.
-            key = tuple(
-                (graphs.storage_key(w), w.storage_offset(), graphs.version_of(w), graphs.first_bytes(w))
-                for w in self.weights.values()
-            )
-            places = tuple(part[:2] for part in key)
-            if self._frozen.recall(places) not in (None, key):  # what was made from the old values is of no more use
-                self._current.clear()
-                self.replayer.forget()
-            self._frozen.keep(places, key)
-        return self._current.recall((settings.key, key)) or self._current.keep(
-            (settings.key, key), self.replayer.replay(settings, self.context(settings), key)
-        )
+        weights = dict(self._weights) if settings.freezes else {}
+        places = places_of(weights)
+        if weights and (places not in self._frozen or self._frozen[places].stamp != stamp_of(weights)):
+            self._thaw(places)
+            self._frozen[places] = FrozenWeights(weights, functools.partial(self._thaw, places))
+        replay = self._kept.get(settings.key, {}).get(places)
+        is_new = replay is None
+        replay = replay or self.replayer.replay(settings, self.context(settings), self._frozen.get(places))
+        self._kept[settings.key] = self._kept.pop(settings.key, {})
+        self._kept[settings.key][places] = replay
+        if is_new:
+            self._make_room()
+        return replay
+
+    def refresh(self, only_if_changed: bool) -> None:
+        """Freeze the weights anew at the next replay."""
+        count = len(self._frozen)
+        for places, frozen in list(self._frozen.items()):
+            if not only_if_changed or frozen.sums_differ():
+                self._thaw(places)
+        if not only_if_changed or len(self._frozen) < count:
+            self._static.cache_clear()
+
+    def _thaw(self, places: Places) -> None:
+        self._frozen.pop(places, None)
+        for replays in list(self._kept.values()):
+            replays.pop(places, None)
+
+    def _make_room(self) -> None:
+        """Forget the settings that were used longest ago. With frozen weights, each may hold a merged copy of them."""
+        weights = {storage for places in self._frozen for storage, _ in places}
+        held: dict[int, int] = {}
+        allowed = None
+        for age, key in enumerate(reversed(list(self._kept))):
+            for replay in list(self._kept[key].values()):
+                held |= {storage: size for storage, size in replay.constants.items() if storage not in weights}
+                engines = [program for program in replay.programs.values() if program.engine_ops]
+                held |= {id(program): sum(replay.constants.values()) for program in engines}  # each has its own copy
+            allowed = allowed or sum(held.values()) + max(sum(held.values()), _SPARE_BYTES)
+            if age >= _SETTINGS_KEPT or sum(held.values()) > allowed:
+                del self._kept[key]
 
     def built_steps(self, settings: Settings) -> list[Step]:
         """What the target did while it built its program, if it has."""
@@ -82,38 +123,49 @@ class CapturedGraph:
 
     def context(self, settings: Settings) -> Context:
         names = [node.model_name for node in self.state.snapshot.nodes if node.kind == "input"]
-        return Context(settings.rules, self.weights, self.training, names)
+        return Context(settings.rules, dict(self._weights), bool(self.part_of), names)
 
     def for_call(self, settings: Settings, args: Sequence[Any]) -> tuple[CapturedGraph, Replay]:
         """This graph, or a copy for these sizes if a pass took something for granted that they contradict."""
         if settings.freezes:
-            self.note_weights(args)
+            self.note_weights({position: args[position] for position in self.weight_positions})
         replay = self.replay(settings)
         if not replay.assumptions:
             return self, replay
-        sizes = {
-            symbol: args[at] if dim is None else args[at].shape[dim] for symbol, (at, dim) in self._symbols.items()
-        }
-        key = (replay.assumptions, *sizes.values())
-        graph = self._specialized.recall(key)
-        if graph is None:
-            holds = shapes.assumptions_hold(replay.assumptions, sizes)
-            graph = self._specialized.keep(key, self if holds else self._at_sizes_of(args))
-        return (self, replay) if graph is self else graph.for_call(settings, args)
+        sizes = tuple(
+            (symbol, args[at] if dim is None else args[at].shape[dim]) for symbol, (at, dim) in self._symbols.items()
+        )
+        if self._holds(replay.assumptions, sizes):
+            return self, replay
+        layouts = tuple((a.shape, a.stride(), a.dtype, a.device) if isinstance(a, torch.Tensor) else a for a in args)
+        return self._static(layouts).for_call(settings, args)
 
-    def _at_sizes_of(self, args: Sequence[Any]) -> CapturedGraph:
+    def _at_sizes(self, layouts: tuple[Any, ...]) -> CapturedGraph:
         gm, mode = self.state.module(), graphs.new_fake_mode()
-        fakes = [graphs.fake_like(arg, mode) if isinstance(arg, torch.Tensor) else arg for arg in args]
-        with graphs.faking(mode), fx.traceback.preserve_node_meta():
+        with (
+            graphs.unset_fake_temporarily(),
+            graphs.faking(mode),
+            dynamo.without_autocast(),
+            fx.traceback.preserve_node_meta(),
+        ):
+            fakes = [
+                torch.empty_strided(*item[:2], dtype=item[2], device=item[3]) if isinstance(item, tuple) else item
+                for item in layouts
+            ]
             static = make_fx(lambda *inputs: fx.Interpreter(gm).run(*inputs))(*fakes)
         graph = fx.Graph()
         graph.output(graph.graph_copy(static.graph, {}))
         flat = fx.GraphModule(static, graph)
-        specialized = CapturedGraph(self.label, flat, self.state.describer, self.training)
+        specialized = CapturedGraph(self.label, flat, self.state.describer, (), self.capture, self.part_of)
         specialized.weight_positions = self.weight_positions
         return specialized
 
     def program(self, settings: Settings, args: Sequence[Any], progress: Callable[[str], None]) -> Program:
+        return self.replay_and_program(settings, args, progress)[1]
+
+    def replay_and_program(
+        self, settings: Settings, args: Sequence[Any], progress: Callable[[str], None]
+    ) -> tuple[Replay, Program]:
         graph, replay = self.for_call(settings, args)
         key = (settings.target, settings.cuda_graphs)
         if key not in replay.programs:
@@ -121,7 +173,8 @@ class CapturedGraph:
             snapshot = replay.history.state.snapshot
             build = Build(self.label, args, bool(graph._symbols), settings.observers, progress, snapshot)
             try:
-                with graphs.real_tensors():  # AOTAutograd watches a first call through a dispatch mode
+                # AOTAutograd watches a first call through a dispatch mode.
+                with graphs.real_tensors(), dynamo.without_autocast():
                     program = settings.target.build(replay.history.state.module(), build)
             except FxlabError:
                 raise
@@ -131,4 +184,8 @@ class CapturedGraph:
             if settings.cuda_graphs:
                 program = with_cuda_graphs(program, replay.history.state.module().graph, build, self.weight_positions)
             replay.programs[key] = program
-        return replay.programs[key]
+        return replay, replay.programs[key]
+
+
+def _assumptions_hold(assumptions: shapes.Assumptions, sizes: tuple[tuple[object, int], ...]) -> bool:
+    return shapes.assumptions_hold(assumptions, dict(sizes))

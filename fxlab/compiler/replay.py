@@ -2,115 +2,115 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Hashable
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import cached_property
 
+import torch
 from torch import fx
 from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
-from fxlab._torch import graphs, inductor, shapes
+from fxlab._torch import dynamo, graphs, inductor, shapes
 from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabError, RunError, brief
 from fxlab.evidence.history import History, Moment
 from fxlab.graph.builder import fake_result
 from fxlab.passes.base import Context, Pass
-from fxlab.recording.record import trace_of
 from fxlab.recording.recorder import Recorder
+from fxlab.recording.selection import LabSwitches
+from fxlab.recording.traces import trace_of
+from fxlab.recording.watchers import observer, pattern_matcher
 from fxlab.targets.base import Program, notify
 from fxlab.trace.records import Step
 
 STAGE = "fxlab"
-_CONFIGURATIONS_KEPT = 24
-
-Value = TypeVar("Value")
 
 
-class Recent(OrderedDict[Hashable, Value]):
-    """A mapping that forgets what was used longest ago."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self._size = size
-
-    def recall(self, key: Hashable) -> Value | None:
-        if key in self:
-            self.move_to_end(key)
-        return self.get(key)
-
-    def keep(self, key: Hashable, value: Value) -> Value:
-        self[key] = value
-        while len(self) > self._size:
-            self.popitem(last=False)
-        return value
-
-
-@dataclass
+@dataclass(eq=False)
 class Replay:
     """A graph after some passes. It is right only for sizes at which `assumptions` hold."""
 
     history: History
     assumptions: shapes.Assumptions = frozenset()
+    earlier: Replay | None = None  # before the last pass
     programs: dict[object, Program] = field(default_factory=dict)
+
+    @cached_property
+    def constants(self) -> dict[int, int]:
+        """The bytes of each storage that this graph, or one on the way to it, holds as a constant."""
+        earlier = self.earlier.constants if self.earlier else {}
+        if self.earlier and self.earlier.history.state.snapshot is self.history.state.snapshot:
+            return earlier
+        tensors = (value for value in self.history.state.attributes().values() if isinstance(value, torch.Tensor))
+        return earlier | {
+            graphs.storage_key(t): t.untyped_storage().nbytes() for t in tensors if t.layout == torch.strided
+        }
 
 
 class Replayer:
+    """It finds a replay again for as long as someone holds that one, or one that went on from it."""
+
     def __init__(self, captured: History) -> None:
         self.start = Replay(captured)
-        self._checkpoints = Recent[Replay](_CONFIGURATIONS_KEPT * 12)
+        self._replays = weakref.WeakValueDictionary[Hashable, Replay]()
 
     def replay(self, settings: Settings, context: Context, weights_key: Hashable = None) -> Replay:
-        keys: list[Hashable] = []
-        for item in settings.passes:
-            on = settings.runs(item.name)
-            patterns = (settings.rules, settings.names_off("pattern")) if on and item.applies_patterns else None
-            keys.append((*keys[-1:], item, on, patterns, weights_key if on and item.name == "freeze" else None))
-        done = next((count for count in range(len(keys), 0, -1) if keys[count - 1] in self._checkpoints), 0)
-        current = self._checkpoints.recall(keys[done - 1]) if done else self.start
-        assert current is not None
+        keys = list(_keys(settings, weights_key))
+        done, current = 0, self.start
+        while done < len(keys) and (cached := self._replays.get(keys[done])):
+            done, current = done + 1, cached
         if done < len(keys):
-            for key, current in zip(keys[done:], run_passes(current, settings, context, done), strict=True):  # noqa: B020
-                self._checkpoints.keep(key, current)
+            replays = run_passes(current, settings, context, settings.passes[done:])
+            self._replays.update(zip(keys[done:], replays, strict=True))
+            current = replays[-1]
         return current
 
-    def forget(self) -> None:
-        self._checkpoints.clear()
+
+def _keys(settings: Settings, weights_key: Hashable) -> Iterator[Hashable]:
+    """For each pass, all that the graph after it depends on."""
+    key: Hashable = None
+    for item in settings.passes:
+        on = settings.runs(item.name)
+        patterns = (settings.rules, settings.names_off("pattern")) if on and item.applies_patterns else None
+        key = (key, item, on, patterns, weights_key if on and item.name == "freeze" else None)
+        yield key
 
 
-def run_passes(
-    start: Replay,
-    settings: Settings,
-    context: Context,
-    first: int,
-    count: int | None = None,
-    most_rewrites: int | None = None,
-) -> list[Replay]:
-    """The graph after each of `count` passes, from the pass at index `first`."""
-    history, results = start.history.fork(), []
+def run_passes(start: Replay, settings: Settings, context: Context, passes: Sequence[Pass]) -> list[Replay]:
+    """The graph after each pass."""
+    history, replays = start.history.fork(), [start]
     gm, state = history.state.resume()
     history.moments.append(Moment(history.moments[-1].step, state))
     mode = graphs.fake_mode_of(gm.graph)
-    patterns_off = settings.names_off("pattern")
-    recorder = Recorder(stage=STAGE, most_rewrites=most_rewrites, patterns_off=patterns_off)
-    recorder.tracks.adopt(history, gm)
+    recorder = Recorder(LabSwitches({switch for switch in settings.off if switch[0] == "pattern"}), stage=STAGE)
+    recorder.graphs.adopt(history, gm)
     with (
-        recorder.watching_passes(this_thread_only=True),
+        observer.watching(recorder),
+        pattern_matcher.watching(recorder),
         graphs.unset_fake_temporarily(),
+        dynamo.without_autocast(),
         inductor.pass_environment(mode),
         shapes.noting_assumptions(mode) as assumptions,
     ):
-        for item in settings.passes[first:][:count]:
+        for item in passes:
             if settings.runs(item.name):
                 _run(item, gm, context, settings.observers, history, mode)
             else:
                 graph = history.state.snapshot
                 history.steps.append(Step(history.label, STAGE, item.name, graph, graph, skipped=True))
-            results.append(Replay(history.fork(), start.assumptions | assumptions))
-    return results
+            replays.append(Replay(history.fork(), start.assumptions | assumptions, replays[-1]))
+    return replays[1:]
 
 
-def _run(item: Pass, gm: fx.GraphModule, context: Context, observers: Any, history: History, mode: Any) -> None:
+def _run(
+    item: Pass,
+    gm: fx.GraphModule,
+    context: Context,
+    observers: Sequence[object],
+    history: History,
+    mode: graphs.FakeTensorMode | None,
+) -> None:
     notify(observers, "before_pass", item.name, gm)
     try:
         with GraphTransformObserver(gm, item.name):
@@ -120,10 +120,9 @@ def _run(item: Pass, gm: fx.GraphModule, context: Context, observers: Any, histo
         notify(observers, "pass_failed", item.name, gm, error)
         failure = error
         if not isinstance(failure, FxlabError):
-            failure = RunError(
-                f"The pass {item.name} failed: {brief(error)}. This error's .trace has the steps so far."
-            )
-        failure.trace = trace_of([history])
+            cause = (history.steps and history.steps[-1].error) or brief(error)
+            failure = RunError(f"The pass {item.name} failed: {cause}. This error's .trace has the steps so far.")
+        failure.trace, failure.culprit = trace_of([history]), failure.culprit or item.name
         if failure is error:
             raise
         raise failure from error
@@ -131,7 +130,7 @@ def _run(item: Pass, gm: fx.GraphModule, context: Context, observers: Any, histo
     notify(observers, "after_pass", item.name, gm)
 
 
-def _fill_in_values(gm: fx.GraphModule, mode: Any) -> None:
+def _fill_in_values(gm: fx.GraphModule, mode: graphs.FakeTensorMode | None) -> None:
     """Hand-written passes seldom set meta["val"] on the nodes that they add, and later passes read it."""
     for node in gm.graph.nodes:
         if "val" not in node.meta and node.users and mode:

@@ -5,19 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
+from fxlab._torch.matcher import PatternMatcherPass
 from fxlab.errors import UsageError, WrongTypeError
 from fxlab.passes.base import Pass
 from fxlab.passes.clean_up import clean_up
 from fxlab.passes.pipeline import Pipeline
 from fxlab.patterns.fusion import Rule
-from fxlab.patterns.library import resolve
-from fxlab.patterns.user import Decompositions, Pattern, decomposition_table
+from fxlab.patterns.library import LIBRARY, resolve
+from fxlab.patterns.user import Decompositions, DecompositionsArgument, Pattern, decomposition_table
 from fxlab.targets.base import Target
 from fxlab.targets.choice import resolve_target
 from fxlab.targets.cuda_graphs import require_cuda
-from fxlab.trace.records import Switch
+from fxlab.trace.records import Switch, SwitchKind
+
+OnePattern = str | Pattern | PatternMatcherPass | Rule
+Patterns = OnePattern | Iterable[OnePattern]
 
 _EVENTS = ("before_pass", "after_pass", "pass_failed")
 
@@ -28,21 +31,22 @@ class Settings:
     pipeline: Pipeline
     target: Target
     decompositions: Decompositions
-    off: frozenset[tuple[str, str]] = frozenset()  # kind and name
+    off: frozenset[tuple[SwitchKind, str]] = frozenset()
     cuda_graphs: bool = False
-    observers: tuple[Any, ...] = ()
+    observers: tuple[object, ...] = ()
 
     @classmethod
     def of(
         cls,
-        patterns: Any = None,
-        pipeline: Any = None,
-        target: Any = "aten",
+        patterns: Patterns | None = None,
+        pipeline: Pipeline | None = None,
+        target: str | Target = "aten",
         freeze: bool = False,
         cuda_graphs: bool = False,
-        decompositions: Any = None,
-        observers: Iterable[Any] = (),
+        decompositions: DecompositionsArgument = None,
+        observers: Iterable[object] = (),
     ) -> Settings:
+        require_flags(freeze=freeze, cuda_graphs=cuda_graphs)
         pipeline = Pipeline.default() if pipeline is None else pipeline
         if not isinstance(pipeline, Pipeline):
             raise WrongTypeError(f"pipeline is a {type(pipeline).__name__}. Pass a Pipeline: Pipeline([my_pass]).")
@@ -54,7 +58,7 @@ class Settings:
                 raise WrongTypeError(f"An observer needs one of {', '.join(_EVENTS)}; {observer!r} has none.")
         if cuda_graphs:
             require_cuda()
-        off = frozenset(() if freeze else [("pass", "freeze")])
+        off = frozenset[tuple[SwitchKind, str]](() if freeze else [("pass", "freeze")])
         table = decomposition_table(decompositions)
         return cls((), pipeline, resolve_target(target), table, off, cuda_graphs, observers).adding(resolve(patterns))
 
@@ -65,10 +69,10 @@ class Settings:
         kept = [new.pop(rule.name, rule) for rule in self.rules]
         return replace(self, rules=(*new.values(), *kept) if first else (*kept, *new.values()), off=off)
 
-    def switched(self, kind: str, name: str, on: bool) -> Settings:
+    def switched(self, kind: SwitchKind, name: str, on: bool) -> Settings:
         return replace(self, off=self.off - {(kind, name)} if on else self.off | {(kind, name)})
 
-    def names_off(self, kind: str) -> frozenset[str]:
+    def names_off(self, kind: SwitchKind) -> frozenset[str]:
         return frozenset(name for its_kind, name in self.off if its_kind == kind)
 
     @cached_property
@@ -85,10 +89,27 @@ class Settings:
 
     @cached_property
     def switches(self) -> tuple[Switch, ...]:
-        named = [("pass", item) for item in self.passes] + [("pattern", rule.identity) for rule in self.rules]
-        return tuple(Switch(kind, x.name, (kind, x.name) not in self.off, x.source, x.doc) for kind, x in named)  # type: ignore[attr-defined]
+        passes = [Switch("pass", p.name, ("pass", p.name) not in self.off, p.source, p.doc) for p in self.passes]
+        patterns = [
+            Switch(
+                "pattern", rule.name, ("pattern", rule.name) not in self.off, rule.identity.source, rule.identity.doc
+            )
+            for rule in self.rules
+        ]
+        return (*passes, *patterns)
+
+    @property
+    def added(self) -> tuple[str, ...]:
+        """The user's own patterns that are on."""
+        return tuple(rule.name for rule in self.rules if rule not in LIBRARY and ("pattern", rule.name) not in self.off)
 
     @cached_property
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[object, ...]:
         """Equal for settings that give the same program."""
         return (self.rules, self.pipeline, self.target, self.off, self.cuda_graphs)
+
+
+def require_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if value not in (True, False):
+            raise WrongTypeError(f"{name} is True or False, not {value!r}.")

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from fxlab._torch.matcher import PatternEntry
 from fxlab.evidence.entries import Refusal
 from fxlab.evidence.names import Identity
 from fxlab.graph.state import GraphState
-from fxlab.trace.records import Step
+from fxlab.trace.records import Rewrite, Snapshot, Step
+
+WHAT_IS_RECORDED = (
+    "fxlab sees what runs under torch.compile, torch.export, a GraphTransformObserver or a PassManager, and each "
+    "PatternMatcherPass, replace_pattern, PassBase and CustomGraphPass. Name any other pass with passes=[my_pass], or "
+    "with `fxlab record --pass NAME`."
+)
+
+Outcome = Literal["refused", "raised", "declined", "rewrote", "found"]  # the last by a search that edits nothing
 
 
 class Event(NamedTuple):
@@ -20,7 +28,7 @@ class Event(NamedTuple):
     entry: PatternEntry
     root: str
     nodes: frozenset[str]
-    outcome: str  # refused, raised, declined or rewrote
+    outcome: Outcome
     refusal: Refusal | None = None
     warning: str = ""
 
@@ -35,7 +43,7 @@ class Moment(NamedTuple):
 
 @dataclass
 class Sweep:
-    """One call of `PatternMatcherPass.apply`."""
+    """One search of a graph for some patterns, such as a call of `PatternMatcherPass.apply`."""
 
     step: str
     stage: str
@@ -43,6 +51,9 @@ class Sweep:
     entries: list[tuple[Identity, PatternEntry]]
     off: set[int] = field(default_factory=set)  # ids of the entries that were switched off
     events: list[Event] = field(default_factory=list)
+    rewrites: list[Rewrite] = field(default_factory=list)
+    can_repeat: bool = True  # whether applying its entries makes its rewrites again
+    matcher: str = ""  # the `PatternMatcherPass`'s own name, if it has one
 
 
 @dataclass
@@ -53,10 +64,16 @@ class History:
     steps: list[Step] = field(default_factory=list)
     moments: list[Moment] = field(default_factory=list)
     sweeps: list[Sweep] = field(default_factory=list)
+    part_of: str = ""  # the label of the joint graph, for a forward or backward graph
+    settings: dict[str, str] = field(default_factory=dict)  # Inductor's, where it ran and they were not its defaults
 
     @property
     def state(self) -> GraphState:
         return self.moments[-1].state
+
+    def state_of(self, snapshot: Snapshot) -> GraphState:
+        """The live state behind a step's `before` or `after`."""
+        return next(moment.state for moment in reversed(self.moments) if moment.state.snapshot is snapshot)
 
     @cached_property
     def rewritten(self) -> dict[str, set[str]]:
@@ -75,4 +92,4 @@ class History:
         return nodes
 
     def fork(self) -> History:
-        return History(self.label, list(self.steps), list(self.moments), list(self.sweeps))
+        return replace(self, steps=list(self.steps), moments=list(self.moments), sweeps=list(self.sweeps))

@@ -5,12 +5,12 @@ import functools
 import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from fxlab._torch.matcher import function_behind
 from fxlab.trace.paths import relative_path
 
 _SAYS_NOTHING = frozenset({"fn", "_", "pattern", "handler", "<lambda>"})
+_SEARCH_NAMES = frozenset({"pattern", "_pattern", "<lambda>"})
 
 
 @dataclass(frozen=True)
@@ -31,24 +31,34 @@ class Identity:
         return not self.source.startswith(("torch/", "fxlab/patterns/"))
 
 
-def source_of(function: Any) -> str:
+def source_of(function: object) -> str:
     code = getattr(function_behind(function), "__code__", None)
     return f"{relative_path(code.co_filename)}:{code.co_firstlineno}" if code else ""
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
     function = function_behind(function)
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def identity_of_function(function: Any, name: str | None = None) -> Identity:
+def _enclosing_name(function: object) -> str:
+    """The class whose method defines a function, or else the function that does."""
+    scopes = str(getattr(function, "__qualname__", "")).split(".<locals>.")
+    classes = [scope.rpartition(".")[0].rpartition(".")[2] for scope in reversed(scopes[-2:])]
+    around = [scope.rpartition(".")[2] for scope in reversed(scopes[:-1])]
+    return next((name for name in (*classes, *around) if name and not name.startswith("<")), "")
+
+
+def identity_of_function(function: object, name: str | None = None) -> Identity:
     function = function_behind(function)
     bare = name_of(function)
     module = getattr(function, "__module__", None) or ""
     qualified = getattr(function, "__qualname__", bare).replace(".<locals>", "")
-    if name is None:
+    if name is None and module.startswith("torch."):
         # About a hundred of Inductor's handlers are called `fn`; the function around them tells them apart.
-        name = qualified if bare in _SAYS_NOTHING and module.startswith("torch.") else bare
+        name = qualified if bare in _SAYS_NOTHING else bare
+    elif name is None:
+        name = (bare in _SEARCH_NAMES and _enclosing_name(function)) or bare
     places = ("", f"{module}.", f"{module.rpartition('.')[2]}.")
     aliases = frozenset(place + form for place in places for form in (bare, qualified, name))
     return Identity(name, source_of(function), inspect.cleandoc(function.__doc__ or ""), aliases)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from fxlab._torch import graphs
-from fxlab._torch.dynamo import Origin
+from fxlab._torch.origin import Origin
 from fxlab.explain.subject import Subject
 from fxlab.trace.records import Node
 

@@ -4,29 +4,30 @@ import functools
 import math
 import operator
 import re
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from fxlab._torch.distributed import group_named
-from fxlab._torch.dynamo import Origin, input_position
 from fxlab._torch.graphs import HigherOrderOperator, OpOverload, OpOverloadPacket, is_view, value_of
+from fxlab._torch.origin import Origin, input_position
 from fxlab._torch.shapes import SYMBOLIC, size_hint
 from fxlab.graph.meta import GROUP_SIZE, MODEL_NAME, MOVED_BYTES, NOTE, PARTITION
 from fxlab.graph.nodes import is_assert
 from fxlab.trace.cost import format_bytes
 from fxlab.trace.paths import relative_path, without_paths
-from fxlab.trace.records import Node, type_text
+from fxlab.trace.records import Node, NodeKind, type_text
 
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)[^\n]*\n?((?!\s*File ")[^\n]*)')
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:, in (\S+))?[^\n]*\n?((?!\s*File ")[^\n]*)')
 _TORCH_FILE = re.compile(r"-packages[/\\]torch[/\\]")
 _PLAIN = (bool, int, float, complex, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
-_KINDS = {"placeholder": "input", "get_attr": "constant", "output": "output"}
+_KINDS: dict[str, NodeKind] = {"placeholder": "input", "get_attr": "constant", "output": "output"}
 COLLECTIVE_NAMESPACES = ("_c10d_functional", "fxlab_dist")
 
 
-def target_text(target: Any) -> str:
+def target_text(target: object) -> str:
     if isinstance(target, str | OpOverload | OpOverloadPacket):
         return str(target)
     name = getattr(target, "__name__", type(target).__name__)
@@ -38,7 +39,7 @@ def target_text(target: Any) -> str:
     return f"{module.replace('torch._C._nn', 'torch.nn.functional')}.{name}" if module else name
 
 
-def argument_text(value: Any) -> str:
+def argument_text(value: object) -> str:
     if isinstance(value, fx.Node):
         return str(value.name)
     if isinstance(value, _PLAIN):
@@ -57,24 +58,32 @@ def argument_text(value: Any) -> str:
     return target_text(value) if callable(value) else f"<{type(value).__name__}>"
 
 
-def arguments_text(args: Any, kwargs: Any) -> str:
+def arguments_text(args: Iterable[object], kwargs: Mapping[str, object]) -> str:
     return ", ".join([*map(argument_text, args), *(f"{key}={argument_text(value)}" for key, value in kwargs.items())])
 
 
-@functools.lru_cache(maxsize=4096)
-def _innermost_frame(stack_trace: str) -> tuple[str, str, str] | None:
+class _Source(NamedTuple):
+    place: str = ""
+    text: str = ""
+    stack: tuple[str, ...] = ()
+
+
+def _source_of(stack_trace: str) -> _Source:
     frames = _FRAME.findall(stack_trace)
-    own = [frame for frame in frames if not _TORCH_FILE.search(frame[0])]
-    return (own or frames or [None])[-1]
+    frames = [frame for frame in frames if not _TORCH_FILE.search(frame[0])] or frames[-1:]
+    if not frames:
+        return _Source()
+    stack = tuple(f"{relative_path(file)}:{line} in {function}" for file, line, function, _ in frames)
+    file, line, _, text = frames[-1]
+    return _Source(f"{relative_path(file)}:{line}", without_paths(text.strip()), stack)
 
 
 def source_line(node: fx.Node) -> str:
     """The file and line of the model that a node comes from, if that is known."""
-    frame = _innermost_frame(node.meta.get("stack_trace") or "")
-    return f"{relative_path(frame[0])}:{frame[1]}" if frame else ""
+    return _source_of(node.meta.get("stack_trace") or "").place
 
 
-def _nbytes(value: Any) -> int:
+def _nbytes(value: object) -> int:
     if isinstance(value, list | tuple):
         return sum(map(_nbytes, value))
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
@@ -84,7 +93,7 @@ def _nbytes(value: Any) -> int:
     return int(math.prod(sizes) * value.element_size())
 
 
-def _kind(node: fx.Node, value: Any) -> str:
+def _kind(node: fx.Node, value: object) -> NodeKind:
     if node.op in _KINDS:
         return _KINDS[node.op]
     if isinstance(value, (*SYMBOLIC, int, float)):
@@ -121,17 +130,16 @@ class Describer:
     def __init__(self, origin: Origin | None = None) -> None:
         self.origin = origin or Origin()
         self._path = functools.cache(self.origin.path)
+        self._source = functools.cache(_source_of)
         self._target = functools.cache(target_text)
 
     def __call__(self, node: fx.Node) -> Node:
         meta, value = node.meta, value_of(node)
         kind = _kind(node, value)
         shape, dtype = _shape_and_dtype(value)
-        module = source = source_text = ""
-        if node.op.startswith("call"):
-            module = self._module(meta)
-            if frame := _innermost_frame(meta.get("stack_trace") or ""):
-                source, source_text = f"{relative_path(frame[0])}:{frame[1]}", without_paths(frame[2].strip())
+        is_call = node.op.startswith("call")
+        module = self._module(meta) if is_call else ""
+        source = self._source(meta.get("stack_trace") or "") if is_call else _Source()
         hashable = isinstance(node.target, str | OpOverload)
         target = self._target(node.target) if hashable else target_text(node.target)
         return Node(
@@ -143,8 +151,8 @@ class Describer:
             shape,
             dtype,
             module,
-            source,
-            source_text,
+            source.place,
+            source.text,
             kind,
             _nbytes(value),
             meta.get(PARTITION, ""),
@@ -153,6 +161,7 @@ class Describer:
             group_name(node),
             _transfer(node, value) if kind == "collective" else "",
             tuple(map(_type_text, value)) if isinstance(value, tuple | list) and kind != "output" else (),
+            stack=source.stack,
         )
 
     def _module(self, meta: dict[str, Any]) -> str:

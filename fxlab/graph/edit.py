@@ -1,12 +1,13 @@
 """What one handler of a pattern does to a graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import fx
 
 from fxlab._torch.graphs import is_erased, watching_edits
+from fxlab.graph.nodes import module_of
 from fxlab.graph.state import GraphState
-from fxlab.trace.records import Node, Rewrite
+from fxlab.trace.records import Node, Rewrite, Snapshot
 
 _MOST_USERS_KEPT = 6
 
@@ -30,7 +31,7 @@ class Edit:
                 self._before[near] = self._state.record_of(near)
 
     def watch(self, graph: fx.Graph, handler: Callable[[], None]) -> None:
-        with watching_edits(graph.owning_module, self._created.setdefault, self._remember):
+        with watching_edits(module_of(graph), self._created.setdefault, self._remember):
             handler()
 
     def changed(self) -> bool:
@@ -58,3 +59,18 @@ class Edit:
             tuple(node.name for node in self._matched),
             round_,
         )
+
+
+def rewrite_between(before: Snapshot, after: Snapshot, matched: Sequence[str], added: Sequence[str]) -> Rewrite:
+    """One of several edits that lie between two graphs, with its neighbours on both sides. It has no pattern yet."""
+    old = [before.by_name[name] for name in matched if name in before.by_name]
+    new = [after.by_name[name] for name in added if name in after.by_name]
+    users = [user.name for node in old for user in before.users.get(node.name, ())[:_MOST_USERS_KEPT]]
+    near = dict.fromkeys([*(name for node in (*old, *new) for name in node.inputs), *users])
+    near = {name: None for name in near if name not in matched and name not in added}
+
+    def neighbours(side: Snapshot, other: Snapshot) -> list[Node]:
+        """A neighbour that another edit removed or added is no part of this one, so it stands on both sides."""
+        return [record for name in near if (record := side.by_name.get(name) or other.by_name.get(name))]
+
+    return Rewrite("", "", (*neighbours(before, after), *old), (*neighbours(after, before), *new), tuple(matched))

@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fxlab._torch import graphs
+from fxlab._torch.passes import sources_of
 from fxlab.graph.describe import Describer
 from fxlab.graph.meta import PARTITION
+from fxlab.graph.nodes import module_of
 from fxlab.trace.records import Node, Snapshot
 
 _STALE_META = ("mutation_region_id",)
+_SHARE_KEPT_IN_A_COPY = 0.75  # of the calls that have the same name in both graphs, those with the same target
 
 
 class _Entry(NamedTuple):
@@ -69,9 +72,36 @@ class GraphState:
         entries = {}
         for node in graph.nodes:
             entry = known.get(node)
-            entries[node] = entry if entry and entry.describes(node) else _entry(node, self.describer(node))
+            if entry is None:
+                entry = _entry(node, self.describer(node))
+            elif not entry.describes(node):
+                entry = _entry(node, self.describer(node)._replace(origins=entry.record.origins))
+            entries[node] = entry
         same = tuple(entry.record for entry in entries.values()) == self.snapshot.nodes
         return GraphState(graph, self.describer, entries, self.snapshot if same else None)
+
+    def is_copied_in(self, graph: fx.Graph) -> bool:
+        """Whether another graph is a copy of this one, perhaps edited, so that a name means the same in both."""
+        by_name = {entry.name: entry for entry in self._entries.values()}
+        pairs = [(by_name[n.name], n) for n in graph.nodes if n.name in by_name and n.op.startswith("call")]
+        if any(self._origins(node, by_name) for node in graph.nodes):
+            return False
+        return sum(entry.target == node.target for entry, node in pairs) >= _SHARE_KEPT_IN_A_COPY * len(pairs)
+
+    def retraced_as(self, graph: fx.Graph) -> GraphState:
+        """The state of a graph that was traced from this one. Each node knows where it came from, if torch does."""
+        by_name = {entry.name: entry for entry in self._entries.values()}
+        records = {node: self.describer(node)._replace(origins=self._origins(node, by_name)) for node in graph.nodes}
+        return GraphState(graph, self.describer, {node: _entry(node, record) for node, record in records.items()})
+
+    @staticmethod
+    def _origins(node: fx.Node, by_name: dict[str, _Entry]) -> tuple[str, ...]:
+        if node.name in by_name and by_name[node.name].node.meta.get("from_node") is node.meta.get("from_node"):
+            return ()  # copied along with the node, so it tells of an earlier trace
+        for name, target in sources_of(node):
+            if name in by_name and str(by_name[name].target) == target:
+                return (name,)
+        return ()
 
     def module(self) -> fx.GraphModule:
         """A private copy of the graph."""
@@ -93,10 +123,12 @@ class GraphState:
             node.args, node.kwargs = (), {}
         for node in reversed(graph.nodes):
             graph.erase_node(node)
-        for node in self.copy_into(graph):
-            if node.op in ("get_attr", "call_module") and graphs.attribute_of(node) is not attributes[node.target]:
-                graphs.set_attribute(graph.owning_module, node.target, attributes[node.target])
-        graph.owning_module.recompile()
+        self.copy_into(graph)
+        gm = module_of(graph)
+        for node in (node for node in graph.nodes if node.op in ("get_attr", "call_module")):
+            if graphs.attribute_of(node) is not attributes[node.target]:
+                graphs.set_attribute(gm, node.target, attributes[node.target])
+        gm.recompile()
 
     def attributes(self) -> dict[str, Any]:
         return {e.target: e.attribute for e in self._entries.values() if e.record.op in ("get_attr", "call_module")}

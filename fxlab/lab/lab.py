@@ -1,160 +1,230 @@
-"""`fxlab.explore`: a model, captured once, with a switch for each pattern and pass."""
+"""A model, captured once, with a switch for each pattern and pass."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
+import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fxlab.compiler.compilers import OtherBackend, OwnPipeline
-from fxlab.compiler.settings import Settings
+from fxlab.compiler.other import CompileFailed
+from fxlab.compiler.protocol import Compiler
+from fxlab.compiler.runs import Progress
+from fxlab.compiler.settings import OnePattern, Settings
 from fxlab.distributed.peers import Peers
 from fxlab.distributed.simulation import NOT_REAL, is_simulating
-from fxlab.errors import RunError, UsageError
+from fxlab.errors import FxlabWarning, NoSuchAttributeError, RunError, UsageError
+from fxlab.lab.cells import between_cells
 from fxlab.lab.switches import Switches
-from fxlab.measure.bench import Bench, observe
-from fxlab.passes.freeze import NOT_IN_TRAINING
+from fxlab.measure.bench import Bench
+from fxlab.measure.progress import report, reporting_to, showing_progress
+from fxlab.passes.freeze import NEEDS_VALUES
 from fxlab.patterns.library import resolve
+from fxlab.recording.selection import only_lab_switches
+from fxlab.targets.base import Target
 from fxlab.targets.choice import NAMES, resolve_target
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.records import Measurement, SwitchKind
 from fxlab.trace.trace import Trace
 from fxlab.viewer.controls import Measure
 from fxlab.viewer.listings import TIMING_DETAILS
-from fxlab.viewer.progress import cell_progress
+from fxlab.workload.sandbox import StateChanged
 from fxlab.workload.workload import Workload
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from fxlab.measure.benchmark import Against, Sweep
     from fxlab.measure.results import Profile, Result, Verification
 
 Outcome = TypeVar("Outcome", bound="Result")
 
-
-def _silent(message: str) -> None:
-    """Where progress goes while nobody listens."""
-
-
-def explore(
-    model: Callable[..., Any],
-    args: Any = (),
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    patterns: Any = None,
-    pipeline: Any = None,
-    target: Any = "aten",
-    backend: Any = None,
-    grad: bool = False,
-    dynamic: bool | None = False,
-    freeze: bool = False,
-    cuda_graphs: bool = False,
-    decompositions: Any = None,
-    observers: Iterable[Any] = (),
-) -> Lab:
-    """Capture `model(*args, **kwargs)` and run the passes on it. As a cell's last line, the lab is the workbench.
-
-    `args` is a tuple, or one tensor. `patterns` lists built-in names, `Pattern`s and `PatternMatcherPass`es; by
-    default all built-in ones. `target` runs the result: "aten", "inductor", "onnxruntime", "tensorrt" or a
-    `Lowering`. `backend` explores another compiler in place of fxlab's pipeline. `grad` traces the backward pass
-    too, `dynamic` makes sizes symbolic, and `freeze` makes the weights constants.
-    """
-    workload = Workload.of(model, args, kwargs, grad)
-    if backend is not None:
-        own = {"patterns": patterns, "pipeline": pipeline, "decompositions": decompositions}
-        own |= {"target": target != "aten" or None, "freeze": freeze or None, "cuda_graphs": cuda_graphs or None}
-        for name in (name for name, value in {**own, "observers": observers or None}.items() if value is not None):
-            raise UsageError(f"{name}= sets up fxlab's pipeline, and backend= replaces that. Pass only one of them.")
-        settings = replace(Settings.of(patterns=()), off=frozenset())
-        return Lab(workload, OtherBackend(workload, backend, dynamic), settings)
-    if freeze and grad:
-        raise UsageError(NOT_IN_TRAINING)
-    settings = Settings.of(patterns, pipeline, target, freeze, cuda_graphs, decompositions, observers)
-    return Lab(workload, OwnPipeline(workload, settings, dynamic), settings)
+_MOST_CAPTURES_OF_ONE_LINE = 3
 
 
 class Lab:
-    """Made by `explore`. Call it to run the model as it is configured now."""
+    """What `explore` returns: a model with a switch for each pattern and pass. In a notebook it is the workbench."""
 
-    def __init__(self, workload: Workload, compiler: OwnPipeline | OtherBackend, settings: Settings) -> None:
+    def __init__(self, workload: Workload, compiler: Compiler, settings: Settings) -> None:
         self._workload, self._compiler = workload, compiler
         self._weightless, self._simulated = workload.is_weightless(), is_simulating()
         self._lock = threading.RLock()  # the workbench measures in a thread of its own
         self._listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
-        self._progress: Callable[[str], None] = _silent
-        self._measured: list[tuple[object, Measurement]] = []
+        self._measured: list[tuple[Hashable, Measurement]] = []  # each with the key of its settings
         self._peers = Peers()
         self._configure(settings)
         self._peers = Peers.of(m.state for history in compiler.histories(settings) for m in history.moments)
+        _warn_of_recompiles(self._trace)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_") and name != "target":
+            remedy = (
+                'lab.passes["freeze"]' if name == "freeze" else "lab.patterns[name], lab.passes[name] or lab.target"
+            )
+            raise NoSuchAttributeError(f"lab.{name} cannot be assigned. Set {remedy}, or call explore again.")
+        super().__setattr__(name, value)
 
     @property
     def patterns(self) -> Switches:
+        """A switch for each pattern: `lab.patterns["rope"] = False`. A glob sets several."""
         return Switches("pattern", lambda: self._trace.switches, self._switch)
 
     @property
     def passes(self) -> Switches:
+        """A switch for each pass: `lab.passes["freeze"] = True`. A glob sets several."""
         return Switches("pass", lambda: self._trace.switches, self._switch)
 
     @property
     def trace(self) -> Trace:
-        """The passes as they run with the switches as they are now."""
+        """The passes as they run on the example call's graphs, with the switches as they are now."""
         return self._trace
 
     @property
     def target(self) -> str:
         """What runs the rewritten graph. Assign a name or a `Lowering` to change it."""
-        return self._bench().target
+        return self._compiler.target_name(self._settings)
 
     @target.setter
-    def target(self, target: Any) -> None:
-        self._require_own_pipeline("target")
+    def target(self, target: str | Target) -> None:
+        self._compiler.own_pipeline("target")
         self._configure(replace(self._settings, target=resolve_target(target)))
 
-    def add(self, pattern: Any) -> None:
-        """Add a `Pattern`, a `PatternMatcherPass` or a built-in name. It replaces any pattern of the same name."""
-        self._require_own_pipeline("add()")
+    def add(self, pattern: OnePattern) -> None:
+        """Add a pattern ahead of the others, or in place of the one with its name.
+
+        Args:
+            pattern: A `Pattern`, a `PatternMatcherPass` or a built-in name.
+
+        Raises:
+            FxlabError: If the pattern cannot be traced or applied, or the lab explores a `backend`. The lab then
+                stays as it was.
+        """
+        self._compiler.own_pipeline("add()")
         self._configure(self._settings.adding(resolve([pattern]), first=True))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        """Run the model as it is configured now. Unlike a measurement, this updates a KV cache as the model would.
+
+        Args:
+            *args: The model's positional inputs.
+            **kwargs: Its keyword inputs.
+
+        Returns:
+            What the model returns.
+
+        Raises:
+            FxlabError: If the model has no weights, or the target cannot build it.
+        """
         self._require_values("a run")
         with self._running(), self._workload.grad_mode():
-            runner = self._compiler.runner(self._settings, self._progress)
+            runner = self._compiler.runner(self._settings, report)
             with runner.context():
                 return runner.call(*args, **kwargs)
 
+    def refresh(self) -> None:
+        """Freeze the weights anew.
+
+        A lab notices most writes to frozen weights by itself, and each measurement checks them all. A plain call on a
+        GPU misses those that torch does not count, such as a write through `.data`. Call this after one.
+        """
+        with self._lock:
+            self._compiler.refresh(only_if_changed=False)
+            self._configure(self._settings)
+
     def explain(self, name: str | None = None) -> Explanation:
-        """Why a pattern missed. `name` may be a glob; without it, the nearest misses of all patterns."""
+        """Say why a pattern did not match.
+
+        Args:
+            name: A pattern's or a pass's name, or a glob. Without it, the nearest misses of all patterns.
+
+        Returns:
+            An `Explanation`, with a `Miss` for each way in which the pattern missed.
+
+        Raises:
+            FxlabError: If no pattern or pass has that name.
+
+        Example:
+            >>> lab = fxlab.explore(*fxlab.examples.llama(layers=1, length=8, width=16))
+            >>> lab.explain("merge_linears").misses[0].cause
+            'extra_check'
+        """
         with self._lock:
             return self._trace.explain(name)
 
-    def benchmark(self, *, against: Any = (), seconds: float = 2.0, sweep: Any = None) -> Result:
-        """Time the compiled model against eager, and against "torch.compile" or other targets if they are listed.
+    def benchmark(self, *, against: Against = (), seconds: float = 2.0, sweep: Sweep | None = None) -> Result:
+        """Time the compiled model against eager.
 
-        `seconds` is the budget for timed runs. `sweep` lists other inputs to time, or maps sizes to them.
+        Args:
+            against: More variants to time: "torch.compile", and other targets.
+            seconds: The budget for timed runs. At least 12 rounds always run.
+            sweep: Other inputs to time: a list of them, or a dict from sizes to them. A dict gives keyword inputs.
+
+        Returns:
+            A result whose `.table` has a row for each variant, with `median_ms`, `speedup` and its 95% interval,
+            `correct`, `compile_s`, `peak_mb` and `ops`. `.plot()` draws it.
+
+        Raises:
+            FxlabError: If a variant cannot be built or run.
+
+        Example:
+            >>> lab = fxlab.explore(lambda x, y: x * 2.0 + y, (torch.ones(8), torch.ones(8)))
+            >>> lab.benchmark(seconds=0.01).table.correct.to_dict()
+            {'eager': True, 'fxlab': True}
         """
         from fxlab.measure.benchmark import benchmark
 
         return self._measure("benchmark", lambda bench: benchmark(bench, against, seconds, sweep))
 
     def ablate(self, *, seconds: float = 1.0) -> Result:
-        """For each pattern that rewrote something, time all on against that one off, for `seconds` each."""
+        """For each pattern that rewrote something, time all patterns on against that one off.
+
+        Args:
+            seconds: The budget for each pattern's timed runs.
+
+        Returns:
+            A result whose `.table` has a row for each pattern, best first, with its `speedup` and `effect`.
+
+        Raises:
+            FxlabError: If a variant cannot be built or run.
+        """
         from fxlab.measure.benchmark import ablate
 
         return self._measure("ablate", lambda bench: ablate(bench, seconds))
 
     def verify(self) -> Verification:
-        """Compare with eager. If the results differ, name the first pattern or pass at fault."""
+        """Compare the compiled model with eager: its outputs, its gradients, and the state that a call writes.
+
+        Returns:
+            A `Verification`. If the results differ, it names the first pattern or pass at fault and the first node
+            that departs, and its `reproducer(path)` writes a small script for a bug report.
+
+        Raises:
+            FxlabError: If the model has no weights, or the target cannot build it.
+
+        Example:
+            >>> wrong = fxlab.Pattern(lambda x: x.sin(), lambda x: x.cos(), [torch.ones(2)], name="sin_as_cos")
+            >>> fxlab.explore(lambda x: x.exp().sin(), torch.ones(8), patterns=[wrong]).verify().culprit
+            'sin_as_cos'
+        """
         from fxlab.measure.verify import verify
 
         return self._measure("verify", verify)
 
     def profile(self) -> Profile:
-        """Time per node, and for each rewrite the saving predicted beside the one measured."""
+        """Measure where the time goes.
+
+        Returns:
+            A result whose `.table` has `ms`, `share` and `bytes` for each node, or for each op where the target does
+            not run node by node. `.rewrites` sets each rewrite's predicted saving beside the measured one.
+
+        Raises:
+            FxlabError: If the model has no weights, or the target cannot build it.
+        """
         from fxlab.measure.profile import profile
 
         return self._measure("profile", profile)
@@ -173,32 +243,30 @@ class Lab:
         return Table(rows).set_index("variant").with_details(TIMING_DETAILS) if rows else Table()
 
     def generated_code(self) -> dict[str, str]:
-        """The C++ or Triton that runs the model, by title. This runs the model once."""
+        """Run the model once, and collect the code that was generated for it.
+
+        Returns:
+            The C++ or Triton source, by title.
+
+        Raises:
+            FxlabError: If the model has no weights, or the target cannot build it.
+        """
         self._require_values("generated_code")
-        with self._running(), self._workload.sandbox() as sandbox:
-            code: dict[str, str] = {}
-            if isinstance(self._compiler, OtherBackend):
-                sources = self._compiler.runner(self._settings).sources
-                return {f"Inductor, module {index}": source for index, source in enumerate(sources)}
-
-            def run(graph: Any, args: Any) -> Any:
-                program = graph.program(self._settings, args, self._progress)
-                results = program.run(*args)
-                code.update(program.code(args))
-                return results
-
-            observe(sandbox, self._compiler.intercepted(run))
-            return code
+        with self._running(), self._bench().sandbox() as sandbox:
+            return self._compiler.generated_code(self._settings, sandbox, report)
 
     def partitions(self) -> pd.DataFrame:
-        """The parts of the graph: name, engine ("torch" for what was left behind), nodes, and the reason."""
+        """List the parts that an engine target has cut the graph into.
+
+        Returns:
+            A row for each part: its name, its engine ("torch" for what was left behind), its nodes, and the reason.
+
+        Raises:
+            FxlabError: If the target makes no partitions.
+        """
         from fxlab.targets.engines.report import partition_table
 
         return partition_table(self._trace)
-
-    def _require_own_pipeline(self, what: str) -> None:
-        if isinstance(self._compiler, OtherBackend):
-            raise UsageError(f"{what} belongs to fxlab's pipeline, and this lab explores {self._compiler.name}.")
 
     def _require_values(self, call: str) -> None:
         if self._simulated:
@@ -215,23 +283,15 @@ class Lab:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         """Building engines adds steps to the trace, also if they then cannot run."""
-        with self._lock:
+        with self._lock, only_lab_switches():
             built = self._compiler.built_steps(self._settings)
             try:
                 yield
             finally:
                 if self._compiler.built_steps(self._settings) != built:
-                    self._refresh()
+                    self._publish()
 
-    @contextlib.contextmanager
-    def _showing_progress(self) -> Iterator[None]:
-        """Report under the running cell, unless the workbench is listening."""
-        with cell_progress() as in_cell:
-            progress = in_cell if self._progress is _silent else self._progress
-            with Controls(self).reporting(progress):
-                yield
-
-    def _switch(self, kind: str, changes: Mapping[str, bool]) -> None:
+    def _switch(self, kind: SwitchKind, changes: Mapping[str, bool]) -> None:
         with self._lock:
             settings = self._settings
             for name, on in changes.items():
@@ -240,15 +300,24 @@ class Lab:
 
     def _configure(self, settings: Settings) -> None:
         """If a pass fails, the lab stays as it was."""
-        with self._lock:
-            if isinstance(self._compiler, OtherBackend) and not (self._simulated and is_simulating()):
+        if self._weightless and settings.freezes:
+            raise UsageError(NEEDS_VALUES)
+        with self._lock, only_lab_switches():
+            if self._compiler.recompiles and not (self._simulated and is_simulating()):
                 # A recompile runs the model, collectives and all.
                 self._peers.require_same_program("a toggle", self._compiler.switches(settings), ())
-            trace = self._compiler.trace(settings)
-            self._settings = settings
-            self._refresh(trace)
+            try:
+                trace = self._compiler.trace(settings)
+            except CompileFailed as failure:
+                if self._weightless or self._simulated:
+                    raise
+                from fxlab.measure.verify import with_culprit
 
-    def _refresh(self, trace: Trace | None = None) -> None:
+                raise with_culprit(self._bench(settings), failure) from failure.__cause__
+            self._settings = settings
+            self._publish(trace)
+
+    def _publish(self, trace: Trace | None = None) -> None:
         trace = trace or self._compiler.trace(self._settings)
         trace.measurements = tuple(replace(m, stale=key != self._settings.key) for key, m in self._measured)
         self._trace = trace
@@ -257,32 +326,32 @@ class Lab:
             if notify := listener():
                 notify()
 
-    @cached_property
-    def _plain_capture(self) -> OwnPipeline:
-        own = self._compiler
-        return own if isinstance(own, OwnPipeline) else OwnPipeline(self._workload, self._settings, False)
-
-    def _bench(self) -> Bench:
-        return Bench(
-            self._workload, self._compiler, self._settings, lambda: self._plain_capture, self._progress, self._peers
-        )
+    def _bench(self, settings: Settings | None = None) -> Bench:
+        return Bench(self._workload, self._compiler, settings or self._settings, report, self._peers)
 
     def _measure(self, call: str, measure: Callable[[Bench], Outcome]) -> Outcome:
         self._require_values(call)
-        with self._running(), self._showing_progress():
-            result = measure(self._bench())
-            new = [result.measurement, *filter(None, [getattr(result, "savings", None)])]
+        with self._running(), showing_progress():
+            try:
+                self._compiler.refresh(only_if_changed=True)
+                result = measure(self._bench())
+            except StateChanged as change:
+                if self._peers or not change.is_harmless:
+                    raise
+                self._compiler.refresh(only_if_changed=True)
+                result = measure(self._bench())  # the model as it is now
             # Benchmarks pile up, to be compared. Of the other kinds the latest will do.
-            replaced = {measurement.kind for measurement in new} - {"benchmark"}
+            new = result.measurements
+            replaced = {m.kind for m in new} - {"benchmark"} | ({"node_errors"} if call == "verify" else set())
             self._measured = [(key, m) for key, m in self._measured if m.kind not in replaced]
             self._measured += [(self._settings.key, measurement) for measurement in new]
-            self._refresh()
+            self._publish()
             return result
 
     def __repr__(self) -> str:
-        steps = self._trace.steps
-        first = {step.graph: step.before for step in reversed(steps)}
-        before, after = (sum(len(g.nodes) for g in side.values()) for side in (first, self._trace.final_graphs()))
+        running = self._trace.running_graphs()
+        first = {step.graph: step.before for step in reversed(self._trace.steps) if step.graph in running}
+        before, after = (sum(len(graph.nodes) for graph in side.values()) for side in (first, running))
         counts = ", ".join(f"{name} ×{count}" for name, count in self._trace.rewrite_counts().items())
         return f"<Lab of {self._workload.name}: {before} → {after} nodes; {counts or 'no rewrites'}>"
 
@@ -297,13 +366,29 @@ class Lab:
         display_in_cell(self._trace, Controls(self), repr(self))
 
 
+def _warn_of_recompiles(trace: Trace) -> None:
+    captures = Counter(
+        {graph.part_of or graph.label: graph.source for graph in trace.graphs if graph.recompile}.values()
+    )
+    for source, count in captures.most_common(1):
+        if count >= _MOST_CAPTURES_OF_ONE_LINE:
+            reason = next(graph.recompile for graph in reversed(trace.graphs) if graph.source == source)
+            warnings.warn(
+                f"One call made {len(trace.running_graphs())} graphs, as Dynamo captured {source} again and again "
+                f"({reason}). Each graph's rewrites count apart: see trace.matches(). If sizes change, pass "
+                "dynamic=True, or explore one step of the loop.",
+                FxlabWarning,
+                stacklevel=4,
+            )
+
+
 class Controls:
     """A lab as the workbench sees it: this meets `fxlab.viewer.controls.LabControls`."""
 
     def __init__(self, lab: Lab) -> None:
         self.lab = lab
         self.device = str(lab._workload.device())
-        self.recompiles = isinstance(lab._compiler, OtherBackend)
+        self.recompiles = lab._compiler.recompiles
         self.targets: tuple[str, ...] = () if self.recompiles else NAMES
 
     @property
@@ -322,25 +407,18 @@ class Controls:
         self.lab.target = name
 
     def measure(self, what: Measure, against: Sequence[str] = ()) -> None:
-        if what == "benchmark":
-            self.lab.benchmark(against=against)
-        else:
-            {"ablate": self.lab.ablate, "verify": self.lab.verify, "profile": self.lab.profile}[what]()
+        lab = self.lab
+        methods: dict[str, Callable[[], Result]] = {"ablate": lab.ablate, "verify": lab.verify, "profile": lab.profile}
+        between_cells(methods.get(what, lambda: lab.benchmark(against=against)))
 
     def generated_code(self) -> dict[str, str]:
-        return self.lab.generated_code()
+        return between_cells(self.lab.generated_code)
 
     def write_reproducer(self, path: Path) -> Path:
-        return self.lab.verify().reproducer(path)
+        return between_cells(lambda: self.lab.verify().reproducer(path))
 
     def listen(self, method: Callable[[], None]) -> None:
         self.lab._listeners.append(weakref.WeakMethod(method))
 
-    @contextlib.contextmanager
-    def reporting(self, progress: Callable[[str], None]) -> Iterator[None]:
-        with self.lab._lock:
-            previous, self.lab._progress = self.lab._progress, progress
-            try:
-                yield
-            finally:
-                self.lab._progress = previous
+    def reporting(self, progress: Progress) -> contextlib.AbstractContextManager[None]:
+        return reporting_to(progress)

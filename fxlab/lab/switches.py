@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-from fxlab.errors import UsageError, WrongTypeError, unknown_name
+from fxlab.errors import NoSuchAttributeError, UsageError, WrongTypeError, unknown_name
 from fxlab.evidence.names import selects
-from fxlab.trace.records import Switch
+from fxlab.trace.records import Switch, SwitchKind
 from fxlab.viewer.listings import switches_html, switches_text
 
 
@@ -13,9 +13,17 @@ class Switches(MutableMapping[str, bool]):
     """A lab's patterns or passes: assign True or False to a name, or to a glob."""
 
     def __init__(
-        self, kind: str, read: Callable[[], Iterable[Switch]], write: Callable[[str, Mapping[str, bool]], None]
+        self,
+        kind: SwitchKind,
+        read: Callable[[], Iterable[Switch]],
+        write: Callable[[SwitchKind, Mapping[str, bool]], None],
     ) -> None:
         self._kind, self._read, self._write = kind, read, write
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            raise NoSuchAttributeError(f"A switch is an item, not an attribute. Write [{name!r}] = {value!r}.")
+        super().__setattr__(name, value)
 
     def _states(self) -> dict[str, bool]:
         return {switch.name: switch.on for switch in self._read() if switch.kind == self._kind}
@@ -29,9 +37,21 @@ class Switches(MutableMapping[str, bool]):
         self.update({name: on})
 
     def update(self, other: Any = (), /, **more: bool) -> None:
-        """Set several switches, and run the passes once."""
+        """Set several switches, and run the passes once.
+
+        Args:
+            other: A dict from names, or globs, to True or False.
+            **more: The same, as keywords.
+
+        Raises:
+            FxlabError: If a name is unknown, or a pass fails. No switch has changed then.
+        """
+        try:
+            wanted = dict(other, **more)
+        except (TypeError, ValueError):
+            raise WrongTypeError(f"update takes a dict from names to True or False, not {other!r}.") from None
         known, changes = self._states(), dict[str, bool]()
-        for selector, on in dict(other, **more).items():
+        for selector, on in wanted.items():
             if on not in (True, False):
                 raise WrongTypeError(f"A switch is True or False, not {on!r}.")
             names = [name for name in known if selects(str(selector), {name}, "")]

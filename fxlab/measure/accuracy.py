@@ -1,24 +1,23 @@
 """Whether a run agrees with eager. A float64 run of the captured graphs tells rounding from a fault."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import fx
 
-from fxlab._torch import graphs
-from fxlab.compiler.captured import CapturedGraph
+from fxlab._torch.distributed import local_part
 from fxlab.distributed.peers import Peers
-from fxlab.graph.nodes import aten, written_bases
-from fxlab.workload.workload import Observed
+from fxlab.workload.sandbox import Observed
 
 # Relative to an element's size plus the usual size of the tensor's elements.
 _TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 # Beyond that, how many times eager's own distance from the float64 result is still rounding.
 _LARGEST_ERROR_RATIO, _TYPICAL_ERROR_RATIO = 4.0, 2.5
+# Within the tolerance, a value is wrong all the same if its typical error is more than this many units in the last
+# place, and also this many times eager's. A few elements are too few to tell: eager may just have been lucky.
+_HARMLESS_ULPS, _SUSPECT_ERROR_RATIO, _FEWEST_TO_TELL = 8.0, 6.0, 16
 
 
 class Finding(NamedTuple):
@@ -26,22 +25,24 @@ class Finding(NamedTuple):
     ok: bool
     max_abs_error: float
     problem: str = ""
+    raised: bool = False
 
 
 class Judge:
-    def __init__(self, expected: Observed, exact: Callable[[], Observed], peers: Peers | None = None) -> None:
+    def __init__(self, expected: Observed, exact: Callable[[], Observed] | None, peers: Peers | None = None) -> None:
+        """Without `exact`, whatever only the float64 run could excuse is a finding."""
         self._expected, self._run_exact, self._peers = expected, exact, peers
 
     @cached_property
     def _exact(self) -> Observed:
-        return self._run_exact()
+        return self._run_exact() if self._run_exact else {}
 
     def compare(self, found: Observed) -> list[Finding]:
         """On several ranks, each gets the worst finding of any, so that all go on in the same way."""
         if not self._peers:
             return self._compare_all(found)
         # The float64 run holds collectives, so if one rank needs it, all make it.
-        if self._peers.anywhere(not all(finding.ok for finding in Judge(self._expected, dict).compare(found))):
+        if self._peers.anywhere(not all(finding.ok for finding in Judge(self._expected, None).compare(found))):
             _ = self._exact
         by_value: dict[str, list[Finding]] = {}
         for rank, findings in self._peers.share(self._compare_all(found)).items():
@@ -50,13 +51,16 @@ class Judge:
                 by_value.setdefault(finding.value, []).append(finding._replace(problem=problem))
         return [max(alike, key=lambda f: (not f.ok, largest_error([f]))) for alike in by_value.values()]
 
+    def accepts(self, found: Observed) -> bool:
+        return all(finding.ok for finding in self.compare(found))
+
     def _compare_all(self, found: Observed) -> list[Finding]:
         extra = [
             Finding(place, False, math.nan, "eager has no such value") for place in found.keys() - self._expected.keys()
         ]
         return [self._compare(place, found.get(place)) for place in self._expected] + extra
 
-    def _compare(self, place: str, value: Any) -> Finding:
+    def _compare(self, place: str, value: object) -> Finding:
         expected = self._expected[place]
         if value is None or isinstance(value, torch.Tensor) != isinstance(expected, torch.Tensor):
             return Finding(place, False, math.nan, "missing")
@@ -79,14 +83,45 @@ class Judge:
         allowed = (
             _TOLERANCE.get(expected.dtype.to_real(), 0.13) * (e.abs() + _usual_size(e[error > 0])) if is_float else 0.0
         )
-        ok = bool((error <= allowed).all()) or self._is_rounding(place, a, e, finite, is_float)
-        return Finding(place, ok, float(error.max()), "" if ok else "differs by more than rounding explains")
+        if not bool((error <= allowed).all()):
+            problem = (
+                "" if self._is_rounding(place, a, e, finite, is_float) else "differs by more than rounding explains"
+            )
+        else:
+            problem = self._small_but_not_rounding(place, a, e, finite, expected.dtype) if is_float else ""
+        return Finding(place, not problem, float(error.max()), problem)
 
-    def _is_rounding(self, place: str, a: torch.Tensor, e: torch.Tensor, finite: torch.Tensor, is_float: bool) -> bool:
+    def _small_but_not_rounding(
+        self, place: str, a: torch.Tensor, e: torch.Tensor, finite: torch.Tensor, dtype: torch.dtype
+    ) -> str:
+        differing = a != e
+        scale = e.abs() + _usual_size(e[differing])
+        harmless = _HARMLESS_ULPS * torch.finfo(dtype).eps
+        if dtype.to_real() == torch.float64 or int(differing.sum()) < _FEWEST_TO_TELL:
+            return ""
+        # Each element on its own scale, or masked logits would be all that counts.
+        scale = scale.clamp(min=torch.finfo(dtype).tiny) / 2
+        if _rms(((a - e) / scale)[differing]) <= harmless:
+            return ""
+        if self._run_exact is None:
+            return "may differ by more than rounding explains"
+        if (exact := self._exact_values(place, finite)) is None:
+            return ""
+        ours, eagers = (float(_rms(((value - exact) / scale)[differing])) for value in (a, e))
+        if ours <= max(harmless, _SUSPECT_ERROR_RATIO * eagers):
+            return ""
+        times = f"{ours / eagers:.0f} times as far from the float64 result as eager" if eagers else "eager is exact"
+        return f"differs by little, but by more than rounding explains: {times}"
+
+    def _exact_values(self, place: str, finite: torch.Tensor) -> torch.Tensor | None:
         exact = self._exact.get(place)
         if exact is None or _as_float64(_plain(exact)).shape != finite.shape:
+            return None
+        return _as_float64(_plain(exact))[finite]
+
+    def _is_rounding(self, place: str, a: torch.Tensor, e: torch.Tensor, finite: torch.Tensor, is_float: bool) -> bool:
+        if (exact := self._exact_values(place, finite)) is None:
             return False
-        exact = _as_float64(_plain(exact))[finite]
         ours, eagers = (a - exact).abs(), (e - exact).abs()
         if not is_float:  # an argmax near a tie
             return int(ours.count_nonzero()) <= 2 * int(eagers.count_nonzero())
@@ -95,11 +130,10 @@ class Judge:
         )
 
 
-def _plain(value: Any) -> torch.Tensor:
+def _plain(value: object) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         return torch.tensor(value, dtype=torch.float32 if isinstance(value, float) else None)
-    value = value.to_local() if hasattr(value, "to_local") else value
-    value = value.wait() if hasattr(value, "wait") else value
+    value = local_part(value)
     return value if value.layout == torch.strided else value.to_dense()
 
 
@@ -119,40 +153,3 @@ def _rms(tensor: torch.Tensor) -> torch.Tensor:
 
 def largest_error(findings: Sequence[Finding]) -> float:
     return max((math.inf if math.isnan(f.max_abs_error) else f.max_abs_error for f in findings), default=0.0)
-
-
-def _widened(value: Any) -> Any:
-    if isinstance(value, torch.dtype) and value in _TOLERANCE:
-        return torch.float64
-    return value.double() if isinstance(value, torch.Tensor) and value.dtype in _TOLERANCE else value
-
-
-def _as_traced(node: Any, value: Any) -> Any:
-    like = graphs.value_of(node)
-    return value.to(like.dtype) if isinstance(value, torch.Tensor) and isinstance(like, torch.Tensor) else value
-
-
-class _InFloat64(fx.Interpreter):
-    def run_node(self, node: fx.Node) -> Any:
-        if node.op == "output":
-            return fx.map_arg(node.args[0], lambda result: _as_traced(result, self.env[result]))
-        if node.op != "call_function":
-            return _widened(super().run_node(node))
-        # Random ops draw other numbers in another dtype, and a bit cast means something else.
-        if not graphs.is_random(node.target) and node.target is not aten.view.dtype:
-            args, kwargs = graphs.pytree.tree_map(_widened, self.fetch_args_kwargs_from_env(node))
-            with contextlib.suppress(RuntimeError, TypeError, AssertionError):  # no float64 kernel
-                return graphs.pytree.tree_map(_widened, node.target(*args, **kwargs))
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda used: _as_traced(used, self.env[used]))
-        return graphs.pytree.tree_map(_widened, node.target(*args, **kwargs))
-
-
-def run_in_float64(graph: CapturedGraph, args: Sequence[Any]) -> Any:
-    """The graph as captured, computed in float64 and rounded only at its outputs."""
-    gm, wide = graph.state.module(), [_widened(arg) for arg in args]
-    results = _InFloat64(gm).run(*wide)
-    written = written_bases(gm.graph)
-    for node, arg, copy in zip(gm.graph.find_nodes(op="placeholder"), args, wide, strict=True):
-        if node in written and copy is not arg:
-            arg.copy_(copy)
-    return results

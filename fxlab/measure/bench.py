@@ -1,53 +1,84 @@
 """What all measurements of a lab start from."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from fxlab.compiler.compilers import OtherBackend, OwnPipeline, Runner
+from fxlab.compiler.protocol import Compiler
+from fxlab.compiler.runs import Progress, Runner
 from fxlab.compiler.settings import Settings
 from fxlab.distributed.peers import Peers
-from fxlab.measure.accuracy import Judge, run_in_float64
+from fxlab.errors import FxlabError, RunError, brief
+from fxlab.evidence.history import History
+from fxlab.graph.nodes import written_bases
+from fxlab.measure.accuracy import Finding, Judge
+from fxlab.measure.float64 import run_in_float64
 from fxlab.measure.timing import device_name
-from fxlab.trace.records import Measurement
-from fxlab.workload.workload import Observed, Sandbox, Workload
-
-
-def observe(sandbox: Sandbox, runner: Runner) -> Observed:
-    with runner.context():
-        return sandbox.observe(runner.call)
+from fxlab.trace.records import Cell, Measurement, MeasurementKind
+from fxlab.workload.sandbox import Observed, Sandbox
+from fxlab.workload.workload import Workload
 
 
 @dataclass(frozen=True)
 class Bench:
     workload: Workload
-    compiler: OwnPipeline | OtherBackend
+    compiler: Compiler
     settings: Settings
-    captured: Callable[[], OwnPipeline]  # the plain ATen graphs, which another backend has to capture first
-    progress: Callable[[str], None]
+    progress: Progress
     peers: Peers
 
     @property
     def target(self) -> str:
-        return self.compiler.name if isinstance(self.compiler, OtherBackend) else self.settings.target.name
+        return self.compiler.target_name(self.settings)
 
     @property
     def off(self) -> tuple[str, ...]:
         return tuple(switch.name for switch in self.compiler.switches(self.settings) if not switch.on)
 
+    def sandbox(self, workload: Workload | None = None) -> contextlib.AbstractContextManager[Sandbox]:
+        """A wrong pass may make a graph write into a weight. Only then are all the weights copied."""
+        histories = self.compiler.histories(self.settings)
+        return (workload or self.workload).sandbox(copy_parameters=any(map(_writes_a_weight, histories)))
+
     def judge(self, sandbox: Sandbox) -> Judge:
-        return Judge(
-            sandbox.expected, lambda: observe(sandbox, self.captured().intercepted(run_in_float64)), self.peers
-        )
+        def exact() -> Observed:
+            runner = self.compiler.plain_capture().intercepted(lambda graph, args: run_in_float64(graph.state, args))
+            return runner.observe(sandbox)
+
+        return Judge(sandbox.expected, exact, self.peers)
+
+    def findings(self, sandbox: Sandbox, judge: Judge, runner: Runner) -> list[Finding]:
+        try:
+            found = runner.observe(sandbox)
+        except FxlabError:
+            raise
+        except Exception as error:
+            if self.peers:  # they may be waiting in a collective, so there is no going on together
+                raise RunError(f"On this rank the compiled model raises {brief(error)}") from error
+            return [Finding("output", False, math.nan, f"raises {brief(error)}", raised=True)]
+        return judge.compare(found)
 
     def slowest(self, times: list[float]) -> list[float]:
         """Each time as the slowest rank had it."""
         return self.peers.slowest(times)
 
     def measurement(
-        self, kind: str, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], notes: Iterable[str] = ()
+        self,
+        kind: MeasurementKind,
+        columns: Sequence[str],
+        rows: Iterable[Mapping[str, Cell]],
+        notes: Iterable[str] = (),
     ) -> Measurement:
         # NaN is stored as None: it is not JSON, and not equal to itself.
         cells = tuple(tuple(None if (v := row.get(name)) != v else v for name in columns) for row in rows)
-        device = device_name(self.workload.device())
-        return Measurement(kind, device, self.target, self.off, tuple(columns), cells, tuple(dict.fromkeys(notes)))
+        device, notes = device_name(self.workload.device()), tuple(dict.fromkeys(notes))
+        return Measurement(kind, device, self.target, self.off, tuple(columns), cells, notes, added=self.settings.added)
+
+
+def _writes_a_weight(history: History) -> bool:
+    state = history.state
+    origin = state.describer.origin
+    weights = {origin.inputs[position] for position in origin.weights}
+    written = written_bases(state.module().graph)
+    return any(state.snapshot.by_name[node.name].model_name in weights for node in written)

@@ -4,20 +4,24 @@ import contextlib
 import functools
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import fx
+
 from fxlab._torch import dynamo, inductor
-from fxlab.compiler.compilers import Runner
+from fxlab.compiler.runs import Runner
 from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabError, RunError, UsageError, brief, unknown_name
+from fxlab.evidence.history import History
 from fxlab.measure import timing
 from fxlab.measure.accuracy import largest_error
-from fxlab.measure.bench import Bench, observe
+from fxlab.measure.bench import Bench
 from fxlab.measure.results import Result
+from fxlab.targets.base import Target
 from fxlab.targets.choice import NAMES, resolve_target
-from fxlab.trace.records import Snapshot
+from fxlab.trace.records import Snapshot, Step
 from fxlab.workload.objects import tensors_in
 from fxlab.workload.workload import Workload
 
@@ -31,18 +35,22 @@ _ABLATION_COLUMNS = (
     *("median_ms", "off_ms", "max_abs_error", "correct", "note"),
 )
 Row = dict[str, Any]
+Against = str | Target | Sequence[str | Target]
+Sweep = Sequence[object] | Mapping[Any, object]
 
 
-def benchmark(bench: Bench, against: Any, seconds: float, sweep: Any) -> Result:
-    runners = {"fxlab": bench.compiler.runner(bench.settings, bench.progress)}
-    ops = {"eager": _ops(step.before for step in _first_steps(bench)), "fxlab": _final_ops(bench, bench.settings)}
-    for other in against if isinstance(against, list | tuple) else [against]:
+def benchmark(bench: Bench, against: Against, seconds: float, sweep: Sweep | None) -> Result:
+    _require_budget(seconds)
+    ours = bench.compiler.name if bench.compiler.name not in ("eager", STOCK) else f"backend {bench.compiler.name}"
+    runners = {ours: bench.compiler.runner(bench.settings, bench.progress)}
+    ops = {"eager": _ops(step.before for step in _first_steps(bench)), ours: _final_ops(bench, bench.settings)}
+    for other in against if isinstance(against, Sequence) and not isinstance(against, str) else [against]:
         if other == STOCK:
             runners[STOCK] = _stock(bench.workload)
         elif other != "eager":
             if isinstance(other, str) and other not in NAMES:
                 raise unknown_name("variant to time against", other, [STOCK, *NAMES])
-            if bench.compiler is not bench.captured():
+            if bench.compiler.recompiles:
                 raise UsageError(f"Targets belong to fxlab's pipeline. With backend=, time against [{STOCK!r}].")
             settings = replace(bench.settings, target=resolve_target(other))
             name = settings.target.name + "'" * sum(known.rstrip("'") == settings.target.name for known in runners)
@@ -61,6 +69,7 @@ def benchmark(bench: Bench, against: Any, seconds: float, sweep: Any) -> Result:
 
 
 def ablate(bench: Bench, seconds: float) -> Result:
+    _require_budget(seconds)
     counts = bench.compiler.trace(bench.settings).rewrite_counts()
     all_on = "(all on)"
     runners = {all_on: bench.compiler.runner(bench.settings, bench.progress)}
@@ -81,6 +90,11 @@ def ablate(bench: Bench, seconds: float) -> Result:
     )
 
 
+def _require_budget(seconds: object) -> None:
+    if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
+        raise UsageError(f"seconds is the time budget, and must be a positive number, not {seconds!r}.")
+
+
 def _ratio_columns(ratio: timing.Ratio) -> Row:
     return {"speedup": ratio.value, "speedup_low": ratio.low, "speedup_high": ratio.high}
 
@@ -88,19 +102,17 @@ def _ratio_columns(ratio: timing.Ratio) -> Row:
 def _measure(
     bench: Bench, workload: Workload, runners: Mapping[str, Runner], seconds: float, with_eager: bool
 ) -> tuple[dict[str, Row], dict[str, list[float]]]:
-    if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
-        raise UsageError(f"seconds is the time budget, and must be a positive number, not {seconds!r}.")
     bench.peers.require_same({"what is timed": list(runners), "seconds": seconds})
     device = workload.device()
     rows: dict[str, Row] = {"eager": {"max_abs_error": 0.0, "correct": True, "note": ""}} if with_eager else {}
-    with workload.sandbox() as sandbox, contextlib.ExitStack() as contexts:
+    with bench.sandbox(workload) as sandbox, contextlib.ExitStack() as contexts:
         judge = bench.judge(sandbox)
         for name, runner in runners.items():
             bench.progress(f"Compiling {name}")
             runner.programs.clear()
             found: dict[str, Any] = {}
             try:
-                first_call = timing.wall_clock(lambda: found.update(observe(sandbox, runner)))  # noqa: B023
+                first_call = timing.wall_clock(lambda: found.update(runner.observe(sandbox)))  # noqa: B023
             except FxlabError:
                 raise
             except Exception as error:
@@ -141,7 +153,7 @@ def _stock(workload: Workload) -> Runner:
     if missing := inductor.missing_compiler(workload.device()):
         raise RunError(f"{STOCK} cannot run here, as {missing}. Install one, or leave it out of against=.")
 
-    def stock(gm: Any, inputs: Any) -> Any:
+    def stock(gm: fx.GraphModule, inputs: Sequence[object]) -> Any:
         with inductor.eager_random_numbers():  # or its error against eager would mean nothing
             return dynamo.lookup_backend("inductor")(gm, inputs)
 
@@ -149,19 +161,25 @@ def _stock(workload: Workload) -> Runner:
     return Runner(compiled.function, compiled.settings)
 
 
-def _first_steps(bench: Bench) -> list[Any]:
-    return [history.steps[0] for history in bench.compiler.histories(bench.settings) if history.steps]
+def _first_steps(bench: Bench) -> list[Step]:
+    return [history.steps[0] for history in _running(bench, bench.settings) if history.steps]
 
 
 def _final_ops(bench: Bench, settings: Settings) -> int:
-    return _ops(history.state.snapshot for history in bench.compiler.histories(settings))
+    return _ops(history.state.snapshot for history in _running(bench, settings))
+
+
+def _running(bench: Bench, settings: Settings) -> list[History]:
+    """Without a joint graph, which runs as its two parts."""
+    histories = bench.compiler.histories(settings)
+    return [history for history in histories if not any(other.part_of == history.label for other in histories)]
 
 
 def _ops(snapshots: Iterable[Snapshot]) -> int:
     return sum(node.kind in ("compute", "collective") for snapshot in snapshots for node in snapshot.nodes)
 
 
-def _swept(workload: Workload, sweep: Any) -> list[tuple[Any, Workload]]:
+def _swept(workload: Workload, sweep: Sweep | None) -> list[tuple[Any, Workload]]:
     """Each item is positional inputs, or a dict of keyword inputs. A mapping of such items names their sizes."""
     if sweep is None:
         return [(None, workload)]
@@ -174,5 +192,7 @@ def _swept(workload: Workload, sweep: Any) -> list[tuple[Any, Workload]]:
         )
         elements = max((tensor.numel() for tensor in tensors_in(item).values()), default=0)
         label = elements if size is None else size if isinstance(size, int | float) else str(size)
-        swept.append((label, Workload.of(workload.model, args, kwargs, workload.grad)))
+        swept.append(
+            (label, replace(Workload.of(workload.model, args, kwargs, workload.grad), autocast=workload.autocast))
+        )
     return swept

@@ -13,7 +13,8 @@ from torch.profiler import ProfilerActivity
 
 from fxlab._torch.profiler import gpu_microseconds, is_gpu_kernel, profiling
 from fxlab.compiler.captured import CapturedGraph
-from fxlab.compiler.compilers import OwnPipeline, Runner
+from fxlab.compiler.own import OwnPipeline
+from fxlab.compiler.runs import Runner
 from fxlab.graph.nodes import function_of
 from fxlab.graph.state import GraphState
 from fxlab.measure.bench import Bench
@@ -21,7 +22,7 @@ from fxlab.measure.results import Profile
 from fxlab.targets.aten import runnable
 from fxlab.trace.cost import cost_of, predicted
 from fxlab.trace.records import Node
-from fxlab.workload.workload import Sandbox
+from fxlab.workload.sandbox import Sandbox
 
 _RUNS = 7
 _MARK = "fxlab:"
@@ -36,14 +37,15 @@ NodeTimes = dict[tuple[str, str], float]
 
 def profile(bench: Bench) -> Profile:
     compiler, times, notes = bench.compiler, NodeTimes(), []
-    has_nodes = isinstance(compiler, OwnPipeline) and bench.target == "aten"
+    has_nodes = not compiler.recompiles and bench.target == "aten"
     by_node = has_nodes and not bench.settings.cuda_graphs
-    with bench.workload.sandbox() as sandbox:
-        if isinstance(compiler, OwnPipeline) and has_nodes:
+    with bench.sandbox() as sandbox:
+        if has_nodes:
+            own = compiler.own_pipeline("A profile by node")
             # A node that one rewrite made and the next removed runs only in a graph between the two.
-            for back in reversed(range(max(len(_states(graph, bench)) for graph in compiler.graphs))):
+            for back in reversed(range(max(len(_states(graph, bench)) for graph in own.graphs))):
                 bench.progress("Profiling" if back == 0 else "Profiling the graph before a round of rewrites")
-                times |= _node_times(bench, compiler, sandbox, back)
+                times |= _node_times(bench, own, sandbox, back)
         if by_node:
             rows = _node_rows(bench, times)
         else:

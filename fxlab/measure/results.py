@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import html
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from fxlab.trace.records import Measurement, Rewrite
+from fxlab.errors import UsageError
+from fxlab.plumbing.files import PathLike
+from fxlab.trace.records import Measurement, Node, Rewrite, Step
 from fxlab.viewer import wording
 
 if TYPE_CHECKING:
@@ -31,6 +35,11 @@ class Result:
     @cached_property
     def table(self) -> pd.DataFrame:
         return frame_of(self.measurement)
+
+    @property
+    def measurements(self) -> list[Measurement]:
+        """All of this result's tables, as a trace keeps them."""
+        return [value for field in fields(self) if isinstance(value := getattr(self, field.name), Measurement)]
 
     @property
     def device(self) -> str:
@@ -59,14 +68,53 @@ class Result:
 
 @dataclass(frozen=True, repr=False)
 class Verification(Result):
-    """`culprit` is the first pattern or pass after which the results are wrong, and `site` its rewrite."""
+    """What `Lab.verify` returns. It is true if the results are right.
+
+    Attributes:
+        ok: Whether the results equal eager's, to within rounding.
+        culprit: The first pattern or pass after which a graph is wrong. None if no recorded step is at fault.
+        site: The culprit's first wrong `Rewrite`, if it is a pattern.
+        step: The `Step` in which that happened.
+        node: The first node of the step's `after` whose value departs.
+    """
 
     ok: bool = True
     culprit: str | None = None
     site: Rewrite | None = None
+    step: Step | None = None
+    node: Node | None = None
+    node_errors: Measurement | None = None
+    _write_reproducer: Callable[[PathLike, float], Path] | None = None
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_write_reproducer": None}  # which holds the lab
+
+    def reproducer(self, path: PathLike, *, seconds: float = 90.0) -> Path:
+        """Write a small script that shows the fault, for a bug report.
+
+        The script has the few ops that still fail. It makes its inputs from a seed, holds none of the model's
+        weights, and ends in an assertion that fails. It has been run by the time this returns.
+
+        Args:
+            path: The file to write. An existing one is replaced.
+            seconds: When to stop cutting the program down, and write the smallest so far.
+
+        Returns:
+            The script's path.
+
+        Raises:
+            FxlabError: If the results are right, or the fault does not show on inputs that are made from a seed.
+        """
+        if self.ok:
+            raise UsageError("The results are right, so there is nothing to reproduce.")
+        if self._write_reproducer is None:
+            raise UsageError(
+                "This verification is cut off from its model or its ranks. Call lab.verify() in one process."
+            )
+        return self._write_reproducer(path, seconds)
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,6 +8,7 @@ from fxlab.graph.constants import add_constant
 from fxlab.graph.meta import MODEL_NAME
 from fxlab.passes.base import Context
 
+NEEDS_VALUES = "Freezing needs the weights' values, and this model has none. Load them, or do not freeze."
 NOT_IN_TRAINING = (
     "Freezing makes the weights constants, so under autograd they would get no gradients. "
     "Run under torch.no_grad(), or do not freeze."
@@ -25,9 +26,7 @@ def freeze(gm: fx.GraphModule, context: Context) -> None:
     for position, weight in context.weights.items():
         node = inputs[position]
         if isinstance(weight, graphs.FakeTensor):
-            raise UsageError(
-                "Freezing needs the weights' values, and this model has none. Load them, or do not freeze."
-            )
+            raise UsageError(NEEDS_VALUES)
         if node.users:
             with gm.graph.inserting_before(min(node.users)), graphs.real_tensors():
                 constant = add_constant(gm.graph, weight.detach(), f"frozen_{position}", graphs.value_of(node))

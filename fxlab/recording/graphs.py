@@ -1,29 +1,39 @@
-"""Telling graphs apart: which history a graph that shows up in a pass belongs to."""
+"""Telling graphs apart: which history a module that shows up in a pass belongs to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import fx
 
-from fxlab._torch import dynamo, inductor
+from fxlab._torch import dynamo
+from fxlab._torch.origin import Origin
 from fxlab.evidence.history import History, Moment
 from fxlab.graph.describe import Describer
 from fxlab.graph.state import GraphState
 from fxlab.trace.records import BETWEEN_PASSES, CAPTURE, LOWERING, Step
 
 
-@dataclass
-class Track:
+@dataclass(eq=False)
+class LiveGraph:
     """A history that is still being written, and the module that now holds its graph."""
 
     history: History
     gm: fx.GraphModule
     stage: str = ""
     from_dynamo: bool = False
+    retraced: bool = False  # since the last step that was written
+
+    def __post_init__(self) -> None:
+        self._graph = self.gm.graph
 
     def advance(self, step: str) -> GraphState:
         """Bring the history up to date. What has changed is put down to `step`."""
-        state = self.history.state.refreshed(self.gm.graph)
-        if state is not self.history.state:
+        old, graph = self.history.state, self.gm.graph
+        if graph is not self._graph and (step == LOWERING or not old.is_copied_in(graph)):
+            state, self.retraced = old.retraced_as(graph), True
+        else:
+            state = old.refreshed(graph)
+        self._graph = graph
+        if state is not old:
             self.history.moments.append(Moment(step, state))
         return state
 
@@ -32,68 +42,90 @@ class Track:
         before = self.history.state.snapshot
         after = self.advance(name).snapshot
         if after is not before:
-            self.history.steps.append(
-                Step(self.history.label, self.stage, name, before, after, retraced=name == LOWERING)
-            )
+            self.write(Step(self.history.label, self.stage, name, before, after, switchable=False))
+
+    def write(self, step: Step) -> None:
+        self.history.steps.append(replace(step, retraced=True) if self.retraced else step)
+        self.retraced = False
 
 
-class Tracks:
+class LiveGraphs:
+    """Each module leads to its graph. So does the `fx.Graph`, as a pass may put a new module round the old one."""
+
     def __init__(self) -> None:
-        self.all: list[Track] = []
-        self._by_module: dict[int, tuple[fx.GraphModule, Track]] = {}
-        self._by_compile: dict[object, Track] = {}
+        self.all: list[LiveGraph] = []
+        self._by_holder: dict[fx.GraphModule | fx.Graph, LiveGraph] = {}
+        self._by_compile: dict[tuple[object, str], LiveGraph] = {}  # by Dynamo's capture, and "forward" or "backward"
         self._count = 0
 
-    def adopt(self, history: History, gm: fx.GraphModule) -> Track:
-        track = Track(history, gm)
-        self.all.append(track)
-        self._by_module[id(gm)] = (gm, track)
-        return track
+    def known(self, holder: fx.GraphModule | fx.Graph) -> LiveGraph | None:
+        graph = holder.graph if isinstance(holder, fx.GraphModule) else holder
+        return self._by_holder.get(holder) or self._by_holder.get(graph)
 
-    def _start(self, label: str, gm: fx.GraphModule, describer: Describer, parent: Track | None = None) -> Track:
-        taken = sum(t.history.label == label or t.history.label.startswith(f"{label} #") for t in self.all)
-        moments = [*(parent.history.moments if parent else ()), Moment(CAPTURE, GraphState.of(gm.graph, describer))]
+    def adopt(self, history: History, gm: fx.GraphModule) -> LiveGraph:
+        live = LiveGraph(history, gm)
+        self.all.append(live)
+        self._hold(live, gm)
+        return live
+
+    def start(self, gm: fx.GraphModule, origin: Origin | None = None) -> LiveGraph:
+        """A graph that continues none. It has an `origin` if Dynamo is handing it to a backend."""
+        live = self._start(f"graph {self._count}", gm, Describer(origin))
+        live.from_dynamo = origin is not None
+        self._by_compile[dynamo.compile_key(), ""] = live
+        self._count += 1
+        return live
+
+    def move(self, live: LiveGraph, gm: fx.GraphModule) -> None:
+        """A pass has returned `gm`. If the module that it was given turns up again, that is another graph."""
+        if gm.graph is not live.gm.graph:
+            self._release(live)
+        self._hold(live, gm)
+
+    def drop(self, live: LiveGraph) -> None:
+        """It was only a pattern, or Dynamo is starting its capture over."""
+        self.all.remove(live)
+        self._release(live)
+        self._count -= live.history.label == f"graph {self._count - 1}"
+
+    def parts_of(self, live: LiveGraph) -> list[LiveGraph]:
+        return [other for other in self.all if other.history.label.startswith(f"{live.history.label} ")]
+
+    def find(self, gm: fx.GraphModule, stage: str, is_subgraph: bool) -> LiveGraph:
+        """The graph that a pass is about to run on. If AOTAutograd has just traced it, that becomes a step."""
+        live = self.known(gm) or self._for_new_module(gm, stage, is_subgraph)
+        may_be_lowered = live.gm is not gm and (live.from_dynamo or live.stage == "pre-grad")
+        self._hold(live, gm)
+        live.stage = stage
+        if may_be_lowered and not dynamo.is_at_torch_level(gm.graph):
+            live.from_dynamo = False
+            live.catch_up(LOWERING)
+        return live
+
+    def _for_new_module(self, gm: fx.GraphModule, stage: str, is_subgraph: bool) -> LiveGraph:
+        key, direction = dynamo.compile_key(), dynamo.aot_direction()
+        whole = self._by_compile.get((key, ""))
+        if whole is None or (key is None and stage not in ("joint", "post-grad")):
+            return self.start(gm)
+        describer = whole.history.state.describer
+        if is_subgraph:
+            return self._start(" ".join(filter(None, (whole.history.label, direction, "subgraph"))), gm, describer)
+        live = self._by_compile.get((key, direction))
+        if live is None or not f"{live.history.label} ".startswith(f"{whole.history.label} "):
+            live = self._by_compile[key, direction] = self._start(f"{whole.history.label} {direction}", gm, describer)
+            live.history.moments[:0] = whole.history.moments
+            live.history.part_of = whole.history.label
+        live.catch_up()
+        return live
+
+    def _start(self, label: str, gm: fx.GraphModule, describer: Describer) -> LiveGraph:
+        taken = sum(live.history.label.partition(" #")[0] == label for live in self.all)
+        moments = [Moment(CAPTURE, GraphState.of(gm.graph, describer))]
         return self.adopt(History(f"{label} #{taken + 1}" if taken else label, moments=moments), gm)
 
-    def _start_next(self, gm: fx.GraphModule, describer: Describer) -> Track:
-        self._count += 1
-        track = self._by_compile[dynamo.compile_key()] = self._start(f"graph {self._count - 1}", gm, describer)
-        return track
+    def _hold(self, live: LiveGraph, gm: fx.GraphModule) -> None:
+        live.gm = gm
+        self._by_holder[gm] = self._by_holder[gm.graph] = live
 
-    def captured(self, gm: fx.GraphModule, origin: dynamo.Origin) -> Track:
-        """Dynamo is handing `gm` to a backend."""
-        track = self._start_next(gm, Describer(origin))
-        track.from_dynamo = True
-        return track
-
-    def abandon(self, track: Track) -> None:
-        """Dynamo is starting this capture over."""
-        del self.all[self.all.index(track) :]
-        self._count -= 1
-
-    def known(self, gm: fx.GraphModule) -> Track | None:
-        return self._by_module.get(id(gm), (None, None))[1]
-
-    def find(self, gm: fx.GraphModule, stage: str, functions: list[str], nested: bool) -> Track:
-        """The track of a graph that a pass is about to run on, brought up to date."""
-        track = self.known(gm) or self._for_new_module(gm, stage, nested or inductor.in_subgraph(functions))
-        self._by_module[id(gm)] = (gm, track)
-        lowered = track.gm is not gm and (track.from_dynamo or track.stage == "pre-grad")
-        if lowered:
-            lowered = not any("example_value" in node.meta for node in gm.graph.nodes)
-            track.from_dynamo = not lowered
-        track.gm, track.stage = gm, stage
-        track.catch_up(LOWERING if lowered else BETWEEN_PASSES)
-        return track
-
-    def _for_new_module(self, gm: fx.GraphModule, stage: str, is_subgraph: bool) -> Track:
-        key = dynamo.compile_key()
-        parent = self._by_compile.get(key)
-        if parent is None or (key is None and stage not in ("joint", "post-grad")):
-            return self._start_next(gm, Describer())
-        part = " ".join(filter(None, (dynamo.aot_direction(), "subgraph" if is_subgraph else "")))
-        if not part:
-            parent.catch_up()
-            return parent
-        label, describer = f"{parent.history.label} {part}", parent.history.state.describer
-        return self._start(label, gm, describer, None if is_subgraph else parent)
+    def _release(self, live: LiveGraph) -> None:
+        self._by_holder = {holder: other for holder, other in self._by_holder.items() if other is not live}

@@ -1,66 +1,101 @@
 """`fxlab.record`: observing anyone's compile."""
 
 import contextlib
-import platform
-from collections.abc import Iterable, Iterator
-
-import torch
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 
 from fxlab._torch import dynamo
-from fxlab.errors import WrongTypeError, unknown_name
-from fxlab.evidence.history import History
-from fxlab.explain.explainer import Explainer
-from fxlab.plumbing.version import VERSION
+from fxlab.errors import FxlabWarning, UnknownNameError, WrongTypeError, unknown_name
+from fxlab.evidence.history import WHAT_IS_RECORDED
+from fxlab.recording.graphs import LiveGraphs
 from fxlab.recording.recorder import Recorder
-from fxlab.trace.records import BETWEEN_PASSES, CAPTURE, LOWERING, Switch
+from fxlab.recording.selection import Selectors
+from fxlab.recording.traces import trace_of
+from fxlab.recording.watchers import everything
+from fxlab.recording.watchers.named import NamedPasses
 from fxlab.trace.trace import Trace
+
+NOTHING_RECORDED = f"No step was recorded. {WHAT_IS_RECORDED}"
 
 
 @contextlib.contextmanager
-def record(disable: Iterable[str] = ()) -> Iterator[Trace]:
-    """Record every pass that runs in the block. The trace is filled in when the block ends, also by an exception.
+def record(disable: Iterable[str] = (), *, passes: Iterable[Callable[..., object] | str] = ()) -> Iterator[Trace]:
+    """Record every pass that runs in the block, in anyone's compiler.
 
-        with fxlab.record() as trace:
-            torch.compile(model)(x)
+    Dynamo's in-memory code is dropped on entry, so that models compiled before are compiled again, and on exit if
+    anything was disabled. Caches on disk are bypassed, never cleared.
 
-    `disable` names patterns and passes to leave out. Dynamo's in-memory code is dropped on entry, so that models
-    compiled before are compiled again, and on exit if anything was disabled. Disk caches are bypassed, never cleared.
+    Args:
+        disable: Patterns and passes to leave out. Each is a name, a glob, `stage:name` or `module.function`.
+        passes: Passes that fxlab would not notice by itself: functions, classes, or their names as
+            `"package.module.name"`. Each call of one with a graph becomes a step.
+
+    Returns:
+        A context manager that gives the `Trace`. The trace is filled in when the block ends, also by an exception.
+
+    Raises:
+        FxlabError: If a name in `passes` cannot be found or, when the block ends, if nothing had a name in `disable`.
+
+    Example:
+        >>> def sin_to_cos(gm):
+        ...     for node in gm.graph.find_nodes(op="call_function", target=torch.sin):
+        ...         node.target = torch.cos
+        >>> gm = torch.fx.symbolic_trace(lambda x: torch.sin(x))
+        >>> with fxlab.record(passes=[sin_to_cos]) as trace:
+        ...     sin_to_cos(gm)
+        >>> [(step.name, step.changed) for step in trace.steps]
+        [('sin_to_cos', True)]
     """
-    names = [disable] if isinstance(disable, str) or not isinstance(disable, Iterable) else list(disable)
-    if not all(isinstance(name, str) for name in names):
-        raise WrongTypeError("disable takes the names of patterns and passes. Pass a list of strings.")
-    recorder, trace = Recorder(names), Trace()
-    dynamo.forget_compiled_code()
+    recording, trace = Recording(disable, passes), Trace()
     try:
-        with recorder.watching_compiles():
+        with recording.watching():
             yield trace
     finally:
-        if names:
-            dynamo.forget_compiled_code()
-        vars(trace).update(vars(trace_of(recorder.finish())))
-    for name in recorder.unused:
-        raise unknown_name("pattern or pass that ran", name, recorder.known_names())
+        vars(trace).update(vars(recording.finish()))
+    for mistake in recording.mistakes():
+        raise mistake
+    if not trace.steps:
+        warnings.warn(NOTHING_RECORDED, FxlabWarning, stacklevel=3)
 
 
-def trace_of(histories: list[History], title: str = "", switches: tuple[Switch, ...] | None = None) -> Trace:
-    switches = switches_seen(histories) if switches is None else switches
-    versions = (("fxlab", VERSION), ("torch", str(torch.__version__)), ("python", platform.python_version()))
-    explainer = Explainer(histories, idle=[switch.name for switch in switches if switch.kind == "pattern"])
-    return Trace(title, versions, [step for h in histories for step in h.steps], switches, _explainer=explainer)
+class Recording:
+    """The parts of `record`, for the command line, whose recordings do not end with a block."""
+
+    def __init__(self, disable: Iterable[str], passes: Iterable[object]) -> None:
+        self._disabled = _listed(disable)
+        if not all(isinstance(name, str) for name in self._disabled):
+            raise WrongTypeError("disable takes the names of patterns and passes. Pass a list of strings.")
+        self._selectors, self._named = Selectors(map(str, self._disabled)), NamedPasses(_listed(passes))
+        self._recorder = Recorder(self._selectors, this_thread_only=False)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        dynamo.forget_compiled_code()
+        try:
+            # The later hook runs first, and a pass manager knows best what a pass that is off must return.
+            with self._named.watching(self._recorder), everything.watching(self._recorder):
+                yield
+        finally:
+            if self._disabled:
+                dynamo.forget_compiled_code()
+
+    def start_over(self) -> None:
+        """Forget the graphs so far, as a forked process does with its parent's."""
+        self._recorder.graphs = LiveGraphs()
+
+    def finish(self) -> Trace:
+        return trace_of(self._recorder.finish())
+
+    def mistakes(self) -> Iterator[UnknownNameError]:
+        """For each name in `passes` and `disable` that named nothing."""
+        for name in self._named.undefined:
+            yield UnknownNameError(
+                f"No pass called {name!r} was defined in the script by the time it made a graph. "
+                "Define it earlier, or name it with its module, as package.module.name."
+            )
+        for name in self._selectors.unused:
+            yield unknown_name("pattern or pass that fxlab saw", name, self._selectors.names_seen)
 
 
-def switches_seen(histories: list[History]) -> tuple[Switch, ...]:
-    switches: dict[tuple[str, str], Switch] = {}
-
-    def add(switch: Switch) -> None:
-        if not switch.on or (switch.kind, switch.name) not in switches:
-            switches[switch.kind, switch.name] = switch
-
-    for history in histories:
-        for step in history.steps:
-            if step.name not in (CAPTURE, LOWERING, BETWEEN_PASSES):
-                add(Switch("pass", step.name, not step.skipped))
-        for sweep in history.sweeps:
-            for identity, entry in sweep.entries:
-                add(Switch("pattern", identity.name, id(entry) not in sweep.off, identity.source, identity.doc))
-    return tuple(switches.values())
+def _listed(given: object) -> list[object]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]

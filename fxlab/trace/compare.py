@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-from fxlab.errors import WrongTypeError
-from fxlab.plumbing.files import PathLike
+from fxlab.errors import UnknownNameError
 from fxlab.trace.diff import code_diff
-from fxlab.trace.records import Snapshot
-from fxlab.trace.trace import Trace, load
+from fxlab.trace.explanation import Explanation
+from fxlab.trace.parting import first_parting
+from fxlab.trace.records import Snapshot, Step
+from fxlab.trace.trace import Trace
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,12 +41,54 @@ class Comparison:
         ops: How often each op occurs in the graphs that run.
         diff: A unified diff of the graphs that run, or an empty string.
         names: What tells the two sides apart: their files, titles, switches or versions.
+        traces: The two traces.
     """
 
     patterns: pd.DataFrame
     ops: pd.DataFrame
     diff: str
-    names: tuple[str, str] = ("first", "second")
+    names: tuple[str, str]
+    traces: tuple[Trace, Trace]
+
+    @cached_property
+    def parting(self) -> tuple[Step | None, Step | None] | None:
+        """Each side's step at which the two part. A side that has no such step has None."""
+        return first_parting(*self.traces)
+
+    @property
+    def first(self) -> Step | None:
+        """The first step at which the two part, or None. It is the second trace's, unless only the first has it."""
+        return self.parting and (self.parting[1] or self.parting[0])
+
+    @property
+    def lost(self) -> list[str]:
+        """The patterns that rewrote less in the second trace."""
+        return [str(name) for name in self.patterns.index[self.patterns.change < 0]]
+
+    @cached_property
+    def settings(self) -> pd.DataFrame:
+        """The switches, Inductor settings and versions that differ, by name, with `kind`, `first` and `second`."""
+        from fxlab.trace.tables import Table
+
+        ours, theirs = map(_circumstances, self.traces)
+        absent = {"pattern": "absent", "pass": "absent", "setting": "default", "version": "unknown"}
+        rows = [
+            (name, kind, *(side.get((kind, name), absent[kind]) for side in (ours, theirs)))
+            for kind, name in ours | theirs
+        ]
+        # Inductor registers hundreds of patterns as it meets a need, and their absence is no news.
+        rows = [row for row in rows if row[2] != row[3] and (row[1] not in ("pattern", "pass") or "off" in row[2:])]
+        table = Table(rows, columns=["name", "kind", "first", "second"]).set_index("name")
+        return table.with_headings({"first": self.names[0], "second": self.names[1]})
+
+    @cached_property
+    def explanations(self) -> dict[str, Explanation]:
+        """For each pattern that rewrote less in one trace, why it missed there. A saved trace may not hold that."""
+        explained = {}
+        for name, change in self.patterns.change.items():
+            with contextlib.suppress(UnknownNameError):
+                explained[str(name)] = self.traces[int(change < 0)].explain(str(name))
+        return explained
 
     @property
     def same(self) -> bool:
@@ -51,45 +96,40 @@ class Comparison:
         return self.patterns.empty and not self.diff
 
     def __repr__(self) -> str:
+        parts = [self._parting_text(), *self._results_text()]
+        if not self.settings.empty:
+            parts.append(f"Settings that differ:\n{self.settings.to_string(header=['kind', *self.names])}")
+        for name, change in self.patterns.change.items():
+            side = self.names[int(change < 0)]
+            unknown = "That trace holds no explanation of it: it lacks the pattern, or was saved without one."
+            parts.append(f"{name} rewrote less in {side}. {self.explanations.get(str(name), unknown)}")
+        return "\n\n".join(filter(None, parts))
+
+    def _parting_text(self) -> str:
+        if self.first is None:
+            return ""
+        ours, theirs = self.parting or (None, None)
+        if ours and theirs and ours.before.code != theirs.before.code:
+            return f"The two differ from the start of {self.first.graph}, before any pass."
+        only = "" if ours and theirs else f", which only {self.names[ours is None]} has"
+        return f"The two part at {self.first.name}, in {self.first.graph}{only}."
+
+    def _results_text(self) -> list[str]:
         if self.same:
-            return "The same patterns fire, and the final graphs are the same."
+            return ["The same patterns fire, and the final graphs are the same."]
         patterns = "The same patterns fire." if self.patterns.empty else f"Rewrites:\n{self._text(self.patterns)}"
         if not self.ops.empty:
-            return f"{patterns}\n\nOps in the final graphs:\n{self._text(self.ops)}"
+            return [patterns, f"Ops in the final graphs:\n{self._text(self.ops)}"]
         graphs = "have the same ops, with other arguments, types or order: see .diff" if self.diff else "are the same"
-        return f"{patterns}\n\nThe final graphs {graphs}."
+        return [patterns, f"The final graphs {graphs}."]
 
     def _text(self, table: pd.DataFrame) -> str:
         return table.to_string(header=[*self.names, "change"])
 
 
-def compare(trace: Trace | PathLike, other: Trace | PathLike) -> Comparison:
-    """Say which patterns fire differently in two traces, and how the graphs that run differ.
-
-    In training, the graphs that run are the forward and backward graphs, and not the joint one.
-
-    Args:
-        trace: The first side: a `Trace`, such as `lab.trace`, or the path of a saved one.
-        other: The second side, likewise.
-
-    Returns:
-        The tables of patterns and ops that differ, and a diff.
-
-    Raises:
-        FxlabError: If a side is neither a trace nor a file that holds one.
-
-    Example:
-        >>> lab = fxlab.explore(lambda x: torch.nn.functional.silu(x) * x.cos(), torch.ones(4))
-        >>> fused = lab.trace
-        >>> lab.patterns["silu_mul"] = False
-        >>> comparison = fxlab.compare(fused, lab.trace)
-        >>> comparison.names
-        ('silu_mul on', 'silu_mul off')
-        >>> int(comparison.patterns.loc["silu_mul", "change"])
-        -1
-    """
-    first, second = _as_trace(trace), _as_trace(other)
-    candidates = zip(_descriptions(trace, first, second), _descriptions(other, second, first), strict=True)
+def compare_traces(first: Trace, second: Trace, paths: tuple[str, str] = ("", "")) -> Comparison:
+    """`paths` are those of the sides that came from files. In training, the joint graph does not count."""
+    candidates = zip(_descriptions(paths[0], first, second), _descriptions(paths[1], second, first), strict=True)
     names = next((pair for pair in candidates if all(pair) and pair[0] != pair[1]), ("first", "second"))
     graphs = first.running_graphs(), second.running_graphs()
     lines = []
@@ -102,20 +142,20 @@ def compare(trace: Trace | PathLike, other: Trace | PathLike) -> Comparison:
         ops=_differing("op", first_ops, second_ops, names),
         diff=Lines("\n".join(lines)),
         names=names,
+        traces=(first, second),
     )
 
 
-def _as_trace(value: object) -> Trace:
-    if isinstance(value, str | os.PathLike):
-        return load(value)
-    if not isinstance(value, Trace):
-        raise WrongTypeError(f"compare takes traces or their files, not {type(value).__name__}. Pass lab.trace.")
-    return value
+def _circumstances(trace: Trace) -> dict[tuple[str, str], str]:
+    return {
+        **{(switch.kind, switch.name): "on" if switch.on else "off" for switch in trace.switches},
+        **{("setting", name): value for name, value in trace.settings},
+        **{("version", name): value for name, value in trace.versions},
+    }
 
 
-def _descriptions(given: Trace | PathLike, trace: Trace, other: Trace) -> list[str]:
+def _descriptions(path: str, trace: Trace, other: Trace) -> list[str]:
     """Ways to name one side, the best first. Those that say nothing are empty."""
-    path = "" if isinstance(given, Trace) else os.fspath(given)
     versions = ", ".join(" ".join(version) for version in trace.versions if version not in other.versions)
     return [os.path.basename(path), path, trace.title, _own_switches(trace, other), versions]
 

@@ -9,12 +9,16 @@ _NODE_FIELDS_1 = (
     *("name", "op", "target", "args", "inputs", "shape", "dtype", "module"),
     *("source", "source_text", "kind", "nbytes", "partition", "note"),
 )
+_NO_PASSES_1 = ("capture", "aot_autograd", "(between passes)")
 _NODE_FIELDS_2 = (*_NODE_FIELDS_1, "model_name", "group", "transfer")
 
 
 def _from_format_1(body: Body) -> Body:
     nodes = [_split_note(dict(zip(_NODE_FIELDS_1, row, strict=True))) for row in body["nodes"]]
-    steps = [step | {"retraced": step["name"] == "aot_autograd"} for step in body["steps"]]
+    steps = [
+        step | {"retraced": step["name"] == "aot_autograd", "switchable": step["name"] not in _NO_PASSES_1}
+        for step in body["steps"]
+    ]
     labels = dict.fromkeys(step["graph"] for step in steps)
     wholes = {label: re.sub(r" (forward|backward)( #\d+)?$", "", label) for label in labels}
     return body | {
@@ -22,6 +26,7 @@ def _from_format_1(body: Body) -> Body:
         "nodes": [[node.get(field, "") for field in _NODE_FIELDS_2] for node in nodes],
         "steps": steps,
         "graphs": [{"label": label, "part_of": "" if whole == label else whole} for label, whole in wholes.items()],
+        "settings": [],
     }
 
 

@@ -7,11 +7,15 @@ from pathlib import Path
 
 
 def relative_path(file: str) -> str:
-    return _relative_to(file, os.getcwd())
+    try:
+        folder = os.getcwd()
+    except OSError:  # it was deleted
+        folder = os.sep
+    return _relative_to(file, folder, os.path.expanduser("~"))
 
 
 @functools.lru_cache(maxsize=4096)
-def _relative_to(file: str, folder: str) -> str:
+def _relative_to(file: str, folder: str, home: str) -> str:
     path = Path(file)
     if path.parent.name.startswith("ipykernel_"):
         return "<cell>"
@@ -21,7 +25,7 @@ def _relative_to(file: str, folder: str) -> str:
         return installed[1]
     for base in (Path(__file__).parents[2], Path(folder)):
         # From a folder above the home folder, a relative path would still name the user.
-        if path.is_relative_to(base) and base not in Path.home().parents and base != base.parent:
+        if path.is_relative_to(base) and base not in Path(home).parents and base != base.parent:
             return path.relative_to(base).as_posix()
     return path.name
 
@@ -30,6 +34,6 @@ def without_paths(text: str) -> str:
     """Free text, such as an error message, with its absolute paths made relative."""
     if "/" not in text and "\\" not in text:
         return text
-    home = str(Path.home())
+    home = os.path.expanduser("~")
     text = text.replace(home + os.sep, "~" + os.sep) if len(home) > 1 else text
     return re.sub(r"(?<![\w~<])/(?:[\w.\-]+/)+[\w.\-]+", lambda found: relative_path(found[0]), text)

@@ -44,6 +44,7 @@ class Node(NamedTuple):
     transfer: str = ""  # what a collective moves, in words
     results: tuple[str, ...] = ()  # the types of a tuple's items
     origins: tuple[str, ...] = ()  # the nodes that this one was traced from, in the graph before the last retrace
+    stack: tuple[str, ...] = ()  # the user's frames, outermost first, each as `file:line in function`
 
     @property
     def label(self) -> str:
@@ -146,6 +147,7 @@ class Rewrite:
     after: tuple[Node, ...]
     matched: tuple[str, ...] = ()
     round: int = 1
+    warning: str = ""  # why this rewrite looks wrong, if it does
 
     @property
     def removed(self) -> tuple[Node, ...]:
@@ -177,6 +179,8 @@ class Step:
     skipped: bool = False
     error: str = ""
     retraced: bool = False  # the graph was traced anew, so names mean nothing across this step and `origins` do
+    within: tuple[str, ...] = ()  # the passes that this one ran inside, outermost first
+    switchable: bool = True  # false for what is no pass, or cannot be left out
 
     @cached_property
     def changed(self) -> bool:

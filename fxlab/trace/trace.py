@@ -27,6 +27,7 @@ _SAVED_PARTS = {
     "measurements": tuple[Measurement, ...],
     "explanations": tuple[Explanation, ...],
     "graphs": tuple[GraphInfo, ...],
+    "settings": tuple[tuple[str, str], ...],
 }
 
 
@@ -49,6 +50,7 @@ class Trace:
     measurements: tuple[Measurement, ...] = ()
     explanations: tuple[Explanation, ...] = field(default=(), compare=False)
     graphs: tuple[GraphInfo, ...] = ()
+    settings: tuple[tuple[str, str], ...] = ()  # Inductor's, where they differed from its defaults
     _explainer: Explains | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:

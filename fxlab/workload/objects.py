@@ -1,30 +1,42 @@
-"""Walking the Python objects that models take and return."""
+"""Walking the Python objects that models take, return and hold."""
 
+import contextlib
 import functools
+import random
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
+import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
+GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, str, bytes, nn.Module, torch.Tensor)
+_FOREIGN_PACKAGES = ("logging", "threading", "torch")
+# What a function's globals may hold of a model's state. Anything else there, such as a lab, is left alone.
+_STATE = (nn.Module, Optimizer, torch.Tensor, list, tuple, dict, set, deque, *GENERATORS)
+
+Children = list[tuple[str, object]]  # each with the way to reach it from its holder
 
 
-def children(value: Any) -> list[tuple[str, Any]]:
-    """What a container or a plain object holds, each with the way to reach it."""
+def children(value: object) -> Children:
+    """What a container or a plain object holds."""
     if isinstance(value, Mapping):
-        return [(f"[{key!r}]", item) for key, item in value.items()]
+        # An optimiser's state has tensors as its keys.
+        keys = (repr(key) if isinstance(key, str | int) else f"#{index}" for index, key in enumerate(value))
+        return [(f"[{key}]", item) for key, item in zip(keys, value.values(), strict=True)]
     if isinstance(value, list | tuple | deque):
         return [(f"[{index}]", item) for index, item in enumerate(value)]
-    if isinstance(value, _OPAQUE) or type(value).__module__.partition(".")[0] in ("logging", "threading", "torch"):
+    if isinstance(value, _OPAQUE) or type(value).__module__.partition(".")[0] in _FOREIGN_PACKAGES:
         return []
     names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
     return [(f".{name}", getattr(value, name, None)) for name in names if not str(name).startswith("__")]
 
 
-def walk(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def walk(value: object, path: str = "") -> Iterator[tuple[str, object]]:
     """`value` and all that it holds. Modules are not entered, and a container is entered once."""
     pending, entered = [(path, value)], set()
     while pending:
@@ -35,40 +47,57 @@ def walk(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             pending += [(path + step, item) for step, item in reversed(children(value))]
 
 
-def tensors_in(value: Any, path: str = "") -> dict[str, torch.Tensor]:
+def tensors_in(value: object, path: str = "") -> dict[str, torch.Tensor]:
     return {place: item for place, item in walk(value, path) if isinstance(item, torch.Tensor)}
 
 
-def modules_of(*roots: Any) -> list[nn.Module]:
-    """The modules that these objects are, hold or, if they are functions, refer to."""
-    found: dict[int, nn.Module] = {}
-    pending, seen = list(roots), set()
+def state_of(roots: Iterable[tuple[str, object]]) -> dict[str, object]:
+    """Each object that a call may change, once, under its shortest name. Functions lead to what they refer to."""
+    found: dict[int, tuple[str, object]] = {}
+    pending = deque(roots)
     while pending:
-        value = pending.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, nn.Module):
-            found.update((id(module), module) for module in value.modules())
-        elif isinstance(value, functools.partial):
-            pending += [value.func, *value.args, *value.keywords.values()]
-        elif isinstance(value, types.MethodType):
-            pending.append(value.__self__)
-        elif isinstance(value, types.FunctionType):
-            pending += _referred_to(value)
-        else:
-            pending += [item for _, item in children(value)]
-    return list(found.values())
+        path, value = pending.popleft()
+        if id(value) not in found and not isinstance(value, str | int | float | types.NoneType):
+            found[id(value)] = (path.lstrip("."), value)
+            pending += [(path + step, item) for step, item in _state_children(value)]
+    names: dict[str, object] = {}
+    for path, value in found.values():
+        names[path if path not in names else f"{path}#{len(names)}"] = value
+    return names
 
 
-def _referred_to(function: types.FunctionType) -> list[Any]:
-    values = [function.__globals__.get(name) for name in function.__code__.co_names]
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:  # not assigned yet
-            continue
-    own = [v for v in values if isinstance(v, types.FunctionType) and v.__globals__ is function.__globals__]
-    return own + [
-        v for v in (*values, *(function.__defaults__ or ())) if isinstance(v, nn.Module | list | tuple | dict)
-    ]
+def _state_children(value: object) -> Children:
+    if isinstance(value, nn.Module):
+        attributes = {name: item for name, item in vars(value).items() if "hook" not in name}
+        for table in MODULE_TABLES:
+            attributes |= attributes.pop(table, {})
+        return [(f".{name}", item) for name, item in attributes.items()]
+    if isinstance(value, Optimizer):
+        return [(".state", value.state), (".param_groups", value.param_groups)]
+    if isinstance(value, functools.partial):
+        return [("", value.func), (".args", value.args), (".keywords", value.keywords)]
+    if isinstance(value, types.MethodType):
+        return [("", value.__self__)]
+    if isinstance(value, types.FunctionType):
+        return [(f".{name}", item) for name, item in _referred_to(value).items()]
+    return children(value)
+
+
+def _referred_to(function: types.FunctionType) -> dict[str, object]:
+    values = {name: function.__globals__.get(name) for name in _names_in(function.__code__)}
+    values |= {f"default{index}": value for index, value in enumerate(function.__defaults__ or ())}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            values[name] = cell.cell_contents
+
+    def is_state(value: object) -> bool:
+        if isinstance(value, types.FunctionType):
+            return value.__globals__ is function.__globals__
+        return isinstance(value, _STATE) or type(value).__module__ == function.__module__
+
+    return {name: value for name, value in values.items() if is_state(value)}
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = (name for value in code.co_consts if isinstance(value, types.CodeType) for name in _names_in(value))
+    return [*code.co_names, *inner]

@@ -142,7 +142,7 @@ def test_grad_traces_both_directions_and_leaves_no_gradients():
     lab = fxlab.explore(model, args, grad=True)
     assert list(lab.trace.final_graphs()) == ["graph 0 forward", "graph 0 backward"]
     verification = lab.verify()
-    assert verification.ok and "gradient[0]" in verification.table.index
+    assert verification.ok and "gradient[modulation.weight]" in verification.table.index
     assert all(parameter.grad is None for parameter in model.parameters())
     assert "backward pass" in str(lab.explain("attention"))
 

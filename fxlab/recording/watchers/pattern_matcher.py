@@ -1,98 +1,153 @@
-"""Watching one `PatternMatcherPass.apply`: each guard's verdict, and what each handler did to the graph."""
+"""Inductor's `PatternMatcherPass`: each guard's verdict, and what each handler did to the graph."""
 
+import contextlib
 import copy
-from collections import defaultdict
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import fx
 
-from fxlab._torch.matcher import Match, PatternEntry, ignored_keywords
-from fxlab.evidence.entries import info_of, original, set_info, verdict_of
-from fxlab.evidence.history import Event, Sweep
+from fxlab._torch.matcher import Match, PatternEntry, PatternMatcherPass, entries_of, ignored_keywords
+from fxlab.evidence.entries import Refusal, identify, info_of, original, set_info, verdict_of
+from fxlab.evidence.history import Event, Outcome, Sweep
 from fxlab.evidence.names import Identity
 from fxlab.graph.describe import argument_text
 from fxlab.graph.edit import Edit
-from fxlab.trace.records import Rewrite
+from fxlab.recording.calls import module_in
+from fxlab.recording.recorder import OpenStep, Recorder
+from fxlab.recording.sweeps import sweeping
+
+Identities = dict[int, tuple[Identity, PatternEntry]]  # by the entry's id, which holding the entry keeps unique
 
 
-class WatchedPatterns(defaultdict[Any, list[PatternEntry]]):
+@contextlib.contextmanager
+def watching(recorder: Recorder) -> Iterator[None]:
+    identities: Identities = {}
+
+    def apply(inner: Callable[..., int], patterns: PatternMatcherPass, gm: fx.GraphModule | fx.Graph) -> int:
+        module, name = module_in(gm), patterns.pass_name or ""
+        if module is None or not (patterns.patterns or name) or not recorder.is_users_graph(module):
+            return inner(patterns, gm)
+        with _step_for(recorder, patterns, module) as step:
+            off = bool(name) and name != step.name and recorder.selection.is_off("pass", name, (), step.stage)
+            entries = [_identified(identities, entry) for entry in entries_of(patterns.patterns)]
+            with sweeping(recorder, step, entries, name, off) as sweep:
+                # The pass itself stays as it is, since another thread may be applying it too.
+                watched = copy.copy(patterns)
+                vars(watched)["patterns"] = WatchedEntries(patterns.patterns, recorder, step, sweep, identities)
+                return inner(watched, gm)
+
+    with recorder.hook(PatternMatcherPass.apply, apply):
+        yield
+
+
+def _step_for(
+    recorder: Recorder, patterns: PatternMatcherPass, gm: fx.GraphModule
+) -> contextlib.AbstractContextManager[OpenStep]:
+    """A matcher is a step of its own where its name adds something to that of the pass round it."""
+    outer = recorder.innermost(gm)
+    if outer and (patterns.pass_name in (None, outer.name) or outer.owner is patterns or recorder.stage):
+        return contextlib.nullcontext(outer)
+    return recorder.step(gm, patterns.pass_name or "pattern_matcher", stage=patterns.subsystem or "")
+
+
+def _identified(identities: Identities, entry: PatternEntry) -> tuple[Identity, PatternEntry]:
+    entry = original(entry)
+    if id(entry) not in identities:
+        identities[id(entry)] = (identify(entry), entry)
+    return identities[id(entry)]
+
+
+class WatchedEntries(Mapping[object, list[PatternEntry]]):
     """Stands in for a pass's table of entries, and hands the matcher copies of them that report back."""
 
     def __init__(
-        self, patterns: dict[Any, list[PatternEntry]], sweep: Sweep, round_: int, may_rewrite: Callable[[], bool]
+        self,
+        table: Mapping[Any, list[PatternEntry]],
+        recorder: Recorder,
+        step: OpenStep,
+        sweep: Sweep,
+        identities: Identities,
     ) -> None:
-        super().__init__(list, patterns)
-        self.rewrites: list[Rewrite] = []
-        self._sweep, self._round, self._may_rewrite = sweep, round_, may_rewrite
-        self._identities = {id(entry): identity for identity, entry in sweep.entries}
-        self._source = patterns
-        self._watched: dict[Any, list[PatternEntry]] = {}
+        self._table, self._step, self._sweep, self._identities = table, step, sweep, identities
+        self._most_rewrites = recorder.most_rewrites
+        self._copies: dict[int, PatternEntry] = {}
 
-    def __getitem__(self, key: Any) -> list[PatternEntry]:
-        if key not in self._watched:
-            entries = self._source[key]  # which another recorder may be watching too
-            self._watched[key] = [self._watch(e) for e in entries if id(original(e)) not in self._sweep.off]
-        return self._watched[key]
+    def __iter__(self) -> Iterator[object]:
+        return iter(self._table)
 
-    def hand_back(self) -> None:
-        """Give the pass the entries that its handlers registered during this sweep."""
-        for key, watched in self._watched.items():
-            known = {id(original(entry)) for entry in self._source[key]}
-            for index, entry in enumerate(watched):
-                if id(original(entry)) not in known:
-                    self._source[key].insert(0 if index == 0 else len(self._source[key]), entry)
+    def __len__(self) -> int:
+        return len(self._table)
 
-    def _watch(self, entry: PatternEntry) -> PatternEntry:
-        identity = self._identities.get(id(original(entry)))
-        if identity is None:  # registered by a handler, during this sweep
-            return entry
+    def __contains__(self, key: object) -> bool:
+        return key in self._table
 
-        def note(match: Match, root: str, outcome: str, **details: Any) -> None:
-            names = frozenset(node.name for node in match.nodes)
-            self._sweep.events.append(Event(identity.name, original(entry), root, names, outcome, **details))
+    def __getitem__(self, key: object) -> list[PatternEntry]:
+        """Read anew each time, as a handler may register another pattern."""
+        entries = [entry for entry in self._table[key] if id(original(entry)) not in self._sweep.off]
+        return [self._copies.get(id(entry)) or self._copy(entry) for entry in entries]
 
-        def check(match: Match) -> Any:
-            if not self._may_rewrite():
-                return False
-            try:
-                verdict = entry.extra_check(match)
-            except Exception:
-                note(match, _root(match), "raised")
-                raise
-            # A symbolic verdict is left for the matcher to decide: asking would add a guard.
-            if type(verdict).__name__ == "SymBool" or not verdict:
-                note(match, _root(match), "refused", refusal=verdict_of(match).refusal)
-            return verdict
-
-        def apply(match: Match, graph: fx.Graph, node: fx.Node) -> None:
-            warning = "" if info_of(entry).checks_keywords else _warning(identity, match)
-            edit = Edit(self._sweep.state, match.nodes)
-            try:
-                edit.watch(graph, lambda: entry.apply(match, graph, node))
-            except Exception:
-                note(match, node.name, "raised")
-                raise
-            rewrite = edit.rewrite(identity.name, identity.source, self._round)
-            if rewrite is None:
-                return note(match, node.name, "declined")
-            self.rewrites.append(rewrite)
-            names = frozenset((*rewrite.matched, *(record.name for record in rewrite.removed)))
-            self._sweep.events.append(Event(identity.name, original(entry), node.name, names, "rewrote", None, warning))
-
-        watched = copy.copy(entry)
-        vars(watched).update(extra_check=check, apply=apply)
+    def _copy(self, entry: PatternEntry) -> PatternEntry:
+        watched = self._copies[id(entry)] = copy.copy(entry)
+        vars(watched).update(
+            extra_check=functools.partial(self._check, entry), apply=functools.partial(self._apply, entry)
+        )
         set_info(watched, replace(info_of(entry), copy_of=original(entry)))
         return watched
 
+    def _check(self, entry: PatternEntry, match: Match) -> object:
+        if self._most_rewrites is not None and len(self._sweep.rewrites) >= self._most_rewrites:
+            return False
+        try:
+            verdict = entry.extra_check(match)
+        except Exception as error:
+            self._note_failure(entry, match, _root(match), error)
+            raise
+        # A symbolic verdict is left for the matcher to decide: asking would add a guard.
+        if isinstance(verdict, torch.SymBool) or not verdict:
+            self._note(entry, match, _root(match), "refused", verdict_of(match).refusal)
+        return verdict
 
-def _root(match: Match) -> str:
+    def _apply(self, entry: PatternEntry, match: Match, graph: fx.Graph, node: fx.Node) -> None:
+        identity = _identified(self._identities, entry)[0]
+        warning = "" if info_of(entry).checks_keywords else _keyword_warning(identity, match)
+        edit = Edit(self._sweep.state, match.nodes)
+        try:
+            edit.watch(graph, lambda: entry.apply(match, graph, node))
+        except Exception as error:
+            self._note_failure(entry, match, node, error)
+            raise
+        rewrite = edit.rewrite(identity.name, identity.source, len(self._step.rounds) + 1)
+        if rewrite is None:
+            return self._note(entry, match, node, "declined")
+        self._sweep.rewrites.append(replace(rewrite, warning=warning) if warning else rewrite)
+        names = frozenset((*rewrite.matched, *(record.name for record in rewrite.removed)))
+        self._sweep.events.append(Event(identity.name, original(entry), node.name, names, "rewrote", None, warning))
+
+    def _note(
+        self, entry: PatternEntry, match: Match, root: fx.Node, outcome: Outcome, refusal: Refusal | None = None
+    ) -> None:
+        name, names = _identified(self._identities, entry)[0].name, frozenset(node.name for node in match.nodes)
+        self._sweep.events.append(Event(name, original(entry), root.name, names, outcome, refusal))
+
+    def _note_failure(self, entry: PatternEntry, match: Match, root: fx.Node, error: Exception) -> None:
+        self._note(entry, match, root, "raised")
+        where = self._sweep.state.record_of(root).where
+        place = f"the pattern {self._sweep.events[-1].pattern}, at {root.name}{f' ({where})' if where else ''}"
+        self._step.failed_in = f"In {place}: "
+        error.add_note(f"fxlab: this was raised in {place}.")
+
+
+def _root(match: Match) -> fx.Node:
     first = match.ctx.outputs[0]
-    return str((match.ctx.pattern_to_node.get(first) or match.nodes[-1]).name)
+    root = match.ctx.pattern_to_node.get(first) if first else None
+    return root or match.nodes[-1]
 
 
-def _warning(identity: Identity, match: Match) -> str:
+def _keyword_warning(identity: Identity, match: Match) -> str:
     for node, keyword in ignored_keywords(match):
         return (
             f"{identity.name} rewrote {node.name}, which has {keyword}={argument_text(node.kwargs[keyword])}. "

@@ -40,7 +40,7 @@ def test_two_partitions_equal_eager_and_build_in_tensorrt(make, options, request
     for given in [inputs, other] if options.get("dynamic") else [inputs]:
         assert_close(lab(**given)[0], model(**given)[0], atol=2e-5, rtol=1e-4)
     assert_two_partitions_with_every_matmul(lab, "onnxruntime")
-    assert len(lab._compiler.backend.graphs) == 1
+    assert len(lab._compiler.capturer.graphs) == 1
 
     request.getfixturevalue("trt")
     lab.target = fxlab.Lowering("tensorrt", second_example=other if options.get("dynamic") else None)

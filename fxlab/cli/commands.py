@@ -1,18 +1,19 @@
-"""The `fxlab` command, for scripts that are not notebooks. Only `record` imports torch."""
+"""The commands and their arguments."""
 
 import argparse
 import dataclasses
 import json
 import os
-import runpy
-import signal
 import sys
-import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-import fxlab
-from fxlab.errors import FxlabError, MissingFileError, PathError, UnknownNameError
+from fxlab.cli.job import Job, say
+from fxlab.errors import FxlabError, MissingFileError, PathError
+from fxlab.lab.compare import as_trace, compare
+from fxlab.plumbing.files import as_path
+from fxlab.plumbing.version import VERSION
+from fxlab.trace.file import is_trace
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(options.run(options) or 0)
     except FxlabError as error:
-        print(f"fxlab: {error}", file=sys.stderr)
+        say(error)
         return 2
     except BrokenPipeError:  # as in `fxlab show | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -32,13 +33,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("fxlab", description="Record what torch.compile does, and look at the record.")
-    parser.add_argument("--version", action="version", version=f"fxlab {fxlab.__version__}")
+    parser.add_argument("--version", action="version", version=f"fxlab {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     record = commands.add_parser("record", help="run a script, and save a trace of its compiles")
     record.add_argument("-o", "--output", type=Path, default=Path("run.fxtrace"), help="default: run.fxtrace")
     record.add_argument("--disable", action="append", default=[], metavar="NAME", help="a pattern or pass to leave out")
     record.add_argument("--explain", action="append", default=[], metavar="NAME", help="a pattern to explain too")
+    record.add_argument(
+        "--pass", dest="passes", action="append", default=[], metavar="NAME", help="a function or class to record too"
+    )
     record.add_argument("script", type=Path)
     record.add_argument("args", nargs=argparse.REMAINDER, help="passed on to the script")
     record.set_defaults(run=_record)
@@ -46,71 +50,39 @@ def _parser() -> argparse.ArgumentParser:
     show = commands.add_parser("show", help="list a trace's steps and matches")
     explain = commands.add_parser("explain", help="say why a pattern missed")
     html = commands.add_parser("html", help="write the viewer as one file")
-    compare = commands.add_parser("compare", help="say how two traces differ")
-    for command, run in ((show, _show), (explain, _explain), (html, _html), (compare, _compare)):
-        command.add_argument("trace", type=Path)
+    comparing = commands.add_parser("compare", help="say how two traces differ")
+    for command, run in ((show, _show), (explain, _explain), (html, _html), (comparing, _compare)):
+        command.add_argument("trace", type=Path, help="a saved trace, or an exported program (.pt2) that you trust")
         command.set_defaults(run=run)
         if command is not html:
             command.add_argument("--json", action="store_true", help="print JSON")
     show.add_argument("--all", action="store_true", help="also the steps that changed nothing")
     explain.add_argument("pattern", nargs="?", help="default: the nearest misses of all patterns")
     html.add_argument("-o", "--output", type=Path, help="default: beside the trace")
-    compare.add_argument("other", type=Path)
+    comparing.add_argument("other", type=Path)
+    comparing.add_argument("--check", action="store_true", help="exit with 1 if the other trace has lost a fusion")
     return parser
 
 
 def _record(options: argparse.Namespace) -> int:
-    script, output = options.script, options.output.expanduser().absolute()
+    script, output = options.script, as_path(options.output).absolute()
     if not script.is_file():
         raise MissingFileError(f"{script} is not a file. Name the Python script to run.")
     if not output.parent.is_dir() or output.is_dir() or _same_file(output, script):
         raise PathError(f"Cannot write the trace to {options.output}. Name a new file in a folder that exists.")
-    status, problems = 0, []
-    try:
-        with fxlab.record(options.disable) as trace:
-            status = _run_script(script, options.args)
-    except UnknownNameError as error:
-        problems.append(error)
-    for name in options.explain:  # the trace keeps what it was asked, and one bad name must not lose the run
-        try:
-            trace.explain(name)
-        except UnknownNameError as error:
-            problems.append(error)
-    trace.title = script.name
-    trace.save(output)
-    for message in (*problems, f"wrote {options.output}: {repr(trace).strip('<>')}"):
-        print(f"fxlab: {message}", file=sys.stderr)
-    return status or 2 * bool(problems)
+    from fxlab.cli.script import record_script
+
+    # The script's own name would import it a second time.
+    passes = [name.removeprefix(f"{script.stem}.") for name in options.passes]
+    return record_script(Job(str(output), script.name, options.disable, passes, options.explain), script, options.args)
 
 
 def _same_file(output: Path, source: Path) -> bool:
-    return output.expanduser().exists() and output.expanduser().samefile(source.expanduser())
-
-
-def _run_script(script: Path, args: list[str]) -> int:
-    """Run it as `python script args` would, and return its exit status."""
-    saved = sys.argv, list(sys.path)
-    sys.argv = [str(script), *args]
-    sys.path.insert(0, str(script.absolute().parent))
-    on_terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the trace is saved
-    try:
-        runpy.run_path(str(script), run_name="__main__")
-    except SystemExit as stop:
-        if stop.code is None or isinstance(stop.code, int):
-            return stop.code or 0
-        print(stop.code, file=sys.stderr)
-        return 1
-    except BaseException as error:
-        traceback.print_exc()
-        return 130 if isinstance(error, KeyboardInterrupt) else 1
-    finally:
-        sys.argv, sys.path[:] = saved
-        signal.signal(signal.SIGTERM, on_terminate)
-    return 0
+    return as_path(output).exists() and as_path(output).samefile(as_path(source))
 
 
 def _show(options: argparse.Namespace) -> None:
-    trace = fxlab.load(options.trace)
+    trace = as_trace(options.trace)
     steps, matches = trace.to_frame(), trace.matches()
     if options.json:
         tables = {"steps": steps.to_dict("records"), "matches": matches.to_dict("records")}
@@ -118,6 +90,9 @@ def _show(options: argparse.Namespace) -> None:
         return
     print(" · ".join([trace.title or "Trace", *(" ".join(version) for version in trace.versions)]))
     print(repr(trace).strip("<>"))
+    if len(trace.steps) == 1 and not trace.steps[0].changed:  # such as an exported program
+        print(f"\n{trace.steps[0].after.code}", end="")
+    steps = steps.rename_axis("step").reset_index()  # numbered as in the viewer
     for table in (steps if options.all else steps[steps.changed.astype(bool)], matches[matches.matched > 0]):
         if not table.empty:
             print(f"\n{table.to_string(index=False, float_format='{:.4f}'.format)}")
@@ -126,7 +101,7 @@ def _show(options: argparse.Namespace) -> None:
 
 
 def _explain(options: argparse.Namespace) -> None:
-    explanation = fxlab.load(options.trace).explain(options.pattern)
+    explanation = as_trace(options.trace).explain(options.pattern)
     data = dataclasses.asdict(explanation)
     for miss in data["misses"]:
         del miss["pattern_nodes"], miss["site_nodes"], miss["links"]
@@ -134,15 +109,19 @@ def _explain(options: argparse.Namespace) -> None:
 
 
 def _html(options: argparse.Namespace) -> None:
-    trace = fxlab.load(options.trace)
+    trace = as_trace(options.trace)
     output = options.output or options.trace.with_suffix(".html")
-    if _same_file(output, options.trace):
+    if _same_file(output, options.trace) or is_trace(as_path(output)):
         raise PathError(f"The page would overwrite the trace {output}. Name another file with -o.")
     print(trace.to_html(output))
 
 
-def _compare(options: argparse.Namespace) -> None:
-    comparison = fxlab.compare(options.trace, options.other)
+def _compare(options: argparse.Namespace) -> int:
+    comparison = compare(options.trace, options.other)
     tables = {name: getattr(comparison, name).reset_index().to_dict("records") for name in ("patterns", "ops")}
-    data = {"same": comparison.same, **tables, "diff": comparison.diff}
+    data = {"same": comparison.same, **tables, "diff": comparison.diff, "lost": comparison.lost}
     print(json.dumps(data, indent=2) if options.json else comparison)
+    if options.check and comparison.lost:
+        say(f"fusions were lost: {', '.join(comparison.lost)}")
+        return 1
+    return 0

@@ -1,0 +1,180 @@
+"""Somebody else's `torch.compile` backend as a lab's compiler. Each setting is a compile of its own, recorded."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlab._torch import dynamo, inductor
+from fxlab._torch.shapes import size_hint
+from fxlab.compiler.own import OwnPipeline
+from fxlab.compiler.runs import MOST_CALLS_KEPT, GraphCall, Progress, Runner, copies_of, no_graph, silent
+from fxlab.compiler.settings import Settings
+from fxlab.errors import RunError, UsageError, WrongTypeError, unknown_name
+from fxlab.evidence.history import History
+from fxlab.recording.recorder import Recorder
+from fxlab.recording.selection import LabSwitches
+from fxlab.recording.traces import switches_seen, trace_of
+from fxlab.recording.watchers import everything
+from fxlab.recording.watchers.dynamo import capturing
+from fxlab.recording.watchers.named import NamedPasses
+from fxlab.trace.records import Switch, SwitchKind
+from fxlab.trace.trace import Trace
+from fxlab.workload.sandbox import Sandbox
+from fxlab.workload.workload import Workload
+
+_COMPILES_KEPT = 24
+
+Off = frozenset[tuple[SwitchKind, str]]
+
+
+class CompileFailed(RunError):
+    """The backend raised, or what it built did. `calls` lead up to that."""
+
+    calls: Sequence[GraphCall] = ()
+
+
+class _Compile:
+    """The model, compiled with some switches off."""
+
+    def __init__(self, compiler: OtherBackend, off: Off) -> None:
+        self._backend, self._passes, self._off = compiler.function, compiler.passes, off
+        self.sources: list[str] = []  # the code that the backend had Inductor generate
+        self._histories: list[list[History]] = []  # for each of Dynamo's graphs
+        self._failed_call: list[GraphCall] = []
+        self._first: Recorder | None = Recorder(LabSwitches(off))
+        self._compiled = dynamo.PrivateCompile(compiler.workload.model, self._compile_graph, compiler.dynamic)
+        self.runner = Runner(self._compiled.function, self._compiled.settings)
+        with compiler.workload.sandbox() as sandbox:
+            try:
+                self.runner.capture(sandbox)
+            except RunError as error:
+                failure = CompileFailed(*error.args)
+                failure.trace = trace_of(self._first.finish(), compiler.workload.name)
+                failure.calls = self._failed_call or self.graph_calls(sandbox)
+                raise failure from error.__cause__
+        self.histories, self._first = self._first.finish(), None
+        if not self.histories:
+            raise no_graph()
+
+    def _compile_graph(self, gm: fx.GraphModule, inputs: Sequence[object]) -> Any:
+        """The switches are applied here, so that they hold whenever Dynamo captures again."""
+        recorder = self._first or Recorder(LabSwitches(self._off))
+        known = len(recorder.graphs.all)
+        try:
+            with (
+                NamedPasses(self._passes).watching(recorder),
+                everything.watching(recorder),
+                capturing(recorder, gm, inputs),
+                _comparable_with_eager(self.sources),
+            ):
+                compiled = self._backend(gm, inputs)
+        except Exception:
+            if histories := [graph.history for graph in recorder.graphs.all[known:]]:
+                values = [size_hint(value) if isinstance(value, torch.SymInt) else value for value in inputs]
+                self._failed_call = [GraphCall(histories[0].moments[0].state, copies_of(values), histories)]
+            raise
+        self._failed_call = []
+        self._histories.append([graph.history for graph in recorder.graphs.all[known:]])
+        if recorder is not self._first:
+            recorder.finish()
+        return compiled
+
+    def graph_calls(self, sandbox: Sandbox) -> list[GraphCall]:
+        calls: dict[int, list[GraphCall]] = {}
+
+        def keep(index: int, args: Sequence[object]) -> None:
+            if len(kept := calls.setdefault(index, [])) < MOST_CALLS_KEPT:
+                histories = self._histories[index]
+                kept.append(GraphCall(histories[0].moments[0].state, copies_of(args), histories))
+
+        # The calls up to a failure are what is wanted.
+        with self._compiled.tapping(keep), contextlib.suppress(RunError):
+            self.runner.capture(sandbox)
+        return [call for kept in calls.values() for call in kept]
+
+
+@contextlib.contextmanager
+def _comparable_with_eager(sources: list[str]) -> Iterator[None]:
+    """Compile the backward graph now, and draw random numbers as eager does."""
+    with dynamo.eager_backward_compile(), inductor.eager_random_numbers(), inductor.collecting_code(sources):
+        yield
+
+
+class OtherBackend:
+    """It meets the `Compiler` protocol. `passes` are as in `record`."""
+
+    recompiles = True
+
+    def __init__(
+        self,
+        workload: Workload,
+        backend: str | Callable[..., Any],
+        dynamic: bool | None,
+        passes: Collection[object] = (),
+    ) -> None:
+        if isinstance(backend, str) and backend not in (known := dynamo.list_backends(exclude_tags=())):
+            raise unknown_name("backend", backend, known)
+        if not isinstance(backend, str) and not callable(backend):
+            raise WrongTypeError(f"backend is a {type(backend).__name__}. Pass a backend's name or function.")
+        NamedPasses(passes)  # which checks them
+        self.name = backend if isinstance(backend, str) else getattr(backend, "__name__", type(backend).__name__)
+        self.workload, self.backend, self.dynamic, self.passes = workload, backend, dynamic, passes
+        self.function = dynamo.lookup_backend(backend)
+        self._compile = functools.lru_cache(_COMPILES_KEPT)(self._compile_anew)
+        self._seen: dict[tuple[SwitchKind, str], Switch] = {}
+        self._plain: OwnPipeline | None = None
+
+    def _compile_anew(self, off: Off) -> _Compile:
+        compiled = _Compile(self, off)
+        self._seen = {(switch.kind, switch.name): switch for switch in switches_seen(compiled.histories)} | self._seen
+        return compiled
+
+    def target_name(self, settings: Settings) -> str:
+        return self.name
+
+    def own_pipeline(self, needed_for: str) -> OwnPipeline:
+        raise UsageError(f"{needed_for} belongs to fxlab's pipeline, and this lab explores {self.name}.")
+
+    def plain_capture(self) -> OwnPipeline:
+        self._plain = self._plain or OwnPipeline(self.workload, Settings.of(patterns=()), False)
+        return self._plain
+
+    def on(self, workload: Workload, settings: Settings) -> OtherBackend:
+        return OtherBackend(workload, self.backend, self.dynamic, self.passes)
+
+    def as_backend(self, settings: Settings) -> str | Callable[..., Any]:
+        return self.backend
+
+    def switches(self, settings: Settings) -> tuple[Switch, ...]:
+        """All that any compile has shown: a pass that is off hides the patterns in it."""
+        return tuple(Switch(*key, key not in settings.off, seen.source, seen.doc) for key, seen in self._seen.items())
+
+    def histories(self, settings: Settings) -> list[History]:
+        return self._compile(settings.off).histories
+
+    def trace(self, settings: Settings) -> Trace:
+        return trace_of(self.histories(settings), self.workload.name, self.switches(settings))
+
+    def built_steps(self, settings: Settings) -> int:
+        return 0
+
+    def refresh(self, only_if_changed: bool) -> None:
+        if not only_if_changed:  # the backend may have frozen the weights
+            self._compile.cache_clear()
+
+    def runner(self, settings: Settings, progress: Progress = silent) -> Runner:
+        progress(f"Compiling with {self.name}")
+        return self._compile(settings.off).runner
+
+    def generated_code(self, settings: Settings, sandbox: Sandbox, progress: Progress) -> dict[str, str]:
+        sources = self._compile(settings.off).sources
+        return {f"Inductor, module {index}": source for index, source in enumerate(sources)}
+
+    def graph_calls(self, settings: Settings, sandbox: Sandbox) -> list[GraphCall]:
+        return self._compile(settings.off).graph_calls(sandbox)

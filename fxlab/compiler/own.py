@@ -1,0 +1,137 @@
+"""fxlab's own pipeline as a lab's compiler. It captures once, and each setting is a replay of the passes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from torch import fx
+
+from fxlab._torch import dynamo
+from fxlab.compiler.backend import Backend
+from fxlab.compiler.capture import Capturer, RunGraph
+from fxlab.compiler.captured import CapturedGraph
+from fxlab.compiler.replay import Replay
+from fxlab.compiler.runs import MOST_CALLS_KEPT, GraphCall, Progress, Runner, copies_of, no_graph, silent
+from fxlab.compiler.settings import Settings
+from fxlab.evidence.history import History
+from fxlab.recording.traces import trace_of
+from fxlab.trace.records import Switch
+from fxlab.trace.trace import Trace
+from fxlab.workload.sandbox import Sandbox
+from fxlab.workload.workload import Workload
+
+
+class OwnPipeline:
+    """It meets the `Compiler` protocol."""
+
+    name = "fxlab"
+    recompiles = False
+
+    def __init__(self, workload: Workload, settings: Settings, dynamic: bool | None) -> None:
+        self.dynamic, self._title = dynamic, workload.name
+        self._run_graph = ContextVar[RunGraph]("fxlab_run_graph")
+        self.capturer = Capturer(settings.decompositions, self._run_graph.get)
+        self._compiled = dynamo.PrivateCompile(workload.model, self._capture, dynamic)
+        with workload.sandbox() as sandbox:
+            self.intercepted(lambda graph, args: graph.as_captured(*args)).capture(sandbox)
+        if not self.capturer.graphs:
+            raise no_graph()
+        self.capturer.shown = list(self.capturer.graphs)
+
+    def _capture(self, gm: fx.GraphModule, inputs: Sequence[object]) -> Any:
+        with dynamo.eager_backward_compile():
+            return self.capturer(gm, inputs)
+
+    @property
+    def graphs(self) -> list[CapturedGraph]:
+        """Those of the example call."""
+        return self.capturer.shown
+
+    def target_name(self, settings: Settings) -> str:
+        return settings.target.name
+
+    def own_pipeline(self, needed_for: str) -> OwnPipeline:
+        return self
+
+    def plain_capture(self) -> OwnPipeline:
+        return self
+
+    def on(self, workload: Workload, settings: Settings) -> OwnPipeline:
+        return OwnPipeline(workload, settings, self.dynamic)
+
+    def as_backend(self, settings: Settings) -> Backend:
+        return Backend(settings)
+
+    def switches(self, settings: Settings) -> tuple[Switch, ...]:
+        return settings.switches
+
+    def histories(self, settings: Settings) -> list[History]:
+        return [graph.replay(settings).history for graph in self.graphs]
+
+    def trace(self, settings: Settings) -> Trace:
+        return trace_of([graph.history(settings) for graph in self.graphs], self._title, settings.switches)
+
+    def built_steps(self, settings: Settings) -> int:
+        return sum(len(graph.built_steps(settings)) for graph in self.graphs)
+
+    def refresh(self, only_if_changed: bool) -> None:
+        for graph in self.capturer.graphs:
+            graph.refresh(only_if_changed)
+
+    def intercepted(self, run_graph: RunGraph) -> Runner:
+        """The model, with each of its graphs run by `run_graph`."""
+
+        def call(*args: object, **kwargs: object) -> object:
+            token = self._run_graph.set(run_graph)
+            try:
+                return self._compiled.function(*args, **kwargs)
+            finally:
+                self._run_graph.reset(token)
+
+        return Runner(call, self._compiled.settings)
+
+    def runner(self, settings: Settings, progress: Progress = silent) -> Runner:
+        replays: set[Replay] = set()  # held here, so that timing several settings in turn never builds one again
+
+        def run(graph: CapturedGraph, args: Sequence[object]) -> object:
+            replay, program = graph.replay_and_program(settings, args, progress)
+            replays.add(replay)
+            if not any(program is known for known in programs):
+                programs.append(program)
+            return program.run(*args)
+
+        runner = self.intercepted(run)
+        programs = runner.programs
+        return runner
+
+    def generated_code(self, settings: Settings, sandbox: Sandbox, progress: Progress) -> dict[str, str]:
+        code: dict[str, str] = {}
+
+        def run(graph: CapturedGraph, args: Sequence[object]) -> object:
+            program = graph.program(settings, args, progress)
+            results = program.run(*args)
+            code.update(program.code(args))
+            return results
+
+        self.intercepted(run).observe(sandbox)
+        return code
+
+    def graph_calls(self, settings: Settings, sandbox: Sandbox) -> list[GraphCall]:
+        inputs: dict[int, list[Any]] = {}
+        calls: dict[int, list[GraphCall]] = {}
+
+        def run(graph: CapturedGraph, args: Sequence[object]) -> object:
+            kept = calls.setdefault(graph.capture, [])
+            if not graph.label.endswith("backward") and len(kept) < MOST_CALLS_KEPT:
+                kept.append(GraphCall(graph.replayer.start.history.moments[0].state, inputs[graph.capture], []))
+            # Backward graphs run in the reverse order of their forward ones.
+            if call := next((call for call in reversed(kept) if graph.label not in call.aten_inputs), None):
+                call.aten_inputs[graph.label] = copies_of(args)
+                call.histories.append(graph.for_call(settings, args)[1].history)
+            return graph.as_captured(*args)
+
+        with self._compiled.tapping(lambda capture, args: inputs.update({capture: copies_of(args)})):
+            self.intercepted(run).observe(sandbox)
+        return [call for kept in calls.values() for call in kept]

@@ -1,0 +1,57 @@
+"""What a lab needs of the compiler that it explores. `OwnPipeline` and `OtherBackend` provide it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from fxlab.compiler.own import OwnPipeline
+from fxlab.compiler.runs import GraphCall, Progress, Runner
+from fxlab.compiler.settings import Settings
+from fxlab.evidence.history import History
+from fxlab.trace.records import Switch
+from fxlab.trace.trace import Trace
+from fxlab.workload.sandbox import Sandbox
+from fxlab.workload.workload import Workload
+
+
+class Compiler(Protocol):
+    """It is bound to one workload. The settings are passed to each method, so several can be in use at once."""
+
+    name: str  # its row in a timing table
+    recompiles: bool  # whether a switch costs a whole compile, in which the model runs
+    dynamic: bool | None
+
+    def target_name(self, settings: Settings) -> str:
+        """What runs the rewritten graphs."""
+
+    def own_pipeline(self, needed_for: str) -> OwnPipeline:
+        """Itself, or an error that says what `needed_for` belongs to."""
+
+    def plain_capture(self) -> OwnPipeline:
+        """The workload's ATen graphs as captured, for the run in float64."""
+
+    def on(self, workload: Workload, settings: Settings) -> Compiler:
+        """The same compiler, for another workload."""
+
+    def as_backend(self, settings: Settings) -> str | Callable[..., Any]:
+        """What to give `torch.compile` for the same result. Another backend comes with none of its switches off."""
+
+    def switches(self, settings: Settings) -> tuple[Switch, ...]: ...
+
+    def histories(self, settings: Settings) -> list[History]: ...
+
+    def trace(self, settings: Settings) -> Trace: ...
+
+    def built_steps(self, settings: Settings) -> int:
+        """How many steps the target has added to the trace, by building its programs."""
+
+    def refresh(self, only_if_changed: bool) -> None:
+        """Forget what was built from frozen weights."""
+
+    def runner(self, settings: Settings, progress: Progress = ...) -> Runner: ...
+
+    def generated_code(self, settings: Settings, sandbox: Sandbox, progress: Progress) -> dict[str, str]: ...
+
+    def graph_calls(self, settings: Settings, sandbox: Sandbox) -> list[GraphCall]:
+        """Run the model, and keep each graph's inputs, so that its steps can be run one by one."""

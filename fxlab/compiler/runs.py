@@ -1,0 +1,88 @@
+"""A compiled model, ready to call; and one call of one of its graphs, kept so that it can be repeated."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fxlab._torch import graphs
+from fxlab.errors import FxlabError, RunError, brief
+from fxlab.evidence.history import History
+from fxlab.graph.state import GraphState
+from fxlab.targets.base import Program
+from fxlab.workload.sandbox import Observed, Sandbox
+
+Progress = Callable[[str], None]
+MOST_CALLS_KEPT = 8  # of one graph: Dynamo runs one for all layers that look alike
+
+
+def silent(message: str) -> None:
+    """Where progress goes while nobody listens."""
+
+
+@dataclass
+class Runner:
+    """The compiled model under fixed settings. Call it inside `context`, which is too slow to time with it."""
+
+    call: Callable[..., Any]
+    context: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    programs: list[Program] = field(default_factory=list)  # those that have run
+
+    def observe(self, sandbox: Sandbox) -> Observed:
+        with self.context():
+            return sandbox.observe(self.call)
+
+    def capture(self, sandbox: Sandbox) -> None:
+        """The first call, in which Dynamo captures the graphs."""
+
+        def call(*args: object, **kwargs: object) -> None:
+            self.call(*args, **kwargs)  # a backward graph has been compiled by now, and need not run
+
+        try:
+            with self.context():
+                sandbox.observe(call)
+        except FxlabError:
+            raise
+        except Exception as error:
+            cause = getattr(error, "inner_exception", error)
+            raise RunError(f"The model runs in eager mode, but compiling it fails: {brief(cause)}") from error
+
+
+def no_graph() -> RunError:
+    return RunError(
+        "Dynamo captured no graph: the model runs no tensor op that it can trace, or compiling is disabled. "
+        "torch.compile(model, fullgraph=True) will say what stops it."
+    )
+
+
+@dataclass
+class GraphCall:
+    """All that happened to one of Dynamo's graphs, and copies of the inputs of one call of it."""
+
+    captured: GraphState  # at the torch level
+    inputs: list[Any]
+    histories: list[History]  # in training: the joint graph's if there is one, the forward's, and the backward's
+    aten_inputs: dict[str, list[Any]] = field(default_factory=dict)  # by graph, where they could be seen
+
+
+def copies_of(values: Sequence[object]) -> list[Any]:
+    """Copies with the same strides and offsets, which share memory where the originals do."""
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        if (
+            type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+            or tensor.layout != torch.strided
+            or tensor.is_quantized
+        ):
+            return tensor.detach().clone()
+        key = graphs.storage_key(tensor)
+        if key not in storages:
+            storages[key] = tensor.untyped_storage().clone()
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return empty.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    with graphs.real_tensors():
+        return graphs.pytree.tree_map_only(torch.Tensor, copy, list(values))

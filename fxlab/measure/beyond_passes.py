@@ -1,0 +1,77 @@
+"""Where a fault lies if no recorded step has it: in the capture, in a decomposition, or in lowering."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxlab._torch import bisector, dynamo, inductor
+from fxlab._torch.hooks import unobserved
+from fxlab.compiler.runs import Runner
+from fxlab.measure.bench import Bench
+from fxlab.trace.paths import without_paths
+from fxlab.trace.records import Step
+
+IsRight = Callable[[Runner], bool]
+
+_CAPTURE = "The graphs differ from eager as captured, before any pass. Is the model deterministic?"
+_PLACES = {
+    "eager": "Dynamo's capture",
+    "aot_eager": "AOTAutograd's capture",
+    "aot_eager_decomp_partition": "a decomposition, or the split into forward and backward",
+    "aot_eager_decomp_partition_crossref": "an op's fake kernel",
+    "inductor": "Inductor's lowering and code generation",
+}
+
+
+def fault_beyond_passes(bench: Bench, is_right: IsRight, unchecked: Sequence[str]) -> str:
+    compiler = bench.compiler
+    if not compiler.recompiles:
+        as_captured = compiler.plain_capture().intercepted(lambda graph, args: graph.as_captured(*args))
+        if not is_right(as_captured):
+            return _CAPTURE
+        if bench.target == "aten" and not bench.settings.cuda_graphs:
+            return "No pass changes any one graph's results by more than rounding, but the model amplifies that."
+        return f"The rewritten graphs are right when run op by op, so the fault is in the target, {bench.target}."
+    steps = [step for history in compiler.histories(bench.settings) for step in history.steps]
+    opening = _what_was_checked(steps, unchecked)
+    if compiler.name == "inductor" and not bench.off and not bench.peers:
+        found = bisector.bisect(lambda name: is_right(_stock(bench, name)), with_passes=bool(unchecked))
+        if found is None:
+            return f"{opening} Compiled again, for torch's CompilerBisector, they were right: the fault comes and goes."
+        narrowed = ", ".join(dict.fromkeys(filter(None, (found.subsystem, without_paths(found.detail)))))
+        place = _PLACES.get(found.backend, found.backend) + (f" ({narrowed})" if narrowed else "")
+        return f"{opening} torch's CompilerBisector puts the fault in {place}."
+    for name in ("eager", "aot_eager"):
+        if not is_right(_stock(bench, name)):
+            return f"{opening} The backend {name} is wrong too, so the fault lies in {_PLACES[name]}."
+    return (
+        f"{opening} Dynamo's and AOTAutograd's captures are right, so the fault lies in what {compiler.name} does "
+        "unseen: a decomposition, a pass that was not recorded, or its lowering and code generation."
+    )
+
+
+def _what_was_checked(steps: list[Step], unchecked: Sequence[str]) -> str:
+    if not any(step.switchable for step in steps):
+        return "The results are wrong, and no pass was seen: name the backend's passes with passes=[...]."
+    if unchecked:
+        names = ", ".join(unchecked)
+        return f"The results are wrong. fxlab could not check the graphs after {names}; every other step is right."
+    return "The results are wrong, and every FX step is right."
+
+
+def _stock(bench: Bench, name: str) -> Runner:
+    bench.progress(f"Compiling with {name}, to narrow the fault down")
+
+    def backend(gm: fx.GraphModule, inputs: Sequence[object]) -> Any:
+        with (
+            unobserved(),
+            inductor.graph_caches_bypassed(),
+            inductor.eager_random_numbers(),
+            dynamo.eager_backward_compile(),
+        ):
+            return dynamo.lookup_backend(name)(gm, inputs)
+
+    with bisector.keeping_backend():
+        compiled = dynamo.PrivateCompile(bench.workload.model, backend, bench.compiler.dynamic)
+    return Runner(compiled.function, compiled.settings)

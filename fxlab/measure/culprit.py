@@ -1,0 +1,251 @@
+"""Finding the first step after which a graph is wrong, and the rewrite within it, by running the recorded graphs."""
+
+import bisect
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import fx
+
+from fxlab._torch import dynamo, graphs, inductor, matcher, shapes
+from fxlab._torch.hooks import unobserved
+from fxlab._torch.origin import input_position, input_value, is_tangent, output_positions
+from fxlab.compiler.runs import GraphCall
+from fxlab.errors import RunError, brief
+from fxlab.evidence.history import History, Moment, Sweep
+from fxlab.graph.state import GraphState
+from fxlab.measure.accuracy import Judge
+from fxlab.measure.bench import Bench
+from fxlab.measure.departure import NodeError, node_errors
+from fxlab.measure.rerun import CannotTell, Reference
+from fxlab.recording.broken import rewrite_that_broke, used_too_early
+from fxlab.recording.recorder import Recorder
+from fxlab.recording.selection import LabSwitches
+from fxlab.recording.watchers import pattern_matcher
+from fxlab.trace.records import LOWERING, Rewrite, Step
+from fxlab.workload.sandbox import Sandbox
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A step before which a graph is right, and after which it is not."""
+
+    call: GraphCall
+    history: History
+    step: Step
+    problem: str
+    reference: Reference | None = None  # at the level of the step's `before`
+    site: Rewrite | None = None
+    errors: list[NodeError] = field(default_factory=list)
+    raises: bool = False  # whether the graph cannot even run
+
+    @property
+    def culprit(self) -> str:
+        return self.site.pattern if self.site else self.step.name
+
+    @property
+    def first_wrong(self) -> NodeError | None:
+        return next((error for error in self.errors if error.wrong), None)
+
+
+class StepSearch:
+    """`unchecked` names the steps whose graphs could not be run."""
+
+    def __init__(self, bench: Bench, sandbox: Sandbox) -> None:
+        self._bench, self._sandbox = bench, sandbox
+        self.unchecked: dict[str, None] = {}
+
+    def first_fault(self, calls: list[GraphCall]) -> Fault | None:
+        return next((fault for call in calls for fault in self._faults(call)), None)
+
+    def _faults(self, call: GraphCall) -> Iterator[Fault]:
+        captured = self._reference(call.captured, dict(zip(_input_names(call.captured), call.inputs, strict=True)))
+        saved: dict[str, object] = {}  # what the forward graph hands to the backward one
+        for history in call.histories:
+            if history.label.partition(" #")[0].endswith("subgraph"):  # its inputs are known only inside its op
+                self.unchecked |= dict.fromkeys(step.name for step in history.steps if step.changed)
+                continue
+            first = history.state_of(history.steps[0].before)
+            reference = captured if _at_torch_level(first) else self._lowered(call, history, first, saved)
+            if reference and reference is not captured and self._bench.compiler.recompiles:
+                yield from self._lowering_faults(call, history, None, captured, reference)
+            for index, step in enumerate(history.steps):
+                if step.retraced and reference is captured and not _at_torch_level(history.state_of(step.after)):
+                    reference = self._lowered(call, history, history.state_of(step.after), saved)
+                    if reference:
+                        yield from self._lowering_faults(call, history, step, captured, reference)
+                elif step.error:
+                    yield Fault(call, history, step, step.error, reference, rewrite_that_broke(step), raises=True)
+                elif step.changed:
+                    yield from self._step_faults(call, history, index, reference)
+            if reference and history.part_of:
+                saved |= _results_by_name(reference)
+
+    def _reference(self, state: GraphState, inputs: dict[str, object]) -> Reference:
+        return Reference(state, inputs, self._sandbox, self._bench.peers)
+
+    def _lowered(
+        self, call: GraphCall, history: History, state: GraphState, saved: dict[str, object]
+    ) -> Reference | None:
+        """The first ATen state of a graph, with inputs. None if it cannot be run."""
+        if history.label in call.aten_inputs:
+            return self._reference(state, dict(zip(_input_names(state), call.aten_inputs[history.label], strict=True)))
+        try:
+            nodes = state.module().graph.find_nodes(op="placeholder")
+            reference = self._reference(state, {node.name: _aten_input(node, call, saved) for node in nodes})
+            _ = reference.expected
+        except CannotTell:
+            return None
+        except Exception as error:
+            log.info("The first ATen graph of %s cannot be run: %s", history.label, brief(error))
+            return None
+        return reference
+
+    def _lowering_faults(
+        self, call: GraphCall, history: History, step: Step | None, captured: Reference, lowered: Reference
+    ) -> Iterator[Fault]:
+        """AOTAutograd traces with the backend's decompositions, and those may be wrong."""
+        positions = output_positions(lowered.state.module().graph)
+        pairs = {f"result[{ours}]": f"result[{theirs}]" for ours, theirs in positions.items()}
+        pairs = {
+            ours: theirs for ours, theirs in pairs.items() if ours in lowered.expected and theirs in captured.expected
+        }
+        expected = {theirs: captured.expected[theirs] for theirs in pairs.values()}
+        judge = Judge(expected, lambda: captured.run(captured.state, in_float64=True), self._bench.peers)
+        findings = judge.compare({theirs: lowered.expected[ours] for ours, theirs in pairs.items()})
+        for finding in (finding for finding in findings if not finding.ok):
+            before, after = captured.state, lowered.state
+            if step is None:  # a forward graph's history begins after the lowering
+                after = before.retraced_as(after.module().graph)
+                step = Step(history.label, "aot", LOWERING, before.snapshot, after.snapshot, retraced=True)
+            else:
+                before = history.state_of(step.before)
+            errors = node_errors(captured, before, after, lowered)
+            yield Fault(call, history, step, f"{finding.value}: {finding.problem}", captured, None, errors)
+
+    def _step_faults(
+        self, call: GraphCall, history: History, index: int, reference: Reference | None
+    ) -> Iterator[Fault]:
+        step = history.steps[index]
+        self._bench.progress(f"Checking {step.graph} after {step.name}")
+        before, after = history.state_of(step.before), history.state_of(step.after)
+        try:
+            if reference is None:
+                raise CannotTell
+            problem = reference.problem_of(after)
+        except CannotTell:
+            self.unchecked[step.name] = None
+            return
+        if problem and not self._is_put_right(history, index, reference):
+            if self.unchecked and not _runs(reference, before):  # the fault may be older than this step
+                return
+            errors = [] if step.retraced or self._bench.peers else node_errors(reference, before, after, reference)
+            fault = Fault(call, history, step, problem.text, reference, None, errors, problem.raised)
+            yield replace(fault, site=self._first_wrong_rewrite(fault, reference))
+
+    @staticmethod
+    def _is_put_right(history: History, index: int, reference: Reference) -> bool:
+        """A pass may leave work for a later one, such as a placeholder op that only that one can resolve."""
+        last = history.steps[-1]
+        if last.after is history.steps[index].after or any(
+            step.error or step.retraced for step in history.steps[index:]
+        ):
+            return False
+        try:
+            return not used_too_early(last.after) and not reference.problem_of(history.state_of(last.after))
+        except CannotTell:
+            return False
+
+    def _first_wrong_rewrite(self, fault: Fault, reference: Reference) -> Rewrite | None:
+        """None if the pass's own code did it, and none of its patterns."""
+        own = set(map(id, fault.step.rewrites))
+        for sweep in fault.history.sweeps:
+            if not any(id(rewrite) in own for rewrite in sweep.rewrites):
+                continue
+            if reference.problem_of(sweep.state):
+                return None
+            if not sweep.can_repeat:
+                return _nearest_rewrite(fault, sweep)
+
+            def is_wrong_after(count: int, sweep: Sweep = sweep) -> bool:
+                self._bench.progress(f"Checking {fault.step.name}, after {count} of its rewrites")
+                return bool(reference.problem_of(_repeated(sweep, count)))
+
+            try:
+                index = bisect.bisect_left(range(1, len(sweep.rewrites) + 1), True, key=is_wrong_after)
+            except RunError:
+                raise
+            except Exception as error:
+                log.info("The rewrites of %s cannot be repeated: %s", fault.step.name, brief(error))
+                return _nearest_rewrite(fault, sweep)
+            if index < len(sweep.rewrites):
+                return sweep.rewrites[index]
+        return None
+
+
+def _repeated(sweep: Sweep, count: int) -> GraphState:
+    """The graph after only the first rewrites of a sweep."""
+    gm, state = sweep.state.resume()
+    recorder, mode = Recorder(LabSwitches(), most_rewrites=count), graphs.fake_mode_of(gm.graph)
+    graph = recorder.graphs.adopt(History(sweep.step, moments=[Moment(sweep.step, state)]), gm)
+    with (
+        unobserved(),
+        pattern_matcher.watching(recorder),
+        torch.no_grad(),
+        dynamo.without_autocast(),
+        inductor.pass_environment(mode),
+        shapes.noting_assumptions(mode),
+    ):
+        matcher.pass_of(entry for _, entry in sweep.entries if id(entry) not in sweep.off).apply(gm)
+    if len(graph.history.sweeps[0].rewrites) != count:
+        raise CannotTell("its handlers do not do the same a second time")
+    return graph.history.state
+
+
+def _nearest_rewrite(fault: Fault, sweep: Sweep) -> Rewrite | None:
+    """The one that made the first wrong node, or an input of it."""
+    if fault.first_wrong is None:
+        return sweep.rewrites[0] if len(sweep.rewrites) == 1 else None
+    node = fault.first_wrong.node
+    made_by = {added.name: rewrite for rewrite in sweep.rewrites for added in rewrite.added}
+    return next((made_by[name] for name in (node.name, *node.inputs) if name in made_by), None)
+
+
+def _runs(reference: Reference, state: GraphState) -> bool:
+    try:
+        reference.problem_of(state)
+    except CannotTell:
+        return False
+    return True
+
+
+def _aten_input(node: fx.Node, call: GraphCall, saved: dict[str, object]) -> object:
+    if node.name in saved:
+        return saved[node.name]
+    if input_position(node) is not None:
+        return input_value(node, call.inputs)
+    like = graphs.value_of(node)
+    if not is_tangent(node) or not isinstance(like, torch.Tensor):
+        raise CannotTell
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn([shapes.size_hint(size) for size in like.shape], generator=generator)
+    strides = [shapes.size_hint(stride) for stride in like.stride()]
+    return torch.empty_strided(values.shape, strides, dtype=like.dtype, device=like.device).copy_(values)
+
+
+def _results_by_name(forward: Reference) -> dict[str, object]:
+    """The partitioner gives a saved value the same name in the forward and the backward graph."""
+    results = graphs.pytree.tree_leaves(forward.state.module().graph.output_node().args[0])
+    named = {f"result[{index}]": node.name for index, node in enumerate(results) if isinstance(node, fx.Node)}
+    return {name: forward.expected[place] for place, name in named.items() if place in forward.expected}
+
+
+def _input_names(state: GraphState) -> list[str]:
+    return [node.name for node in state.snapshot.nodes if node.kind == "input"]
+
+
+def _at_torch_level(state: GraphState) -> bool:
+    return dynamo.is_at_torch_level(state.module().graph)

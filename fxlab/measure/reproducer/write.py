@@ -1,0 +1,187 @@
+"""From a failed verification to a reproducer that has been run."""
+
+import logging
+import math
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import fx
+
+from fxlab._torch import inductor
+from fxlab._torch.hooks import unobserved
+from fxlab._torch.passes import sources_of
+from fxlab.compiler.other import CompileFailed
+from fxlab.compiler.runs import GraphCall, silent
+from fxlab.distributed.peers import Peers
+from fxlab.errors import FxlabError, FxlabWarning, PathError, RunError, UsageError, brief
+from fxlab.measure.bench import Bench
+from fxlab.measure.culprit import Fault, StepSearch
+from fxlab.measure.progress import showing_progress
+from fxlab.measure.reproducer.forms import form_to_fill_in, standalone_forms
+from fxlab.measure.reproducer.programs import NotWritable, Snippet, Whole
+from fxlab.measure.reproducer.reduce import Ops, neighbourhoods, reduce
+from fxlab.measure.reproducer.script import FILL_IN, Script, execute, fails_alone, fails_here
+from fxlab.measure.rerun import Reference
+from fxlab.plumbing.files import PathLike, as_path, write_atomically
+from fxlab.trace.records import Node
+from fxlab.workload.workload import Workload
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """A small program that fails as the model does."""
+
+    snippet: Snippet
+    op_count: int
+    fault: Fault | None
+    error: float  # the largest in its wrong results; NaN if it raises, or they are of the wrong kind
+    raises: bool
+
+
+def write_reproducer(
+    bench: Bench, calls: Sequence[GraphCall], fault: Fault | None, summary: str, path: PathLike, seconds: float
+) -> Path:
+    path = as_path(path)
+    if bench.peers:
+        raise UsageError(
+            "A reproducer runs in one process, and this model needs several ranks. Explore a part without collectives."
+        )
+    if not (isinstance(seconds, int | float) and seconds > 0):
+        raise UsageError(f"seconds is the time budget, and must be a positive number, not {seconds!r}.")
+    if not path.parent.is_dir() or path.is_dir():
+        raise PathError(f"Cannot write {path}. Name a file in a folder that exists.")
+    with unobserved(), showing_progress(), bench.workload.sandbox() as sandbox:
+        deadline = time.monotonic() + seconds
+        for call in [fault.call] if fault else calls:
+            names = [node.name for node in call.captured.snapshot.nodes if node.kind == "input"]
+            captured = Reference(call.captured, dict(zip(names, call.inputs, strict=True)), sandbox, Peers())
+            if failure := _Search(
+                bench, Whole(captured, bench.settings.freezes or _inductor_freezes()), fault
+            ).smallest(deadline):
+                break
+        else:
+            raise RunError(
+                "The fault does not show on inputs that are made from a seed: it needs the real values, "
+                "several graphs together, or control flow. Report the smallest submodule that still fails."
+            )
+        bench.progress("Running the reproducer")
+        with sandbox.seeded():
+            return write_atomically(path, _text_that_fails(bench, failure, summary).encode())
+
+
+def _inductor_freezes() -> bool:
+    return bool(inductor.setting("freezing"))
+
+
+class _Search:
+    def __init__(self, bench: Bench, whole: Whole, fault: Fault | None) -> None:
+        self._bench, self._whole, self._fault = bench, whole, fault
+        self._best: _Failure | None = None
+
+    def smallest(self, deadline: float) -> _Failure | None:
+        """The search for a first failing part ignores the deadline: without one there is nothing to write."""
+        ops = next(filter(self._fails, neighbourhoods(self._suspects(), self._whole.ops)), None)
+        if ops:
+            ops = reduce(ops, self._fails, deadline)
+            with_modes = bool(self._whole.modes) and not (time.monotonic() < deadline and self._fails(ops, False))
+            if len(ops) > 1 and time.monotonic() < deadline:
+                self._fails(ops, with_modes, only_last_results=True)
+        return self._best
+
+    def _suspects(self) -> Ops:
+        """The ops of the captured graph that the wrong rewrite, or the first wrong node, was traced from."""
+        fault = self._fault
+        if fault is None:
+            return []
+        names = {
+            *(fault.site.matched if fault.site else ()),
+            *([fault.first_wrong.node.name] if fault.first_wrong else ()),
+        }
+        state = fault.history.state_of(fault.step.before)
+        by_name = {node.name: node for node in self._whole.ops}
+        suspects: set[fx.Node] = set()
+        for node in (node for node in state.module().graph.nodes if node.name in names):
+            sources = [(node.name, str(node.target)), *sources_of(node)]
+            traced_from = [by_name[n] for n, target in sources if n in by_name and str(by_name[n].target) == target]
+            # A node that an earlier rewrite made knows only its line of the model.
+            place = _place(state.snapshot.by_name[node.name])
+            records = fault.call.captured.snapshot.by_name
+            suspects.update(traced_from[:1] or (op for op in self._whole.ops if _place(records[op.name]) == place))
+        return sorted(suspects)
+
+    def _fails(self, ops: Ops, with_modes: bool = True, only_last_results: bool = False) -> bool:
+        best = f", {self._best.op_count} fail so far" if self._best else ""
+        self._bench.progress(f"Reducing, trying {len(ops)} ops{best}")
+        try:
+            snippet = self._whole.part(ops, with_modes, only_last_results)
+            failure = self._failure_of(snippet, len(ops))
+        except (NotWritable, FxlabError) as error:  # such as indices that, made up, are out of range
+            log.debug("A part of %d ops cannot be tried: %s", len(ops), brief(error))
+            return False
+        if failure is None or (failure.fault and failure.fault.culprit) != (self._fault and self._fault.culprit):
+            return False  # another fault is another report
+        self._best = failure
+        return True
+
+    def _failure_of(self, snippet: Snippet, op_count: int) -> _Failure | None:
+        model = self._bench.workload
+        script = execute(Script(snippet, grad=model.grad).definitions())
+        workload = Workload(script["model"], tuple(script["make_inputs"]()), {}, model.grad, model.autocast)
+        compiler, settings = self._bench.compiler.on(workload, self._bench.settings), self._bench.settings
+        bench = Bench(workload, compiler, replace(settings, observers=()), silent, Peers())
+        try:
+            compiler.histories(bench.settings)
+        except CompileFailed as failed:
+            with workload.sandbox() as sandbox:
+                return _Failure(
+                    snippet, op_count, StepSearch(bench, sandbox).first_fault(list(failed.calls)), math.nan, True
+                )
+        with bench.sandbox() as sandbox:
+            wrong = [
+                finding
+                for finding in bench.findings(sandbox, bench.judge(sandbox), compiler.runner(bench.settings))
+                if not finding.ok
+            ]
+            if not wrong:
+                return None
+            fault = StepSearch(bench, sandbox).first_fault(compiler.graph_calls(bench.settings, sandbox))
+        return _Failure(snippet, op_count, fault, max(finding.max_abs_error for finding in wrong), wrong[0].raised)
+
+
+def _place(node: Node) -> tuple[str, ...]:
+    return (node.module, *node.stack)
+
+
+def _text_that_fails(bench: Bench, failure: _Failure, summary: str) -> str:
+    workload = bench.workload
+    # Well under the error, and so well over the rounding that is left once the fault is fixed.
+    tolerance = failure.error / 4 if math.isfinite(failure.error) else 0.0
+    size = f"{failure.op_count} op{'s' * (failure.op_count > 1)}"
+    summary = f"{summary} This is the model cut down to {size}, with random inputs."
+    script = Script(
+        failure.snippet,
+        summary,
+        tolerance=tolerance,
+        raises=failure.raises,
+        grad=workload.grad,
+        autocast=workload.autocast,
+    )
+    for form in standalone_forms(bench, script, failure.fault):
+        if fails_alone(text := form.text()):
+            return text
+    text = form_to_fill_in(bench, script).text()
+    if not fails_here(text, {"backend": bench.compiler.as_backend(bench.settings)}):
+        raise RunError(
+            "The reduced program fails in a lab, but not as a script. Report the model with the lab's settings."
+        )
+    warnings.warn(
+        f"The script fails only with things that are set up in this process. Complete its lines marked '{FILL_IN}'.",
+        FxlabWarning,
+        stacklevel=4,
+    )
+    return text

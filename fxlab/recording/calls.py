@@ -1,0 +1,93 @@
+"""Passes that are plain calls: a function, or an object, that is given a graph and may return another."""
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from torch import fx
+from torch.export import ExportedProgram
+from torch.fx.passes.infra.pass_base import PassResult
+
+from fxlab.evidence.names import identity_of_function
+from fxlab.recording.recorder import Recorder
+
+Skip = Callable[[object], object]  # from what a pass is given, to what it would return if it changed nothing
+
+
+def module_in(value: object) -> fx.GraphModule | None:
+    """The module in what a pass takes or returns."""
+    if isinstance(value, PassResult | ExportedProgram):
+        value = value.graph_module
+    elif isinstance(value, tuple) and value:
+        value = value[0]
+    if isinstance(value, ExportedProgram):
+        return value.graph_module
+    if isinstance(value, fx.Graph):
+        owner = value.owning_module
+        return owner if isinstance(owner, fx.GraphModule) and owner.graph is value else None
+    return value if isinstance(value, fx.GraphModule) else None
+
+
+def unchanged(given: object) -> object:
+    return given
+
+
+def unchanged_result(given: object) -> object:
+    return PassResult(given, False)  # type: ignore[arg-type]
+
+
+def run_as_step(
+    recorder: Recorder,
+    a_pass: object,
+    call: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    skip: Skip | None,
+    stage: str = "",
+) -> object:
+    """Make `call(*args, **kwargs)` a step that is named after `a_pass`. Without `skip`, the step has no switch."""
+    given = next((value for value in (*args, *kwargs.values()) if module_in(value) is not None), None)
+    gm = module_in(given)
+    if gm is None or not recorder.is_users_graph(gm):
+        return call(*args, **kwargs)
+    identity, outer = identity_of_function(a_pass), recorder.innermost(gm)
+    if outer and (outer.owner is a_pass or outer.name == identity.name):
+        return call(*args, **kwargs)
+    with recorder.step(
+        gm, identity.name, stage=stage, aliases=identity.aliases, owner=a_pass, switchable=skip is not None
+    ) as step:
+        result = skip(given) if skip and step.off else call(*args, **kwargs)
+        if (returned := module_in(result)) is not None:
+            recorder.graphs.move(step.graph, returned)
+        return result
+
+
+def python_function(a_pass: object) -> types.FunctionType | None:
+    """The function that runs when `a_pass`, or for a class any of its instances, is called."""
+    while isinstance(a_pass, functools.partial):
+        a_pass = a_pass.func
+    if not inspect.isroutine(a_pass):
+        a_pass = inspect.getattr_static(a_pass if isinstance(a_pass, type) else type(a_pass), "__call__", None)
+    function = getattr(a_pass, "__func__", a_pass)
+    return function if isinstance(function, types.FunctionType) else None
+
+
+@contextlib.contextmanager
+def watching_calls(recorder: Recorder, a_pass: object, skip: Skip | None, stage: str = "") -> Iterator[None]:
+    """Make each call of a function, of an object, or of a class's instances a step, whoever calls it."""
+    function = python_function(a_pass)
+    while isinstance(a_pass, functools.partial):
+        a_pass = a_pass.func
+
+    def around(inner: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        if inspect.isroutine(a_pass):
+            return run_as_step(recorder, a_pass, inner, args, kwargs, skip, stage)
+        # Other objects share this `__call__`.
+        if args[0] is a_pass or (isinstance(a_pass, type) and isinstance(args[0], a_pass)):
+            return run_as_step(recorder, args[0], functools.partial(inner, args[0]), args[1:], kwargs, skip, stage)
+        return inner(*args, **kwargs)
+
+    with recorder.hook(function, around) if function else contextlib.nullcontext():
+        yield

@@ -1,0 +1,60 @@
+"""From a recorder's histories to a `Trace`."""
+
+import platform
+
+import torch
+
+from fxlab.evidence.history import History
+from fxlab.explain.explainer import Explainer
+from fxlab.plumbing.version import VERSION
+from fxlab.trace.paths import relative_path, without_paths
+from fxlab.trace.records import GraphInfo, Switch
+from fxlab.trace.trace import Trace
+
+
+def trace_of(histories: list[History], title: str = "", switches: tuple[Switch, ...] | None = None) -> Trace:
+    switches = switches_seen(histories) if switches is None else switches
+    return Trace(
+        title,
+        versions=(("fxlab", VERSION), ("torch", str(torch.__version__)), ("python", platform.python_version())),
+        steps=[step for history in histories for step in history.steps],
+        switches=switches,
+        graphs=tuple(map(_info, histories)),
+        settings=tuple(sorted({name: value for h in histories for name, value in h.settings.items()}.items())),
+        _explainer=Explainer(histories, idle=[switch.name for switch in switches if switch.kind == "pattern"]),
+    )
+
+
+def switches_seen(histories: list[History]) -> tuple[Switch, ...]:
+    """One that was off anywhere counts as off."""
+    switches: dict[tuple[str, str], Switch] = {}
+
+    def add(switch: Switch) -> None:
+        if not switch.on or (switch.kind, switch.name) not in switches:
+            switches[switch.kind, switch.name] = switch
+
+    for history in histories:
+        for step in history.steps:
+            if step.switchable:
+                add(Switch("pass", step.name, not step.skipped))
+        for sweep in history.sweeps:
+            for identity, entry in sweep.entries:
+                add(Switch("pattern", identity.name, id(entry) not in sweep.off, identity.source, identity.doc))
+    return tuple(switches.values())
+
+
+def _info(history: History) -> GraphInfo:
+    origin = history.state.describer.origin
+    return GraphInfo(
+        history.label,
+        function=origin.function_name,
+        source=_place(origin.start),
+        graph_break=without_paths(origin.graph_break),
+        break_source=_place(origin.break_place),
+        recompile=without_paths(origin.recompile),
+        part_of=history.part_of,
+    )
+
+
+def _place(place: tuple[str, int] | None) -> str:
+    return f"{relative_path(place[0])}:{place[1]}" if place else ""

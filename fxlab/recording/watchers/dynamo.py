@@ -1,0 +1,67 @@
+"""Dynamo handing a graph to a backend, and AOTAutograd handing the ATen graphs to that backend's compilers."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxlab._torch import dynamo, inductor
+from fxlab._torch.origin import origin_of
+from fxlab.recording.recorder import Recorder
+
+
+@contextlib.contextmanager
+def watching(recorder: Recorder) -> Iterator[None]:
+    def call_backend(
+        inner: Callable[..., object], output: dynamo.OutputGraph, gm: fx.GraphModule, inputs: Any
+    ) -> object:
+        if output.export:  # the exported graph is recorded later, when it is whole
+            return inner(output, gm, inputs)
+        with capturing(recorder, gm, inputs):
+            return inner(output, gm, inputs)
+
+    def lower(inner: Callable[..., object], backend: dynamo.AotAutograd, /, *args: object, **kwargs: object) -> object:
+        options = {
+            name: _meeting(recorder, value) if name.endswith("_compiler") and _is_plain(value) else value
+            for name, value in backend.kwargs.items()
+        }
+        return inner(dynamo.AotAutograd(**options), *args, **kwargs)
+
+    with (
+        recorder.hook(dynamo.OutputGraph.call_user_compiler, call_backend),
+        recorder.hook(dynamo.AotAutograd.__call__, lower),
+        inductor.graph_caches_bypassed(recorder.thread),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def capturing(recorder: Recorder, gm: fx.GraphModule, inputs: Sequence[object]) -> Iterator[None]:
+    """Round a backend's work on a graph from Dynamo."""
+    graph = recorder.graphs.start(gm, origin_of(gm, inputs))
+    try:
+        yield
+    except dynamo.RestartAnalysis:
+        for abandoned in (*recorder.graphs.parts_of(graph), graph):
+            recorder.graphs.drop(abandoned)
+        raise
+
+
+def _is_plain(compiler: object) -> bool:
+    """Inductor's compilers are objects that AOTAutograd knows by their class, and their passes are observed anyway."""
+    return inspect.isroutine(compiler) or isinstance(compiler, functools.partial)
+
+
+def _meeting(recorder: Recorder, compiler: Callable[..., object]) -> Callable[..., object]:
+    """So that a graph is recorded also where the compiler edits it without any pass that fxlab knows."""
+
+    @functools.wraps(compiler)
+    def compile_graph(gm: fx.GraphModule, /, *args: object, **kwargs: object) -> object:
+        if not recorder.finished:  # a backward graph may be compiled after the recording
+            recorder.meet(gm)
+        return compiler(gm, *args, **kwargs)
+
+    return compile_graph

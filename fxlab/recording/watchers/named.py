@@ -1,0 +1,75 @@
+"""The functions and classes that the user names in `passes=`."""
+
+import contextlib
+import inspect
+import operator
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import fx
+
+from fxlab.errors import UnknownNameError, WrongTypeError, brief
+from fxlab.recording.calls import Skip, python_function, unchanged, unchanged_result, watching_calls
+from fxlab.recording.recorder import Recorder
+
+_SCRIPT = "__main__"
+
+
+class NamedPasses:
+    """A name without a module is one of the running script's, which may not have defined it yet."""
+
+    def __init__(self, passes: Iterable[object]) -> None:
+        self._passes: list[object] = []
+        self.undefined: list[str] = []
+        for item in passes:
+            if isinstance(item, str) and ("." not in item.replace(":", ".") or item.startswith(_SCRIPT)):
+                self.undefined.append(item.removeprefix(_SCRIPT).lstrip(".:"))
+            else:
+                self._passes.append(_checked(_imported(item) if isinstance(item, str) else item))
+
+    @contextlib.contextmanager
+    def watching(self, recorder: Recorder) -> Iterator[None]:
+        def watch(a_pass: object) -> None:
+            hooks.enter_context(watching_calls(recorder, a_pass, _skip_for(a_pass)))
+
+        def look_in_script() -> None:
+            for name in list(self.undefined):
+                with contextlib.suppress(AttributeError):
+                    watch(_checked(operator.attrgetter(name)(sys.modules[_SCRIPT])))
+                    self.undefined.remove(name)
+
+        def make_module(inner: Callable[..., None], /, *args: object, **kwargs: object) -> None:
+            look_in_script()  # no pass can run before there is a graph
+            inner(*args, **kwargs)
+
+        with contextlib.ExitStack() as hooks:
+            for a_pass in self._passes:
+                watch(a_pass)
+            look_in_script()
+            if self.undefined:
+                hooks.enter_context(recorder.hook(fx.GraphModule.__init__, make_module))
+            yield
+
+
+def _imported(name: str) -> object:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        problem = f"The pass {name!r} cannot be imported ({brief(error)})."
+        raise UnknownNameError(f"{problem} Name it as package.module.function.") from None
+
+
+def _checked(a_pass: object) -> object:
+    if python_function(a_pass) is None:
+        raise WrongTypeError(
+            f"passes has {getattr(a_pass, '__name__', type(a_pass).__name__)}, which is no function written in Python "
+            "and has no __call__. Name the function or method that is given the graph."
+        )
+    return a_pass
+
+
+def _skip_for(a_pass: object) -> Skip:
+    """A pass that is off returns the graph it was given, which suits callers that expect it and those that do not."""
+    returns = inspect.get_annotations(python_function(a_pass) or unchanged).get("return")
+    return unchanged_result if "PassResult" in str(returns) else unchanged

@@ -1,0 +1,65 @@
+"""torch's `GraphTransformObserver`, under which Inductor and the backends modelled on it run each pass."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import fx
+from torch.fx.passes.graph_transform_observer import GraphTransformObserver
+
+from fxlab._torch.matcher import PatternMatcherPass
+from fxlab._torch.passes import OBSERVER_SKIPS
+from fxlab.recording.calls import module_in
+from fxlab.recording.recorder import OpenStep, Recorder
+
+
+@contextlib.contextmanager
+def watching(recorder: Recorder) -> Iterator[None]:
+    running: dict[GraphTransformObserver, tuple[OpenStep, contextlib.ExitStack]] = {}
+
+    def enter(inner: Callable[..., object], observer: GraphTransformObserver) -> object:
+        if _is_step(recorder, observer):
+            block = contextlib.ExitStack()
+            step = recorder.step(observer.gm, observer.passname, stage=observer.subsystem or "")
+            running[observer] = block.enter_context(step), block
+        return inner(observer)
+
+    def leave(inner: Callable[..., object], observer: GraphTransformObserver, *raised: Any) -> object:
+        try:
+            return inner(observer, *raised)
+        finally:
+            if observer in running:
+                running.pop(observer)[1].__exit__(*raised)
+
+    def skips(inner: Callable[..., bool], observer: GraphTransformObserver) -> bool:
+        return (observer in running and running[observer][0].off) or inner(observer)
+
+    def apply(inner: Callable[..., object], observer: GraphTransformObserver, pass_fn: Callable[..., object]) -> object:
+        def run(graph: fx.GraphModule | fx.Graph) -> object:
+            step = running[observer][0] if observer in running else None
+            # Inductor runs its own matchers under names of its own. In a user's hook, the matcher's name says more.
+            matcher = getattr(pass_fn, "__self__", None)
+            if step and isinstance(matcher, PatternMatcherPass) and "custom" not in step.name:
+                step.owner = matcher
+            result = pass_fn(graph)
+            if step and (returned := module_in(result)) is not None:
+                recorder.graphs.move(step.graph, returned)
+            return result
+
+        return inner(observer, run)
+
+    with (
+        recorder.hook(GraphTransformObserver.__enter__, enter),
+        recorder.hook(GraphTransformObserver.__exit__, leave),
+        recorder.hook(OBSERVER_SKIPS, skips),
+        recorder.hook(GraphTransformObserver.apply_gm_pass, apply),
+        recorder.hook(GraphTransformObserver.apply_graph_pass, apply),
+    ):
+        yield
+
+
+def _is_step(recorder: Recorder, observer: GraphTransformObserver) -> bool:
+    if not isinstance(observer.gm, fx.GraphModule) or not recorder.is_users_graph(observer.gm):
+        return False
+    outer = recorder.innermost(observer.gm)
+    return not (outer and outer.sweeping)  # a matcher enters an observer of its own

@@ -1,0 +1,91 @@
+"""Edits that no pass owns. Their step is named after the function that made them, where that is plain to see."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+
+from torch import fx
+
+from fxlab._torch.hooks import stack
+from fxlab.recording.graphs import LiveGraph
+from fxlab.recording.recorder import Recorder
+from fxlab.trace.records import BETWEEN_PASSES
+
+# Assigning to a node's `args` or `target` calls nothing that is cheap to hook, but a pass ends with one of these.
+_ENDINGS = (fx.GraphModule.recompile, fx.Graph.lint, fx.Graph.eliminate_dead_code)
+_EDITS = (fx.Graph.call_function, fx.Graph.call_method, fx.Graph.call_module, fx.Graph.erase_node)
+_FRAMES_SEARCHED = 16
+_MOST_STEPS = 64  # for one graph, as each takes a look at all of it
+
+
+class _Authors:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._editing: dict[LiveGraph, CodeType | None] = {}
+
+    def edit(self, inner: Callable[..., object], graph: fx.Graph, /, *args: object, **kwargs: object) -> object:
+        if live := self._unowned(graph):
+            author = _author(graph)
+            if self._editing.setdefault(live, author) is not author:
+                self._write(live)
+                self._editing[live] = author
+        return inner(graph, *args, **kwargs)
+
+    def end(
+        self, inner: Callable[..., object], holder: fx.Graph | fx.GraphModule, /, *args: object, **kwargs: object
+    ) -> object:
+        if live := self._unowned(holder):
+            author = _author(live.gm.graph)
+            # Whoever gets here first may only be tidying up after a function that assigned to some nodes.
+            if self._editing.get(live) is author:
+                result = inner(holder, *args, **kwargs)
+                self._write(live)
+                return result
+        return inner(holder, *args, **kwargs)
+
+    def name(self, live: LiveGraph) -> str:
+        author = self._editing.pop(live, None)
+        if author is None:
+            return BETWEEN_PASSES
+        known = live.history.state.snapshot.by_name
+        assigned = any(
+            node.name in known and known[node.name].target != live.history.state.record_of(node).target
+            for node in live.gm.graph.nodes
+        )
+        return BETWEEN_PASSES if assigned else author.co_name  # anybody may have assigned that
+
+    def _write(self, live: LiveGraph) -> None:
+        live.catch_up(self.name(live))
+
+    def _unowned(self, holder: fx.Graph | fx.GraphModule) -> LiveGraph | None:
+        live = self._recorder.graphs.known(holder) if hasattr(holder, "graph") or isinstance(holder, fx.Graph) else None
+        if live is None or self._recorder.innermost():
+            return None
+        return live if sum(not step.switchable for step in live.history.steps) < _MOST_STEPS else None
+
+
+@contextlib.contextmanager
+def watching(recorder: Recorder) -> Iterator[None]:
+    authors = _Authors(recorder)
+    recorder.author_of_change = authors.name
+    with contextlib.ExitStack() as hooks:
+        for function in _EDITS:
+            hooks.enter_context(recorder.hook(function, authors.edit))
+        for ending in _ENDINGS:
+            hooks.enter_context(recorder.hook(ending, authors.end))
+        yield
+
+
+def _author(graph: fx.Graph) -> CodeType | None:
+    """The innermost function, other than torch.fx's own, that was given this graph or its module."""
+    for frame in itertools.islice(stack(), _FRAMES_SEARCHED):
+        is_plumbing = frame.f_globals.get("__name__", "").startswith(("torch.fx.", "fxlab.recording."))
+        if not is_plumbing and not frame.f_code.co_name.startswith("<") and _was_given(frame, graph):
+            return frame.f_code
+    return None
+
+
+def _was_given(frame: FrameType, graph: fx.Graph) -> bool:
+    arguments = (frame.f_locals.get(name) for name in frame.f_code.co_varnames[: frame.f_code.co_argcount])
+    return any(value is graph or value is graph.owning_module for value in arguments)

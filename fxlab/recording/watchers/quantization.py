@@ -1,0 +1,43 @@
+"""PT2E quantisation, in torchao: prepare and convert with their inner steps, and moving between train and eval."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import ModuleType
+
+from fxlab.plumbing.imports import when_imported
+from fxlab.recording.calls import unchanged, watching_calls
+from fxlab.recording.recorder import Recorder
+
+STAGE = "pt2e"
+_PREPARE = ("prepare_pt2e", "prepare_qat_pt2e")
+_FUNCTIONS = {
+    "torchao.quantization.pt2e.quantize_pt2e": (
+        *_PREPARE,
+        *("_fuse_conv_bn_", "_fuse_linear_bn_", "_fuse_conv_bn_qat", "prepare"),
+        *("convert_pt2e", "_convert_to_reference_decomposed_fx", "_fold_conv_bn_qat", "constant_fold"),
+        "reference_representation_rewrite",
+    ),
+    "torchao.quantization.pt2e.export_utils": (
+        *("_move_exported_model_to_eval", "_move_exported_model_to_train"),
+        *("_replace_dropout", "_replace_batchnorm"),
+    ),
+}
+
+
+@contextlib.contextmanager
+def watching(recorder: Recorder) -> Iterator[None]:
+    def prepare(inner: Callable[..., object], model: object, quantizer: object) -> object:
+        with contextlib.ExitStack() as methods:
+            for name in ("transform_for_annotation", "annotate"):
+                methods.enter_context(watching_calls(recorder, getattr(quantizer, name, None), unchanged, STAGE))
+            return inner(model, quantizer)
+
+    def notice(module: ModuleType) -> None:
+        for name in _FUNCTIONS[module.__name__]:
+            if function := getattr(module, name, None):  # they vary by version
+                hooks.enter_context(watching_calls(recorder, function, unchanged, STAGE))
+                if name in _PREPARE:
+                    hooks.enter_context(recorder.hook(function, prepare))
+
+    with contextlib.ExitStack() as hooks, when_imported(_FUNCTIONS, notice):
+        yield

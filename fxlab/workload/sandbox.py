@@ -1,0 +1,187 @@
+"""Running a model so that every run starts from the same weights, inputs and random state, and leaves them so."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import nn
+
+from fxlab._torch import distributed
+from fxlab.errors import RunError
+from fxlab.workload.checkpoint import Checkpoint
+from fxlab.workload.objects import tensors_in, walk
+from fxlab.workload.saved import SavedTensor, global_generators
+
+Observed = dict[str, Any]  # what a run returned or left behind, by the way to reach it
+
+
+class StateChanged(RunError):
+    """Something other than the runs has changed the model, so they can no longer be compared."""
+
+    def __init__(self, name: str, also_written: list[str]) -> None:
+        self.is_harmless = not also_written
+        remedy = "Measure again."
+        if also_written:
+            remedy = (
+                f"A call of the model writes {also_written[0]}, which may now hold one call's update: set it again."
+            )
+        super().__init__(
+            f"{name} changed while the model was being measured, and fxlab has left it so. If nothing of yours did "
+            f"that, the compiled model did. {remedy}"
+        )
+
+
+class Call(Protocol):
+    """What a sandbox needs of a workload."""
+
+    @property
+    def model(self) -> Callable[..., Any]: ...
+
+    @property
+    def args(self) -> tuple[Any, ...]: ...
+
+    @property
+    def kwargs(self) -> dict[str, Any]: ...
+
+    @property
+    def grad(self) -> bool: ...
+
+    def state(self) -> dict[str, object]: ...
+
+    def device(self) -> torch.device: ...
+
+
+class Sandbox:
+    def __init__(self, workload: Call, *, has_values: bool, copy_parameters: bool) -> None:
+        self.workload, self.expected = workload, Observed()
+        self._has_values, self._device, state = has_values, workload.device(), workload.state()
+        self._checkpoint = Checkpoint(state, has_values=has_values, copy_parameters=copy_parameters)
+        self._leaves = {
+            name: value
+            for name, value in state.items()
+            if workload.grad and isinstance(value, torch.Tensor) and value.requires_grad
+        }
+        self._generators_used = global_generators(self._device)
+
+    def start(self) -> None:
+        """Run the model eagerly: for the results to compare with, and to learn what a call changes."""
+        self.expected = self._observe(self.workload.model, self._checkpoint.log if self._has_values else None)
+
+    def observe(self, function: Callable[..., Any]) -> Observed:
+        """Copies of all that one seeded run returns, and of the state as it leaves it."""
+        self._require_unchanged(copies_too=True)
+        return self._observe(function, None)
+
+    def run(self, function: Callable[..., Any]) -> tuple[Any, dict[str, torch.Tensor | None]]:
+        """The outputs and, with `grad`, the gradients by name. Call `undo` before the next run."""
+        outputs = function(*self.workload.args, **self.workload.kwargs)
+        if distributed.is_active():  # an eager collective returns at once, and is waited for only when it is read
+            for tensor in tensors_in(outputs).values():
+                distributed.local_part(tensor)
+        roots = [t for t in tensors_in(outputs).values() if t.requires_grad] if self._leaves else []
+        if not roots:
+            return outputs, {}
+        # The outputs serve as their own cotangents: with ones, a softmax's gradient would be zero whatever it did.
+        cotangents = [root.detach() for root in roots]
+        gradients = torch.autograd.grad(roots, list(self._leaves.values()), cotangents, allow_unused=True)
+        return outputs, dict(zip(self._leaves, gradients, strict=True))
+
+    def undo(self) -> None:
+        self._require_unchanged(copies_too=False)
+        self._checkpoint.undo()
+        for generator in self._generators_used:
+            generator.restore()
+        torch.clear_autocast_cache()  # each call casts its weights, as a step under its own `autocast` does
+
+    def finish(self) -> None:
+        self._require_unchanged(copies_too=True)
+
+    @contextlib.contextmanager
+    def seeded(self) -> Iterator[None]:
+        """Each run draws the same random numbers, and the user's own draws are not disturbed."""
+        generators = global_generators(self._device)
+        random.seed(0)
+        np.random.seed(0)
+        if self._has_values:
+            torch.default_generator.manual_seed(0)
+            if self._device.type == "cuda":
+                torch.cuda.default_generators[self._device.index or 0].manual_seed(0)
+        try:
+            yield
+        finally:
+            for generator in generators:
+                generator.restore()
+
+    def _observe(self, function: Callable[..., Any], log: contextlib.AbstractContextManager[object] | None) -> Observed:
+        try:
+            observed = self._run_once(function, log)
+        finally:
+            surprises = self._checkpoint.changed_copies()
+            if surprises and self._writes_again(function, surprises):
+                self._checkpoint.claim(list(surprises))
+                self._checkpoint.undo()
+                surprises = {}
+        for name in surprises:
+            raise self._changed(name)
+        return observed
+
+    def _run_once(
+        self, function: Callable[..., Any], log: contextlib.AbstractContextManager[object] | None
+    ) -> Observed:
+        try:
+            with self.seeded():
+                seeds = global_generators(self._device) if log else []
+                with log or contextlib.nullcontext():
+                    outputs, gradients = self.run(function)
+                if log:
+                    pairs = zip(self._generators_used, seeds, strict=False)
+                    self._generators_used = [generator for generator, seed in pairs if seed.changed()]
+            self._checkpoint.learn()
+            return self._copies(outputs, gradients)
+        finally:
+            self._checkpoint.learn()
+            self._require_unchanged(copies_too=False)
+            self._checkpoint.undo()
+            torch.clear_autocast_cache()
+
+    def _writes_again(self, function: Callable[..., Any], surprises: dict[str, SavedTensor]) -> bool:
+        """A write of the function's happens again. One from another thread does not, and must stay."""
+        as_found = [SavedTensor(saved.tensor) for saved in surprises.values()]
+        for saved in surprises.values():
+            saved.restore()
+        with contextlib.suppress(Exception):  # the first run's error is on its way
+            self._run_once(function, None)
+        if any(saved.changed() for saved in surprises.values()):
+            return True
+        for saved in as_found:
+            saved.restore()
+        return False
+
+    def _require_unchanged(self, copies_too: bool) -> None:
+        name = self._checkpoint.changed_otherwise() or (
+            copies_too and next(iter(self._checkpoint.changed_copies()), "")
+        )
+        if name:
+            raise self._changed(name)
+
+    def _changed(self, name: str) -> StateChanged:
+        return StateChanged(name, self._checkpoint.written_names)
+
+    def _copies(self, outputs: object, gradients: dict[str, torch.Tensor | None]) -> Observed:
+        found = dict(walk(outputs, "output")) | {f"gradient[{name}]": value for name, value in gradients.items()}
+        for name, value in self.workload.state().items():
+            if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
+                if not self._checkpoint.is_read_only(name):
+                    found[name] = value
+                if value.is_leaf and value.grad is not None and self._checkpoint.calls_write:
+                    found[f"{name}.grad"] = value.grad
+        return {
+            place: value.detach().clone() if isinstance(value, torch.Tensor) else value
+            for place, value in found.items()
+            if isinstance(value, torch.Tensor | int | float)
+        }
