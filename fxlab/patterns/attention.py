@@ -14,7 +14,7 @@ from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls
 from fxlab.patterns.attention_call import SdpaCall, attend, attend_with_sink
 from fxlab.patterns.attention_causal import is_causal
-from fxlab.patterns.attention_heads import Heads, unrepeated, unscaled, untransposed, with_four_dims
+from fxlab.patterns.attention_heads import Heads, first_skipped, unrepeated, unscaled, untransposed, with_four_dims
 from fxlab.patterns.attention_masks import SdpaMask, build_mask
 from fxlab.patterns.attention_scores import Scores, drops_last_column, past_score_ops, read_scores
 from fxlab.patterns.fusion import (
@@ -26,6 +26,7 @@ from fxlab.patterns.fusion import (
     past_casts,
     past_reshapes,
     require_no_rounding,
+    require_no_write_between,
     require_one_dtype,
 )
 
@@ -70,6 +71,7 @@ def attention(match: Match) -> Plan:
     if not rows_kept or not same_shape(val(result.args[0]).shape[-2:], val(matmul).shape[-2:]):
         node = nodes.node_arg(result) if rows_kept else softmax
         raise Decline(f"the scores are reshaped across queries or keys before {node.name}", node, cause="extra_node")
+    require_no_write_between(min(first_skipped(found[name], result) for name in "qkv"), result)
     causal = is_causal(scores)
 
     def rewrite() -> None:
@@ -85,7 +87,7 @@ def attention(match: Match) -> Plan:
             q = build(aten.mul.Tensor, q, has_scores)
         call = SdpaCall(q, k, v, mask, scale, causal)
         if scores.sink:
-            attended = attend_with_sink(build, call, heads.sinks(build, scores.sink))
+            attended = attend_with_sink(build, call, with_four_dims(build, heads.queries(build, scores.sink)))
         else:
             attended = attend(build, call)
         _replace_result(build, result, attended)

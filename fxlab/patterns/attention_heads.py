@@ -27,6 +27,7 @@ class Heads:
     In multi-query attention the other leading dims are among the matmul's rows, and so they share their keys.
     """
 
+    matmul: fx.Node
     scores: fx.Node
     looped_dims: int
 
@@ -41,7 +42,7 @@ class Heads:
             if not (counts and same_rows):
                 text = f"the scores are reshaped across queries or keys before {node.name}"
                 raise Decline(text, node, cause="extra_node")
-        return cls(scores, counts[-1])
+        return cls(matmul, scores, counts[-1])
 
     @property
     def _leading_dims(self) -> int:
@@ -51,32 +52,39 @@ class Heads:
     def _batch_dims(self) -> int:
         return 1 if self._leading_dims >= 2 and self.looped_dims else 0
 
+    def size(self, build: Builder, scores: fx.Node, dim: int) -> SizeArgument:
+        """Read from an operand of the matmul where possible. Reading it from the scores would keep them alive."""
+        wanted = val(scores).shape[dim]
+        for operand in map(nodes.as_node, self.matmul.args[-2:]):
+            for operand_dim, size in enumerate(val(operand).shape):
+                if same_size(size, wanted):
+                    return build.size(operand, operand_dim)
+        return build.size(scores, dim)
+
     def _batch_and_heads(self, build: Builder, dims: int) -> list[SizeArgument]:
-        sizes = [build.size(self.scores, dim) for dim in range(dims)]
+        sizes = [self.size(build, self.scores, dim) for dim in range(dims)]
         return [_product(build, sizes[: self._batch_dims]), _product(build, sizes[self._batch_dims :])]
 
     def queries(self, build: Builder, operand: fx.Node) -> fx.Node:
-        batch_and_heads = self._batch_and_heads(build, self._leading_dims)
-        return _reshaped(build, operand, [*batch_and_heads, build.size(self.scores, -2), build.size(operand, -1)])
+        """Or anything else that has a row for each query, as sinks do."""
+        batch_and_heads, rows = self._batch_and_heads(build, self._leading_dims), self.size(build, self.scores, -2)
+        return _reshaped(build, operand, [*batch_and_heads, rows, build.size(operand, -1)])
 
     def keys_or_values(self, build: Builder, operand: fx.Node) -> fx.Node:
         batch_and_heads = self._batch_and_heads(build, self.looped_dims)
         return _reshaped(build, operand, [*batch_and_heads, build.size(operand, -2), build.size(operand, -1)])
-
-    def sinks(self, build: Builder, operand: fx.Node) -> fx.Node:
-        batch_and_heads = self._batch_and_heads(build, self._leading_dims)
-        return with_four_dims(build, _reshaped(build, operand, [*batch_and_heads, build.size(self.scores, -2), 1]))
 
     def mask(self, build: Builder, mask: Bias | Fill) -> fx.Node:
         """The mask's tensor with four dims, which still broadcasts wherever it can."""
         node = mask.tensor
         while calls(node, aten.expand.default):
             node = nodes.node_arg(node)
-        *leading, _, _ = [1] * (val(mask.at).dim() - val(node).dim()) + list(val(node).shape)
-        last = [1, 1, *build.sizes(node)][-2:]
+        missing_dims = [1] * (val(mask.at).dim() - val(node).dim())
+        leading, last = [*missing_dims, *val(node).shape][:-2], [*missing_dims, *build.sizes(node)][-2:]
         if _all_ones(leading):
             return with_four_dims(build, _reshaped(build, node, [1, 1, *last]))
-        spread, joined = build.sizes(mask.at)[:-2], self._batch_and_heads(build, self._leading_dims)
+        spread = [self.size(build, mask.at, dim) for dim in range(len(leading))]
+        joined = self._batch_and_heads(build, self._leading_dims)
         # ALiBi is added while batch and heads are one dim, and then it broadcasts over neither.
         if same_shape(val(mask.at).shape, val(self.scores).shape):
             for index, dims in enumerate((slice(self._batch_dims), slice(self._batch_dims, None))):
@@ -106,6 +114,20 @@ def _reshaped(build: Builder, node: fx.Node, sizes: list[SizeArgument]) -> fx.No
         if len(shape) >= 2 and same_shape([1] * (4 - len(shape)) + shape, wanted):
             return behind
     return build(aten.reshape.default, node, sizes)
+
+
+def first_skipped(operand: fx.Node, default: fx.Node) -> fx.Node:
+    """The earliest of the copies, views and scales behind a matmul's operand, which the fused call may do without."""
+    skipped = default
+    while _may_be_skipped(operand):
+        skipped, operand = operand, nodes.node_arg(operand)
+    return skipped
+
+
+def _may_be_skipped(node: fx.Node) -> bool:
+    if nodes.keeps_order(node) or nodes.is_cast(node) or calls(node, aten.expand.default, *nodes.PERMUTES):
+        return True
+    return unscaled(node)[0] is not node
 
 
 def with_four_dims(build: Builder, node: fx.Node) -> fx.Node:

@@ -100,7 +100,7 @@ def _kept_by(build: Builder, fill: Fill, heads: Heads) -> fx.Node:
 def _for_every_key(build: Builder, mask: fx.Node, scores: Scores, heads: Heads) -> fx.Node:
     """The kernels do not broadcast a mask over the keys. A sink is one more key, in front, that nothing masks."""
     if not same_size(val(mask).shape[-1], val(heads.scores).shape[-1]):
-        mask = build(aten.expand.default, mask, [-1, -1, -1, build.size(heads.scores, -1)])
+        mask = build(aten.expand.default, mask, [-1, -1, -1, heads.size(build, heads.scores, -1)])
     if scores.sink:
         mask = build(aten.constant_pad_nd.default, mask, [1, 0], val(mask).dtype == torch.bool)
     return mask

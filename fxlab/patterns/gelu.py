@@ -70,8 +70,8 @@ def _rewrite(result: fx.Node, x: fx.Node) -> None:
     while calls(user := nodes.only_user(views[-1]), *nodes.RESHAPES):
         views.append(user)
     if nodes.is_cast(user) and val(user).dtype == val(x).dtype:
-        build = Builder(user)
-        activated = build(aten.gelu.default, x, approximate="tanh")
+        activated = Builder(result)(aten.gelu.default, x, approximate="tanh")
+        build = Builder(user)  # the sizes of the views may be computed later than the result
         for view in views[1:]:
             activated = build(aten.reshape.default, activated, view.args[1])
         build.replace(user, activated)

@@ -14,7 +14,7 @@ from fxlab.graph.builder import Builder
 from fxlab.graph.constants import constant_cone, constant_value
 from fxlab.graph.nodes import aten, calls
 from fxlab.patterns.attention_call import GPU_ALIGNMENT
-from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op
+from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op, require_no_write_between
 
 FREEZE_ADVICE = "Pass freeze=True, or switch the freeze pass on."
 
@@ -87,6 +87,7 @@ def merge_linears(match: Match) -> Plan:
             raise Decline
         text = f"{len(linears)} linear layers read one input, but their weights are inputs of the graph, not constants"
         raise Decline(text, root.weight, advice=FREEZE_ADVICE)
+    require_no_write_between(frozen[0].node, frozen[-1].node)
     return lambda: _merge(frozen)
 
 

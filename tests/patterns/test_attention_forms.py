@@ -184,3 +184,12 @@ def test_models_with_a_clamp_or_sinks(make):
     model, inputs = zoo.left_padded(*make())
     lab = fxlab.explore(model, (), inputs)
     assert fired(lab)["attention"] == 2 and lab.verify().ok
+
+
+def test_a_derived_size_does_not_keep_the_scores_alive():
+    def model(x, bias):
+        x = torch.cat([x, x[:, :1]], 1)
+        return torch.bmm((torch.bmm(x, x.mT) + bias).softmax(-1), x)
+
+    lab = explored(model, torch.randn(3, 6, 8), torch.randn(3, 1, 1), dynamic=True, tolerance=1e-5)
+    assert fired(lab) == {"attention": 1} and "bmm" not in final_ops(lab)
