@@ -166,3 +166,14 @@ def test_gradients_and_inference_mode(x):
     for mode in (torch.inference_mode, torch.no_grad):
         with mode():
             assert_close(compiled(x), model(x))
+
+
+def test_each_side_of_a_graph_break_gets_its_own_graph(x, replays):
+    def branching(x):
+        x = x.sin()
+        return x.cos() if x.sum() > 0 else x.exp()
+
+    lab = fxlab.explore(branching, x, cuda_graphs=True)
+    for given in (x.sigmoid(), -x.sigmoid(), x.sigmoid() / 2):
+        assert_close(lab(given), branching(given))
+    assert len(replays) == 6 and len(set(replays)) == 3

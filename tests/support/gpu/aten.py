@@ -60,6 +60,10 @@ def _counted(name, kernel):
         with host.unseen():
             return kernel(*args, **kwargs)
 
+    # At a graph break Dynamo compiles any Python that runs. A card's kernels have none.
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(run.__code__, frames._FrameExecStrategy(skip, skip))
     return run
 
 
