@@ -100,7 +100,8 @@ def run_all(rows: list[Job], tests: list[Job], at_once: int, started: float, sec
 def parse_options() -> argparse.Namespace:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     parser = argparse.ArgumentParser(prog="gpu_report", description=__doc__.partition("\n")[0])
-    parser.add_argument("--seconds", type=float, default=510, help="the hard limit for the whole run")
+    seconds = 3600 if on_stand_in() else 510  # the stand-in interprets each kernel
+    parser.add_argument("--seconds", type=float, default=seconds, help="the hard limit for the whole run")
     parser.add_argument("--rows", type=int, nargs="*", choices=range(len(ROWS)), help="only these rows, by number")
     parser.add_argument("--tests", default="", help="only the gpu tests that match this, as for pytest -k")
     parser.add_argument("--no-tests", action="store_true")
