@@ -1,8 +1,10 @@
 """Inductor: its caches, its code generator, and the passes of its own that fxlab reuses."""
 
+import ast
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -135,6 +137,18 @@ def collecting_code(sources: list[str]) -> Iterator[None]:
 def pass_environment(mode: FakeTensorMode | None) -> Any:
     """What Inductor's helpers, such as `Match.replace_by_example`, expect around a pass."""
     return V.set_fake_mode(mode) if mode else contextlib.nullcontext()
+
+
+def freezing_handlers() -> list[str]:
+    """The names of the handlers that run only with `freezing`. Without it they are not even registered."""
+    names = []
+    for module in ("freezing_patterns", "binary_folding", "mkldnn_fusion", "quantization"):
+        source = Path(inductor_config.__file__).with_name("fx_passes").joinpath(f"{module}.py").read_text("utf-8")
+        for node in (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)):
+            decorators = map(ast.unparse, node.decorator_list)
+            if any(text.startswith(("register_freezing_", "register_binary_folding_")) for text in decorators):
+                names.append(node.name)
+    return names
 
 
 def decompose_auto_functionalized(graph: fx.Graph) -> None:

@@ -1,8 +1,10 @@
 """Inductor's pattern matcher: its classes, and what its entries keep in closures."""
 
+import copy
 import inspect
+import re
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -203,3 +205,54 @@ def call_like(node: fx.Node, args: Iterable[object], kwargs: dict[str, object], 
     """A pattern for a call of what `node` calls."""
     kind: Any = {"call_function": CallFunction, "call_method": pm.CallMethod, "call_module": pm.CallModule}[node.op]
     return kind(extract_target(node), *args, _users=users, **kwargs)
+
+
+def is_in_backward(node: fx.Node) -> bool:
+    """Whether a node of a joint graph belongs to the backward pass."""
+    if tag := node.meta.get("partitioner_tag"):
+        return bool(tag == "is_backward")
+    gradients = [n for n in node.graph.find_nodes(op="placeholder") if is_gradient_input(n.name)]
+    seen = set(gradients)
+    for reached in gradients:
+        gradients += [user for user in reached.users if user not in seen]
+        seen.update(reached.users)
+    return node in seen
+
+
+def is_for_training(graph: fx.Graph) -> bool:
+    """Whether a graph is a joint one or the forward part of one, and so returns values for the backward pass."""
+    return any(node.name.startswith("primals_") for node in graph.find_nodes(op="placeholder"))
+
+
+def decomposed_from(node: fx.Node) -> object:
+    """The ATen op that tracing met where this node is, or None."""
+    return node.meta.get("original_aten")
+
+
+def parameter_behind(name: str) -> str:
+    """The parameter that tracing named an input after, such as `x` for `x_1`. Empty for `arg0_1` and the like."""
+    bare = re.sub(r"_\d+$", "", name)
+    return "" if re.fullmatch(r"args?\d*|primals|tangents", bare) else bare
+
+
+def traced_search(entry: PatternEntry, args: Sequence[object], keep_no_ops: bool = False) -> fx.GraphModule:
+    """A replacement entry's search function, traced on other inputs in the entry's own way."""
+    parts = replacement_parts(entry)
+    options = {key: parts[key] for key in ("get_decomp_fn",) if key in parts}
+    if keep_no_ops:
+        return fwd_only(parts["search_fn"], args, run_functional_passes=False, **options)
+    gm: fx.GraphModule = parts["trace_fn"](parts["search_fn"], args, **options)
+    return gm
+
+
+def with_search_graph(entry: PatternEntry, gm: fx.GraphModule) -> PatternEntry:
+    """A copy of a replacement entry, as it would be had its examples given this graph."""
+    parts, other = replacement_parts(entry), copy.copy(entry)
+    other.pattern = pm.fx_to_pattern(
+        gm,
+        ignore_types=(int, float, list, torch.device, torch.dtype),
+        argnames=list(inspect.signature(parts["search_fn"]).parameters),
+        scalar_workaround=parts.get("scalar_workaround"),
+        exclusive_arg_names=parts.get("exclusive_arg_names", ()),
+    )
+    return other

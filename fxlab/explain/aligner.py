@@ -98,7 +98,7 @@ class Aligner:
         return b in self._bridges.get(a, ()) or a in self._bridges.get(b, ())
 
     def at_root(self, op: Op, node: fx.Node, budget: float) -> Fit | None:
-        return _cheapest(self._ways(op, node, root=True), budget)
+        return _cheapest(self._ways(op, node, budget, root=True), budget)
 
     def fit(self, tree: Tree, value: object, budget: float) -> Fit | None:
         if isinstance(tree, Wildcard):
@@ -124,7 +124,9 @@ class Aligner:
         if isinstance(tree, Items | Each):
             return self._fit_list(tree, value, budget)
         assert isinstance(tree, Op | Behind)
-        return _cheapest(self._ways(tree, value) if isinstance(tree, Op) else self._ways_behind(tree, value), budget)
+        return _cheapest(
+            self._ways(tree, value, budget) if isinstance(tree, Op) else self._ways_behind(tree, value), budget
+        )
 
     def _fit_list(self, tree: Items | Each, value: object, budget: float) -> Fit | None:
         values = list(value) if isinstance(value, list | tuple) else []
@@ -175,7 +177,7 @@ class Aligner:
             for source in self._bridges.get(value, ()):
                 yield self._way("bridge", tree, value, BRIDGE, [tree], [source])
 
-    def _ways(self, op: Op, value: object, root: bool = False) -> Iterator[Way]:
+    def _ways(self, op: Op, value: object, budget: float, root: bool = False) -> Iterator[Way]:
         parts = op.children
         if isinstance(value, fx.Node) and agrees(op, value):
             if op.takes_anything:
@@ -185,10 +187,12 @@ class Aligner:
             yield self._way("same" if fits else "form", op, value, 0 if fits else SLIP, parts, values)
             if fits and (swapped := _swapped(values)):
                 yield self._way("swapped", op, value, SLIP, parts, swapped)
-        elif is_call(value):
+        elif is_call(value) and budget >= RELATED_OP:
             yield from self._ways_with_other_op(op, value)
         if not root:
             yield from self._detours(op, value)
+        if budget < MISSING_VIEW:
+            return
         missing = MISSING_VIEW if ops.is_view_or_cast(op.target) else MISSING_ROOT if root else MISSING_OP
         open_places = [index for index, part in enumerate(parts) if not isinstance(part, Constant)]
         for index in open_places[:3] if isinstance(value, fx.Node) else ():

@@ -26,7 +26,7 @@ class Alignment:
         self._readers: dict[fx.Node, set[fx.Node | None]] = {}
         self._skipped: set[fx.Node] = set()
         self.outputs = [self._resolve(fit, None) for fit in fits]
-        self.fits = [part for output in self.outputs for part in _walk(output)]
+        self.fits = [part for output in self.outputs for part in walk_fits(output)]
         self.nodes = list(dict.fromkeys(f.value for f in self.fits if _owns_node(f)))
         self.outside_users: list[tuple[Fit, list[fx.Node]]] = []  # a node of the site, and its users outside it
         self.underused: list[tuple[Fit, int]] = []  # a node, and how many more users the pattern wants
@@ -159,9 +159,9 @@ def _owns_node(fit: Fit) -> bool:
     return is_call(fit.value) and fit.kind in (*AGREEING, "different", "extra", "passed")
 
 
-def _walk(fit: Fit) -> Iterator[Fit]:
+def walk_fits(fit: Fit) -> Iterator[Fit]:
     for child in fit.children:
-        yield from _walk(child)
+        yield from walk_fits(child)
     yield fit
 
 
@@ -191,17 +191,17 @@ def align_at(trees: Sequence[Tree], node: fx.Node, aligner: Aligner, budget: flo
 
 
 def _downstream(fits: Sequence[Fit], depth: int) -> list[fx.Node]:
-    frontier = [part.value for fit in fits for part in _walk(fit) if isinstance(part.value, fx.Node)]
+    frontier = [part.value for fit in fits for part in walk_fits(fit) if isinstance(part.value, fx.Node)]
     seen = dict.fromkeys(frontier)
     for _ in range(depth):
         frontier = [user for node in frontier for user in list(node.users)[:8] if user not in seen and is_call(user)]
         seen.update(dict.fromkeys(frontier))
-    owned = {part.value for fit in fits for part in _walk(fit) if _owns_node(part)}
+    owned = {part.value for fit in fits for part in walk_fits(fit) if _owns_node(part)}
     return [node for node in seen if is_call(node) and node not in owned][:200]
 
 
 def _beside(fits: Sequence[Fit], reach: int = 24) -> list[fx.Node]:
-    owned = {part.value for fit in fits for part in _walk(fit) if _owns_node(part)}
+    owned = {part.value for fit in fits for part in walk_fits(fit) if _owns_node(part)}
     earlier = later = fits[0].value
     nodes: list[fx.Node] = []
     for _ in range(reach):

@@ -6,17 +6,19 @@ import types
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from fxlab._torch import matcher
+from fxlab._torch import inductor, matcher
 from fxlab.evidence.entries import identify
 from fxlab.evidence.history import History, Moment
 from fxlab.evidence.names import selects, source_of
 from fxlab.explain.alignment import align_at
+from fxlab.explain.phrases import Phrases, op_name
 from fxlab.explain.search import Candidate, Pairing, Variant
 from fxlab.explain.subject import Subject
-from fxlab.explain.wording import op_name
+from fxlab.explain.tree import Op
+from fxlab.graph.describe import target_text
 from fxlab.graph.state import GraphState
 from fxlab.trace.explanation import Cause, Difference
-from fxlab.trace.records import BETWEEN_PASSES
+from fxlab.trace.records import BETWEEN_PASSES, with_inputs_named
 
 SubjectOf = Callable[[History, GraphState], Subject]
 
@@ -27,7 +29,7 @@ def exact_sites_at_other_times(pairing: Pairing, subject_of: SubjectOf) -> Itera
     now = _index_of(moments, pairing.sweep.state)
     tried = {id(s.state.snapshot) for s in pairing.history.sweeps if any(e is variant.entry for _, e in s.entries)}
     others = [*reversed(range(now)), *range(now + 1, len(moments))]
-    seen = {match.output_node().name for match in variant.matches(pairing.subject)}
+    seen: set[str] = set()
     for index in others:
         state = moments[index].state
         subject = subject_of(pairing.history, state)
@@ -43,7 +45,10 @@ def exact_sites_at_other_times(pairing: Pairing, subject_of: SubjectOf) -> Itera
         )
         for match in variant.matches(subject):
             root = match.output_node()
-            if root.name not in seen and (site := align_at(variant.trees, root, subject.aligner, 0.0)):
+            now_too = root.name in pairing.subject.nodes and variant.entry.pattern.match(
+                pairing.subject.nodes[root.name]
+            )
+            if root.name not in seen and not now_too and (site := align_at(variant.trees, root, subject.aligner, 0.0)):
                 seen.add(root.name)
                 yield Candidate(other, site)
 
@@ -95,8 +100,11 @@ def circumstance(candidate: Candidate) -> Difference | None:
     if site.is_exact and candidate.event is None:
         for event in pairing.sweep.events:
             if event.outcome == "rewrote" and (taken := event.nodes & names):
-                text = f"{event.pattern} rewrote {', '.join(sorted(taken)[:3])} first, in the same pass"
-                advice = f"The matcher goes from the last node to the first: run this before {event.pattern}."
+                say, nodes = Phrases(pairing.subject), pairing.subject.nodes
+                lost = dict.fromkeys(say.value(nodes[name]) for name in sorted(taken))
+                text = f"{event.pattern} rewrote {', '.join(list(lost)[:3])} first, in the same pass"
+                # The order of a pass's patterns does not help: the matcher goes from the last node to the first.
+                advice = f"Switch {event.pattern} off, or apply this pattern in a pass of its own that runs earlier."
                 return difference("consumed", text, advice, min(taken))
     return None
 
@@ -109,10 +117,10 @@ def _earlier_pass(moments: list[Moment], names: set[str], difference: Callable[.
     gone = [node for node in before.nodes if node.name in names and node.name not in after]
     edited = [node for node in before.nodes if node.name in names and not node.computes_as(after.get(node.name, node))]
     if gone:
-        what = f"removed {gone[0].name} ({gone[0].label})"
+        what = f"removed {gone[0].name}"
     elif edited:
         now = after[edited[0].name]
-        what = f"changed {now.name} to {now.target}({now.args})"
+        what = f"changed {edited[0].label} to {now.label}({with_inputs_named(now.args, before.nodes)})"
     else:
         what = "gave it a user"
     by = [event.pattern for event in culprit.events if event.outcome == "rewrote" and event.nodes & names]
@@ -127,6 +135,23 @@ def _earlier_pass(moments: list[Moment], names: set[str], difference: Callable[.
     return difference("earlier_pass", text, advice)
 
 
+def merged_earlier(candidate: Candidate) -> Difference | None:
+    """Whether the op that stands where the pattern wants another is what an earlier rewrite made of that other."""
+    pairing = candidate.pairing
+    rewrites = [(step, rewrite) for step in pairing.history.steps for rewrite in step.rewrites]
+    for fit in candidate.site.findings:
+        if fit.kind != "different" or not isinstance(fit.tree, Op):
+            continue
+        for step, rewrite in rewrites:
+            made = any(node.name == fit.value.name for node in rewrite.added)
+            if made and target_text(fit.tree.target) in {node.target for node in rewrite.removed}:
+                record, parts = pairing.subject.record(fit.value), " and ".join(n.label for n in rewrite.removed)
+                text = f"{step.name} (its pattern {rewrite.pattern}) had made {record.label} out of {parts}"
+                advice = f"Run the pattern before {step.name}, or write it with {record.label}."
+                return Difference("earlier_pass", text, advice, record.name, "", record.where)
+    return None
+
+
 def wrong_level(variant: Variant, node: str = "", where: str = "") -> Difference:
     root = op_name(variant.ops[0].target)
     if variant.level == "aten":
@@ -138,6 +163,9 @@ def wrong_level(variant: Variant, node: str = "", where: str = "") -> Difference
 
 def never_tried(name: str) -> Difference | None:
     """For a name that no recorded pass held: whether some other pass, or at least a function, has it."""
+    if any(selects(name, {function}, "") for function in inductor.freezing_handlers()):
+        text = "Inductor registers and applies this pattern only when it freezes weights, and no such pass was seen"
+        return Difference("not_run", text, "Set torch._inductor.config.freezing = True, and compile under no_grad().")
     # torch keeps no list of its passes, and one that never ran was never seen by a recorder. Users build theirs before
     # `record()` starts, so a hook on the constructor would miss them too. This runs only for a name that is unknown.
     alive = gc.get_objects()
@@ -145,13 +173,14 @@ def never_tried(name: str) -> Difference | None:
         entries = matcher.entries_of(getattr(patterns, "patterns", {}))
         if any(selects(name, identify(entry).aliases, "") for entry in entries):
             owner = f"the pass {patterns.pass_name}" if patterns.pass_name else "a PatternMatcherPass"
-            text = f"it is registered in {owner}, which never ran on a graph of this trace"
+            text = f"it is registered in {owner}, which was not seen to run on a graph of this trace"
             return Difference("not_run", text, "Apply that pass, and check that nothing switches it off.")
     for function in alive:
         own = type(function) is types.FunctionType and "-packages" not in function.__code__.co_filename
         if own and function.__name__ == name and not (function.__module__ or "").startswith("fxlab."):
             text = (
-                f"no pass that ran holds {name} ({source_of(function)}): it was never registered, or its pass never ran"
+                f"no pass that was seen holds {name} ({source_of(function)}): "
+                "perhaps it was never registered, or its pass did not run"
             )
             advice = "Registration skips duplicates, and training patterns under inference mode: check its result."
             return Difference("not_run", text, advice)

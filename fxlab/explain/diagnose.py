@@ -14,12 +14,15 @@ from fxlab.evidence.history import Event
 from fxlab.explain import ops
 from fxlab.explain.aligner import Aligner
 from fxlab.explain.alignment import Alignment, align_at
+from fxlab.explain.drawing import Sketch
 from fxlab.explain.fix import Fixer, new_input
+from fxlab.explain.phrases import called, op_name
 from fxlab.explain.probe import MatcherStage, Probe, probe_at
+from fxlab.explain.search import Variant
 from fxlab.explain.subject import Subject
 from fxlab.explain.tree import Constant, Op, outputs_of
-from fxlab.explain.wording import Wording, op_name
-from fxlab.graph.nodes import module_of
+from fxlab.explain.wording import Mismatch, Risk, Wording
+from fxlab.graph.nodes import base_of, module_of
 from fxlab.trace.explanation import Cause, Difference
 
 _MOST_PROBES = 6
@@ -30,28 +33,29 @@ StandIn = Callable[[torch.Tensor], torch.Tensor]
 
 @dataclass
 class Diagnosis:
-    differences: list[Difference] = field(default_factory=list)
+    mismatches: list[Mismatch] = field(default_factory=list)
     verified: bool = False
     proof: str = ""
     is_site: bool = True
     arguments: dict[str, str] = field(default_factory=dict)  # by node: what the second trace wants there
 
 
-def diagnose(entry: matcher.PatternEntry, site: Alignment, subject: Subject, event: Event | None) -> Diagnosis:
+def diagnose(
+    variant: Variant, site: Alignment, subject: Subject, event: Event | None, structural: list[Mismatch]
+) -> Diagnosis:
     """`event` is what was recorded at this site, if the matcher got as far as the guard."""
     if event and event.refusal:
         return _refused(Diagnosis(), event.refusal, subject, site.root.name)
-    structural = Wording(site, subject).differences()
     first = None
-    for stand_in in _stand_ins(site) if matcher.replacement_parts(entry) else [None]:
-        diagnosis = _Attempt(entry, site, subject, event, stand_in).run(list(structural))
-        if not any(difference.cause == "retrace" for difference in diagnosis.differences):
+    for stand_in in _stand_ins(site) if matcher.replacement_parts(variant.entry) else [None]:
+        diagnosis = _Attempt(variant, site, subject, event, stand_in).run(list(structural))
+        if not any(mismatch.difference.cause == "retrace" for mismatch in diagnosis.mismatches):
             return diagnosis
         first = first or diagnosis
     assert first is not None
     if structural:
         # The edits changed the shapes under the second trace, so its complaint may be their doing.
-        first.differences.pop()
+        first.mismatches.pop()
         first.proof = "no trial is possible, as the pattern cannot be traced again on the edited copy."
     return first
 
@@ -84,7 +88,8 @@ def _in_shape(old: torch.Size, new: torch.Size, value: torch.Tensor) -> torch.Te
 
 def _refused(diagnosis: Diagnosis, refusal: Refusal, subject: Subject, root: str) -> Diagnosis:
     record = subject.record(subject.nodes.get(refusal.node) or subject.nodes[root])
-    diagnosis.differences.append(Difference(refusal.cause, refusal.text, refusal.advice, record.name, "", record.where))
+    difference = Difference(refusal.cause, refusal.text, refusal.advice, record.name, "", record.where)
+    diagnosis.mismatches.append(Mismatch(difference, "unknowable", in_pattern=refusal.advice))
     diagnosis.is_site = bool(refusal.text)
     diagnosis.proof = "no trial is possible, as this is the reason that the pattern itself gives."
     return diagnosis
@@ -93,13 +98,14 @@ def _refused(diagnosis: Diagnosis, refusal: Refusal, subject: Subject, root: str
 class _Attempt:
     def __init__(
         self,
-        entry: matcher.PatternEntry,
+        variant: Variant,
         site: Alignment,
         subject: Subject,
         event: Event | None,
         stand_in: StandIn | None,
     ) -> None:
-        self._entry, self._site, self._subject, self._event = entry, site, subject, event
+        entry = self._entry = variant.entry
+        self._variant, self._site, self._subject, self._event = variant, site, subject, event
         self._scalars = matcher.replacement_parts(entry).get("scalar_workaround") or {}
         self._copy = subject.copy()
         fixer = Fixer(site, lambda node: self._copy[node.name], self._scalars)
@@ -113,8 +119,8 @@ class _Attempt:
         self._obey_guard = True
         self._diagnosis = Diagnosis()
 
-    def run(self, structural: list[Difference]) -> Diagnosis:
-        self._diagnosis.differences = structural
+    def run(self, structural: list[Mismatch]) -> Diagnosis:
+        self._diagnosis.mismatches = structural
         ran_handler = self._event is not None and self._event.outcome in ("declined", "raised")
         if ran_handler:
             _give_own_attributes([self._copy[node.name] for node in self._site.nodes])
@@ -132,36 +138,36 @@ class _Attempt:
             probe = probe_at(self._entry, self._root, obey_guard=self._obey_guard, handler_on=state)
             if not follow[probe.stage](probe):
                 break
-        self._diagnosis.differences = list(dict.fromkeys(self._diagnosis.differences))
         return self._diagnosis
 
     # Each of these notes what the matcher stopped at, and returns whether it removed that for another trial.
 
-    def _note(self, cause: Cause, text: str, advice: str, node: fx.Node | None = None) -> None:
+    def _note(self, cause: Cause, text: str, advice: str, node: fx.Node | None = None, risk: Risk = "none") -> None:
         record = self._subject.record(node or self._site.root)
-        self._diagnosis.differences.append(Difference(cause, text, advice, record.name, "", record.where))
+        difference = Difference(cause, text, advice, record.name, "", record.where)
+        self._diagnosis.mismatches.append(Mismatch(difference, risk, in_pattern=advice))
 
     def _stop(self, proof: str) -> bool:
         self._diagnosis.proof = proof
         return False
 
     def _matched(self, _: Probe) -> bool:
-        if self._event and self._event.outcome != "rewrote" and not self._diagnosis.differences:
+        if self._event and self._event.outcome != "rewrote" and not self._diagnosis.mismatches:
             guard = self._event.outcome != "declined"
             text = f"its {'guard' if guard else 'handler'} said no during the compile, and says yes on a copy now"
             self._note("extra_check" if guard else "declined", text, "It reads state outside the graph: check that.")
             return self._stop("no trial is possible, as the refusal does not repeat.")
         self._diagnosis.verified = True
-        removed = "this removed" if len(self._diagnosis.differences) == 1 else "these removed"
-        how = removed if self._obey_guard else f"{removed} (the guard bypassed)"
-        return self._stop(f"on a copy with {how}, torch's matcher matches.")
+        these = "this difference" if len(self._diagnosis.mismatches) == 1 else "these differences"
+        how = these if self._obey_guard else f"{these} (the guard bypassed)"
+        return self._stop(f"on a copy without {how}, torch's matcher matches.")
 
     def _skipped(self, _: Probe) -> bool:
         nodes = [n for n in (self._root, *self._root.all_input_nodes) if isinstance(graphs.value_of(n), torch.Tensor)]
         kinds = {
             "meta" if v.is_meta else "sparse" if v.is_sparse else str(v.dtype) for v in map(graphs.value_of, nodes)
         }
-        text = f"the matcher skips {self._root.name}, whose tensors are {', '.join(sorted(kinds))}"
+        text = f"the matcher skips the {called(self._root)}, whose tensors are {', '.join(sorted(kinds))}"
         advice = "It skips complex, sparse, meta and some fp8 tensors: match on real, dense ones."
         self._note("unsupported_dtype", text, advice)
         for node in self._root.graph.nodes:
@@ -171,10 +177,10 @@ class _Attempt:
         return not matcher.skips(self._root) or self._stop("no trial is possible with another type.")
 
     def _structure(self, probe: Probe) -> bool:
-        if not self._diagnosis.differences:
+        if not self._diagnosis.mismatches:
             text = f"the ops agree, but torch's matcher rejects their form ({probe.detail})"
             self._note("arguments", text, "Compare the pattern's lists and keywords with the graph's.")
-        return self._stop(f"with these removed, torch's matcher still says: {probe.detail}.")
+        return self._stop(f"without these differences, torch's matcher still says: {probe.detail}.")
 
     def _barrier(self, probe: Probe) -> bool:
         node, last, barriers = min(probe.nodes), max(probe.nodes), []
@@ -187,10 +193,14 @@ class _Attempt:
             self._note("mutation", text, "Keep them on one stream.")
             matcher.forget_streams(probe.nodes)
             return True
-        names = ", ".join(barrier.name for barrier in barriers[:3])
-        culprit = f"{op_name(barriers[0].target)} ({names})"
+        culprit = op_name(barriers[0].target)
         text = f"{culprit} counts as a mutation and lies inside the match, and the matcher never crosses one"
-        self._note("mutation", text, "Move it before or after these ops.", barriers[0])
+        touched = {base_of(near) for node in probe.nodes for near in (node, *node.all_input_nodes)}
+        if any(base_of(used) in touched for barrier in barriers for used in barrier.all_input_nodes):
+            advice = "It shares a tensor with these ops, so moving it may change the results: write it out of place."
+            self._note("mutation", text, advice, barriers[0], "unknowable")
+        else:
+            self._note("mutation", text, "Move it before or after these ops.", barriers[0])
         if any(barrier in probe.nodes for barrier in barriers):
             return self._stop("no trial is possible, as the mutation is part of the pattern.")
         for barrier in reversed(barriers):
@@ -202,35 +212,44 @@ class _Attempt:
         advice = "Write the search function so that it traces the same for these shapes, strides and dtypes."
         if probe.retraced is None:
             problem = f"raises {probe.detail}" if probe.raised else "is refused: it needs gradients for an integer"
-            self._note("retrace", f"traced again with this site's inputs, the search function {problem}", advice)
+            self._note(
+                "retrace",
+                f"traced again with this site's inputs, the search function {problem}",
+                advice,
+                risk="unknowable",
+            )
             return self._stop("no trial is possible, as the second trace gives no pattern.")
         site = align_at(outputs_of(probe.retraced), self._root, Aligner(), _RETRACE_BUDGET)
-        differences = Wording(site, self._subject).differences() if site else []
+        mismatches = Wording(self._variant, site, self._subject).mismatches() if site else []
         literals = site and all(f.kind in ("unequal", "length") for f in site.findings)
         if site is None or not literals or site.is_exact:
-            other = f": {differences[0].text}" if differences else ""
+            other = f": {mismatches[0].difference.text}" if mismatches else ""
             text = f"traced again with this site's inputs, the search function gives other ops{other}"
-            self._note("retrace", text, advice)
+            self._note("retrace", text, advice, risk="unknowable")
             return self._stop("no trial is possible, as the pattern itself changes with the inputs.")
         # Literals of a traced pattern are first compared here.
-        self._diagnosis.arguments |= Wording(site, self._subject).arguments_wanted()
-        for fit, difference in zip(site.findings, differences, strict=False):
+        self._diagnosis.arguments |= Sketch(site, self._subject).arguments_wanted()
+        for mismatch in mismatches:
+            difference, tree = mismatch.difference, mismatch.fit and mismatch.fit.tree
             owner = next((node for node in site.nodes if node.name == difference.node), None)
-            follows = self._stood_in and isinstance(fit.tree, Constant) and _is_shape_or_dtype(fit.tree.value)
+            follows = self._stood_in and isinstance(tree, Constant) and _is_shape_or_dtype(tree.value)
             if owner not in self._rebuilt and not follows:
-                self._diagnosis.differences.append(replace(difference, pattern_node=""))
+                self._diagnosis.mismatches.append(mismatch._replace(difference=replace(difference, pattern_node="")))
         self._root = Fixer(site, lambda node: node, self._scalars).fix()
         return True
 
     def _guard(self, probe: Probe) -> bool:
         if probe.refusal and probe.refusal.text and self._rebuilt:  # it may be about a node that was made up
-            return self._stop("with these removed, the pattern's own check still refuses.")
+            return self._stop("without these differences, the pattern's own check still refuses.")
         if probe.refusal:
             _refused(self._diagnosis, probe.refusal, self._subject, self._site.root.name)
             return False
         verb = "raised" if probe.raised else "said no"
         text = f"the guard {probe.function} {verb} {probe.detail}".strip()
-        self._note("extra_check", text, "Fix the guard." if probe.raised else "Meet that condition, or relax it.")
+        advice = "The pattern is only for sites that meet that condition."
+        if self._variant.identity.is_users:
+            advice = "Meet that condition, or relax it if the replacement is right without it."
+        self._note("extra_check", text, "Fix the guard." if probe.raised else advice)
         self._obey_guard = False
         return True
 

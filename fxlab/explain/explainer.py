@@ -5,30 +5,28 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 
-import torch
 from torch import fx
 
-from fxlab._torch import graphs, inductor, shapes
+from fxlab._torch import graphs, shapes
 from fxlab._torch.hooks import unobserved
 from fxlab.errors import WrongTypeError, unknown_name
 from fxlab.evidence.history import History
 from fxlab.evidence.names import selects
-from fxlab.explain import circumstances, ops
-from fxlab.explain.diagnose import diagnose
+from fxlab.explain import circumstances, ops, tracing
+from fxlab.explain.account import miss_at
 from fxlab.explain.pairings import Pairings, Subjects, has_gradients
-from fxlab.explain.search import MOST_COST, Candidate, Pairing, find_candidates
+from fxlab.explain.phrases import op_name
+from fxlab.explain.search import MOST_COST, ONE_EDIT, Candidate, Pairing, find_candidates
 from fxlab.explain.subject import Subject
 from fxlab.explain.tree import ops_in
-from fxlab.explain.wording import Wording, op_name
 from fxlab.graph.describe import argument_text
 from fxlab.plumbing.collector import collector_paused
 from fxlab.trace.explanation import Difference, Explanation, Miss
-from fxlab.trace.paths import without_paths
-from fxlab.trace.records import with_inputs_named
 
 _MOST_MISSES = 8
 _MOST_DIAGNOSES = 16
 _MOST_SAVED = 24
+_DOUBT = {True: 0, None: 1, False: 2}  # by `keeps_values`
 
 
 class Explainer:
@@ -41,15 +39,13 @@ class Explainer:
     def explain(self, name: str | None) -> Explanation:
         if name is not None and not isinstance(name, str):
             raise WrongTypeError(f"explain takes a pattern's name, not a {type(name).__name__}. Pass a string.")
-        return self._explain(name, {})
+        return self._explain(name, Subjects())
 
     def _explain(self, name: str | None, subjects: Subjects) -> Explanation:
         if name not in self._explained:
             with (
                 unobserved(),
-                # The recorded graphs have their casts in them, and a second trace must add none.
-                torch.autocast("cpu", enabled=False),
-                torch.autocast("cuda", enabled=False),
+                graphs.without_autocast(),
                 collector_paused(),  # what a search makes stays in use until its end
                 graphs.unset_fake_temporarily(),
                 graphs.quiet_fake_errors(),
@@ -65,7 +61,7 @@ class Explainer:
         identities = {i.name: i for history in self._histories for sweep in history.sweeps for i, _ in sweep.entries}
         fired = {name for history in self._histories for name in history.rewritten}
         own = [name for name, i in identities.items() if i.is_users or not (i.is_torchs or name in fired)]
-        subjects: Subjects = {}  # copying the graphs is most of the work, so these questions share the copies
+        subjects = Subjects()
         nearest = [miss.pattern for miss in self._explain(None, subjects).misses if miss.node]
         for name in list(dict.fromkeys(nearest + own))[:_MOST_SAVED]:
             self._explain(name, subjects)
@@ -99,7 +95,7 @@ class _Inquiry:
         first = {
             (t.variant, t.history.label): t
             for t in reversed(pairings)
-            if not t.circumstance and not t.subject.is_joined
+            if not (t.circumstance or t.subject.is_joined or t.only_refused)
         }
         for pairing in first.values():
             rewritten = pairing.history.rewritten.get(pairing.variant.identity.name, set())
@@ -123,7 +119,7 @@ class _Inquiry:
         for pairing in pairings:
             identity = pairing.variant.identity
             by_pattern.setdefault(identity.name if identity.is_users else "", []).append(pairing)
-        searches = (find_candidates(same, 1.0, MOST_COST if name else 1.0) for name, same in by_pattern.items())
+        searches = (find_candidates(same, 1.0, MOST_COST if name else ONE_EDIT) for name, same in by_pattern.items())
         return [candidate for found in searches for candidate in found]
 
     def _hold_sizes(self, subject: Subject) -> None:
@@ -161,22 +157,33 @@ class _Inquiry:
             groups.setdefault(_likeness(candidate), []).append(candidate)
         for group in groups.values():
             group.sort(key=lambda c: (c.pairing.subject.label, id(c.pairing.subject), c.site.root))
-        return sorted(groups.values(), key=lambda group: (group[0].distance, -len(group)))
+        return sorted(groups.values(), key=lambda group: (self._precedence(group[0]), group[0].distance, -len(group)))
 
     def _diagnose(self, groups: list[list[Candidate]]) -> list[Miss]:
-        misses: dict[object, tuple[float, Miss]] = {}
+        """Those that keep the values come first, then those that are verified, then the nearest."""
+        misses: dict[object, tuple[tuple[float, ...], Miss]] = {}
         for group in itertools.islice(groups, _MOST_DIAGNOSES):
-            if len(misses) == _MOST_MISSES:
+            if sum(miss.keeps_values is not False for _, miss in misses.values()) == _MOST_MISSES:
                 break
-            if miss := _miss(group[0], len(group)):
-                key = _account(group[0], miss)
+            if miss := miss_at(group[0], sum(candidate.count for candidate in group)):
                 # What the trial added counts too: a site whose guard also refuses is further away.
                 site = group[0].site
                 unseen = max(len(miss.differences) - max(len(site.findings) + len(site.outside_users), 1), 0)
-                distance = group[0].distance + (unseen + 0.1 * (not miss.verified)) / (site.credit + 1)
-                distance, first = misses.get(key, (distance, replace(miss, sites=0)))
-                misses[key] = (distance, replace(first, sites=first.sites + miss.sites))
-        return [_with_inputs_named(miss) for _, miss in sorted(misses.values(), key=lambda pair: pair[0])]
+                distance = group[0].distance + unseen / (site.credit + 1)
+                rank: tuple[float, ...] = (
+                    self._precedence(group[0]),
+                    _DOUBT[miss.keeps_values],
+                    not miss.verified,
+                    distance,
+                )
+                reading = (miss.pattern, *((difference.cause, difference.text) for difference in miss.differences))
+                rank, first = misses.get(reading, (rank, replace(miss, sites=0)))
+                misses[reading] = (rank, replace(first, sites=first.sites + miss.sites))
+        return [miss for _, miss in sorted(misses.values(), key=lambda pair: pair[0])][:_MOST_MISSES]
+
+    def _precedence(self, candidate: Candidate) -> int:
+        """Among all patterns, the user's own come first."""
+        return 0 if self._name or candidate.pairing.variant.identity.is_users else 1
 
     def _absent(self) -> Miss:
         assert self._name is not None
@@ -185,6 +192,10 @@ class _Inquiry:
         if all(id(s.entry) in sweep.off for s, _, sweep in tried):
             reason = Difference("not_run", f"the pattern was switched off in {first_sweep.step}", "Switch it on.")
             return Miss(self._name, "not_run", (reason,), proof="no trial is possible, as no site comes near it.")
+        if lost := tracing.lost_call(variant, None):
+            return Miss(
+                self._name, lost.cause, (lost,), proof="no trial is possible, as the pattern must be written anew."
+            )
         stems = set().union(*(self._pairings.subject(history, sweep.state).stems for _, history, sweep in tried))
         lacks_backward = all(s.needs_gradients and not has_gradients(sweep) for s, _, sweep in tried)
         if lacks_backward and all(ops.stem(op.target) in stems for op in ops_in(variant.trees[:1])):
@@ -198,23 +209,8 @@ class _Inquiry:
         return Miss(self._name, "absent", (Difference("absent", text),))
 
 
-def _account(candidate: Candidate, miss: Miss) -> object:
-    """Equal for misses that differ from a pattern in the same way, whichever layer they are in."""
-    subject = candidate.pairing.subject
-    places = [subject.record(subject.nodes[d.node]) for d in miss.differences if d.node in subject.nodes]
-    literals = [_literals(fit.value) for fit in candidate.site.findings if fit.kind == "unequal"]
-    reasons = [(difference.cause, difference.advice) for difference in miss.differences]
-    return (miss.pattern, *reasons, *((place.target, place.source) for place in places), *literals)
-
-
 def _literals(arguments: fx.node.Argument) -> str:
     return argument_text(fx.map_arg(arguments, lambda _: None))
-
-
-def _with_inputs_named(miss: Miss) -> Miss:
-    """This comes after grouping, since each layer's weights have names of their own."""
-    named = (replace(d, text=with_inputs_named(d.text, miss.site_nodes)) for d in miss.differences)
-    return replace(miss, differences=tuple(named))
 
 
 def _likeness(candidate: Candidate) -> object:
@@ -229,36 +225,3 @@ def _likeness(candidate: Candidate) -> object:
     verdict = event and (event.outcome, event.refusal and event.refusal.cause)
     outside = reason and (reason.cause, reason.advice)
     return (candidate.pairing.variant, verdict, outside, len(site.underused), *shape, *users, *calls, *inputs)
-
-
-def _miss(candidate: Candidate, sites: int) -> Miss | None:
-    pairing, site, subject = candidate.pairing, candidate.site, candidate.pairing.subject
-    with inductor.pass_environment(graphs.fake_mode_of(site.root.graph)):
-        diagnosis = diagnose(pairing.variant.entry, site, subject, candidate.event)
-    differences, proof = diagnosis.differences, diagnosis.proof
-    if reason := circumstances.circumstance(candidate):
-        if pairing.circumstance in ("earlier_pass", "later_pass") and differences:
-            return None  # it would not have matched then either
-        if diagnosis.verified and not differences:
-            when = {"consumed": "alone on the graph", "wrong_level": "on the graph at its own level"}
-            proof = f"tried {when.get(reason.cause, 'on the graph as it was then')}, the pattern matches."
-        differences = [reason, *differences]
-    if not diagnosis.is_site or not differences:
-        return None
-    differences = [replace(difference, text=without_paths(difference.text)) for difference in differences]
-    wording, record = Wording(site, subject), subject.record(site.root)
-    return Miss(
-        pairing.variant.identity.name,
-        differences[0].cause,
-        tuple(differences),
-        record.name,
-        sites,
-        diagnosis.verified,
-        without_paths(proof),
-        record.where,
-        pairing.history.label,
-        pairing.sweep.step,
-        wording.pattern_nodes(diagnosis.arguments),
-        wording.site_nodes([difference.node for difference in differences]),
-        wording.links(),
-    )

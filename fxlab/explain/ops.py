@@ -8,9 +8,11 @@ import functools
 import operator
 from collections.abc import Iterable
 
+from torch import fx
+
 from fxlab._torch.graphs import OpOverload, OpOverloadPacket
 from fxlab.graph import nodes
-from fxlab.graph.describe import target_text
+from fxlab.graph.describe import COLLECTIVE_NAMESPACES, target_text
 
 _SYNONYMS = {"truediv": "div", "iadd": "add", "imul": "mul", "_softmax": "softmax", "_log_softmax": "log_softmax"}
 
@@ -35,6 +37,7 @@ RESHAPES = _stems(nodes.RESHAPES, "flatten", "unflatten", "unsqueeze", "squeeze"
 PERMUTES = _stems(nodes.PERMUTES)
 COPIES = frozenset({"clone", "contiguous", "alias", "detach"})
 MATMULS = frozenset({"mm", "addmm", "bmm", "baddbmm", "matmul", "linear"})
+COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "eq", "ne", "logical_and", "logical_or"})
 _VIEWS_AND_CASTS = CASTS | RESHAPES | COPIES | PERMUTES | {"getitem", "wait_tensor"}
 
 _FAMILIES = (
@@ -52,12 +55,44 @@ _FAMILIES = (
     {"softmax", "log_softmax"},
     {"auto_functionalized", "auto_functionalized_v2"},
 )
+# Across families: `x * x` is `x.pow(2)`, and so on.
+_FORMS_OF_ONE_ANOTHER = (
+    {"pow", "square", "mul"},
+    {"pow", "sqrt", "rsqrt", "reciprocal"},
+    {"relu", "clamp", "clamp_min", "maximum"},
+    {"neg", "mul"},
+)
+_FORMS = frozenset((a, b) for forms in _FORMS_OF_ONE_ANOTHER for a in forms for b in forms)
 _FAMILY_OF = {name: index for index, family in enumerate(_FAMILIES) for name in family}
 
 
 def is_view_or_cast(target: object) -> bool:
     """Whether an op only moves or relabels data. Copies count too."""
     return stem(target) in _VIEWS_AND_CASTS
+
+
+def called_by(node: fx.Node) -> list[object]:
+    """A node's target, and the op inside it if it is a wrapper such as `auto_functionalized`."""
+    return [node.target, *(arg for arg in node.args[:1] if isinstance(arg, OpOverload))]
+
+
+def is_custom(target: object) -> bool:
+    """Whether a function or an op is not one of torch's or Python's own."""
+    if isinstance(target, str) or stem(target).startswith("auto_functionalized"):
+        return False
+    own = ("aten.", "prims.", "torch.", "operator.", "math.", "builtins.")
+    return not target_text(target).startswith(own) or is_collective(target)
+
+
+def is_collective(target: object) -> bool:
+    text = target_text(target)
+    return text.startswith((*COLLECTIVE_NAMESPACES, "c10d", "torch.distributed"))
+
+
+def is_heavy(target: object) -> bool:
+    """Whether an op is what a pattern around it is about: a matmul, a convolution or attention."""
+    name = stem(target)
+    return name in MATMULS or "attention" in name or name.startswith(("conv1d", "conv2d", "conv3d", "convolution"))
 
 
 def weight(target: object) -> float:
@@ -70,7 +105,7 @@ def kinship(a: object, b: object) -> float:
     first, second = stem(a), stem(b)
     if first == second:
         return 0.75
-    if first in _FAMILY_OF and _FAMILY_OF[first] == _FAMILY_OF.get(second):
+    if (first in _FAMILY_OF and _FAMILY_OF[first] == _FAMILY_OF.get(second)) or (first, second) in _FORMS:
         return 0.5
     namespace = getattr(a, "namespace", None)
     return 0.25 if namespace == getattr(b, "namespace", "") and namespace not in ("aten", "prims") else 0.0

@@ -7,13 +7,36 @@ from fxlab.evidence.history import History, Sweep
 from fxlab.evidence.names import selects
 from fxlab.explain import circumstances, ops
 from fxlab.explain.joined import MOST_JOINED, JoinedSubject
+from fxlab.explain.layers import EqualLayers
+from fxlab.explain.pieces import CutSubject, is_next_piece
 from fxlab.explain.search import Pairing, Variant
 from fxlab.explain.subject import Subject
 from fxlab.graph.state import GraphState
 from fxlab.trace.explanation import Miss
 
-Subjects = dict[object, Subject]
 _SPLIT_IN_TRACING = {"linear", "matmul", "einsum", "layer_norm", "batch_norm", "rms_norm", "dropout"}
+
+
+class Subjects:
+    """The copies of a trace's graphs. Making them is much of the work, so several questions can share them."""
+
+    def __init__(self) -> None:
+        self._made: dict[object, Subject] = {}
+        self._layers: dict[int, EqualLayers] = {}
+
+    def of(self, history: History, state: GraphState) -> Subject:
+        if id(history) not in self._layers:
+            self._layers[id(history)] = EqualLayers(history)
+        if (key := (id(history), id(state))) not in self._made:
+            self._made[key] = Subject(history.label, state, self._layers[id(history)])
+        return self._made[key]
+
+    def joined(self, parts: list[Subject], kind: type[JoinedSubject]) -> Subject:
+        return self._made.setdefault((*parts, kind), kind(parts))
+
+    def forget_alignments(self) -> None:
+        for subject in self._made.values():
+            subject.forget_alignments()
 
 
 class Pairings:
@@ -22,8 +45,7 @@ class Pairings:
     def __init__(self, histories: list[History], name: str | None, subjects: Subjects) -> None:
         self._name, self._subjects = name, subjects
         self.notes: list[Miss] = []  # misses that are known without a site
-        for subject in subjects.values():
-            subject.forget_alignments()
+        subjects.forget_alignments()
         variants: dict[int, Variant] = {}
         self.tried: list[tuple[Variant, History, Sweep]] = []
         for history in histories:
@@ -35,11 +57,12 @@ class Pairings:
         self.names = {variant.identity.name for variant in variants.values()}
 
     def subject(self, history: History, state: GraphState) -> Subject:
-        return self._subjects.setdefault((history.label, id(state)), Subject(history.label, state))
+        return self._subjects.of(history, state)
 
     def __iter__(self) -> Iterator[Pairing]:
         seen = set()
         previous: dict[tuple[Variant, object], list[Subject]] = {}
+        pieces: dict[Variant, list[Subject]] = {}
         for variant, history, sweep in self.tried:
             subject = self.subject(history, sweep.state)
             if (variant, subject) in seen or not variant.ops or (variant.needs_gradients and not has_gradients(sweep)):
@@ -49,20 +72,30 @@ class Pairings:
                 if self._name or not variant.identity.is_torchs:
                     yield from self._at_other_level(Pairing(variant, subject, history, sweep))
                 continue
-            if not self._name and len(variant.ops) < 2 and variant.identity.is_torchs:
-                continue  # Inductor's one-op handlers look at every view and decline: no one counts that a miss
+            if not self._name and variant.identity.is_torchs:
+                if all(ops.is_view_or_cast(op.target) for op in variant.ops):
+                    continue  # Inductor's clean-ups look at every view and decline: no one counts that a miss
+                if len(variant.ops) == 1:  # any op is near such a pattern
+                    yield Pairing(variant, subject, history, sweep, only_refused=True)
+                    continue
             yield Pairing(variant, subject, history, sweep)
             call = sweep.state.describer.origin.call
             parts = previous.setdefault((variant, call), [])
             if call and "backward" not in subject.label and all(part.label != subject.label for part in parts):
                 parts.append(subject)
-                if joined := self._joined(parts[-MOST_JOINED:], variant):
+                if joined := self._joined(parts[-MOST_JOINED:], variant, JoinedSubject):
                     yield Pairing(variant, joined, history, sweep)
+            cut = pieces.setdefault(variant, [])
+            if not (cut and is_next_piece(cut, subject)):
+                cut.clear()
+            cut.append(subject)
+            if joined := self._joined(cut[-MOST_JOINED:], variant, CutSubject):
+                yield Pairing(variant, joined, history, sweep)
 
-    def _joined(self, parts: list[Subject], variant: Variant) -> Subject | None:
+    def _joined(self, parts: list[Subject], variant: Variant, kind: type[JoinedSubject]) -> Subject | None:
         if not any(variant.share_in(part) for part in parts[:-1]) or not variant.share_in(parts[-1]):
             return None
-        return self._subjects.setdefault(tuple(parts), JoinedSubject(parts))
+        return self._subjects.joined(parts, kind)
 
     def _at_other_level(self, pairing: Pairing) -> Iterator[Pairing]:
         """The same computation at the pattern's level, where there is a way to get it."""

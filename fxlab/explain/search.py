@@ -15,11 +15,11 @@ from fxlab.evidence.history import Event, History, Sweep
 from fxlab.evidence.names import Identity
 from fxlab.explain import aligner, ops
 from fxlab.explain.alignment import Alignment, align_at
-from fxlab.explain.subject import Subject
+from fxlab.explain.subject import MOST_STEPS, Subject
 from fxlab.explain.tree import Choice, Op, Tree, Wildcard, ops_in, outputs_of, walk
 
-_BUDGETS = (1.0, 2.0, 3.2, 4.6, 6.2)
-MOST_COST = _BUDGETS[-1]
+_BUDGETS = (1.1, 2.0, 3.2, 4.6, 6.2)
+ONE_EDIT, MOST_COST = _BUDGETS[0], _BUDGETS[-1]
 _REFUSAL_COST = 0.9 * aligner.SLIP  # an exact site that was refused is a little nearer than one with a slip
 
 Circumstance = Literal["earlier_pass", "later_pass", "wrong_level"]
@@ -53,6 +53,15 @@ class Variant:
     def has_choices(self) -> bool:
         return any(isinstance(part, Choice) for tree in self.trees for part in walk(tree))
 
+    @cached_property
+    def depths(self) -> list[tuple[Op, int]]:
+        """Each op that the first output must have, and how many computing ops lie between it and that output."""
+        found = [(self.trees[0], 0)] if isinstance(self.trees[0], Op) else []
+        for op, depth in found:
+            below = depth + (not ops.is_view_or_cast(op.target))
+            found += [(child, below) for child in op.children if isinstance(child, Op)]
+        return [(op, depth) for op, depth in found if not ops.is_view_or_cast(op.target)]
+
     def share_in(self, subject: Subject) -> float:
         """How much of the pattern's ops, by weight, the graph has anywhere."""
         present = sum(op.weight for op in self.ops if any(ops.stem(fn) in subject.stems for fn in op.expr.fns))
@@ -81,6 +90,7 @@ class Pairing:
     history: History
     sweep: Sweep
     circumstance: Circumstance | None = None
+    only_refused: bool = False  # look only where the structure matched and a guard or the dtype filter said no
 
     @cached_property
     def events(self) -> dict[str, Event]:
@@ -94,12 +104,29 @@ class Pairing:
         lacking = sum(not any(fn in self.subject.calls for fn in op.expr.fns) for op in self.variant.ops)
         return 0.0 if self.variant.has_choices else lacking * aligner.RELATED_OP
 
+    def least_cost_at(self, node: fx.Node) -> float:
+        """A bound: an op that lies further back than in the pattern is either edited, or behind extra ops."""
+        steps = None if self.subject.is_joined else self.subject.steps_back.get(node)
+        if steps is None:
+            return 0.0
+        gaps = [min([steps.get(fn, MOST_STEPS) for fn in op.expr.fns]) - depth for op, depth in self.variant.depths]
+        gaps.sort(reverse=True)
+        # Editing the ops that lie furthest back leaves the next one to be reached.
+        costs = (edited * aligner.RELATED_OP + max(gap, 0) * aligner.EXTRA_OP for edited, gap in enumerate([*gaps, 0]))
+        return min(costs)
+
+    @cached_property
+    def bounded_starts(self) -> list[tuple[fx.Node, float]]:
+        return [(node, self.least_cost_at(node)) for node in self.starts]
+
     @cached_property
     def starts(self) -> list[fx.Node]:
         """Nodes that have the pattern's last op or one like it, or that are or read one of the ops before it."""
         root = self.variant.trees[0]
         if not isinstance(root, Op):
             return []
+        if self.only_refused:
+            return [node for node in self.variant.roots(self.subject) if self._was_refused(node)]
         entry = self.variant.entry
         essential = info_of(entry).essential
         if essential and not any(target in self.subject.calls for target in essential):
@@ -116,6 +143,10 @@ class Pairing:
                     starts.update(dict.fromkeys(filter(aligner.is_call, (node, *node.users))))
         return list(starts)
 
+    def _was_refused(self, node: fx.Node) -> bool:
+        event = self.events.get(node.name)
+        return event.outcome in ("refused", "raised") if event else matcher.skips(node)
+
     def was_no_site(self, node: fx.Node) -> bool:
         event = self.events.get(node.name)
         return bool(event and event.refusal and not event.refusal.text)
@@ -129,6 +160,12 @@ class Candidate:
     @property
     def event(self) -> Event | None:
         return self.pairing.events.get(self.site.root.name) if self.site.is_exact else None
+
+    @property
+    def count(self) -> int:
+        """How many sites this one stands for, in equal layers."""
+        subject = self.pairing.subject
+        return subject.layers.count(subject.record(self.site.root).module)
 
     @cached_property
     def places(self) -> set[tuple[str, str]]:
@@ -153,8 +190,8 @@ def find_candidates(pairings: Iterable[Pairing], margin: float, most_cost: float
         for pairing in pairings:
             rewritten = pairing.history.rewritten.get(pairing.variant.identity.name, set())
             exhausted = info_of(pairing.variant.entry).is_anchor and step != _BUDGETS[0]
-            for node in pairing.starts if pairing.least_cost <= budget and not exhausted else ():
-                if (pairing, node) in found or node.name in rewritten:
+            for node, least in pairing.bounded_starts if pairing.least_cost <= budget and not exhausted else ():
+                if least > budget or (pairing, node) in found or node.name in rewritten:
                     continue
                 if site := align_at(pairing.variant.trees, node, pairing.subject.aligner, budget):
                     candidate = found[pairing, node] = _if_plausible(Candidate(pairing, site), rewritten)
@@ -177,8 +214,29 @@ def _if_plausible(candidate: Candidate, rewritten: set[str]) -> Candidate | None
     if event and candidate.pairing.was_no_site(site.root):
         return None
     subject = candidate.pairing.subject
-    if subject.is_joined and (
-        subject.place(site.root)[0] != subject.label or all(f.kind != "bridge" for f in site.fits)
-    ):
+    if subject.is_joined:
+        ends_in_last_part = subject.part_of(site.root).state is subject.state
+        if not ends_in_last_part or all(fit.kind != "bridge" for fit in site.fits):
+            return None
+    if candidate.pairing.only_refused and not site.is_exact:
         return None
-    return candidate
+    return None if _loses_main_op(candidate) else candidate
+
+
+def _loses_main_op(candidate: Candidate) -> bool:
+    """Without its matmul, its attention or all of its custom ops, a pattern is about something else."""
+    resumes = candidate.pairing.subject.state.describer.origin.resumes
+    custom, kept_custom = False, False
+    for fit in candidate.site.fits:
+        if not isinstance(fit.tree, Op) or fit.kind in ("extra", "bridge"):
+            continue
+        wanted = (fit.tree.target, *fit.tree.wrapped)
+        found = ops.called_by(fit.value) if fit.kind != "missing" else []
+        # After a graph break, the op may be on the other side.
+        before_break = resumes and isinstance(fit.value, fx.Node) and fit.value.op == "placeholder"
+        replaced = any(ops.is_heavy(target) or ops.is_custom(target) for target in found)
+        if any(map(ops.is_heavy, wanted)) and fit.kind in ("missing", "different") and not (replaced or before_break):
+            return True
+        if any(map(ops.is_custom, wanted)):
+            custom, kept_custom = True, kept_custom or fit.kind != "missing"
+    return custom and not kept_custom

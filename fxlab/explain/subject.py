@@ -15,19 +15,27 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fxlab._torch import graphs, matcher
 from fxlab.explain import ops
 from fxlab.explain.aligner import Aligner, is_call
+from fxlab.explain.layers import EqualLayers
+from fxlab.graph.nodes import module_of
 from fxlab.graph.state import GraphState
 from fxlab.trace.records import Node
 
 _log = logging.getLogger(__name__)
 
+MOST_STEPS = 24  # ops that lie further back count as this far
+
 
 class Subject:
-    """A private graph that is only read. Trials run on further copies."""
+    """A private graph that is only read, without the layers that equal others. Trials run on further copies."""
 
     is_joined = False
+    is_cut = False  # joined from the pieces into which a backend split one graph
 
-    def __init__(self, label: str, state: GraphState, lowered_from: GraphState | None = None) -> None:
+    def __init__(
+        self, label: str, state: GraphState, layers: EqualLayers | None = None, lowered_from: GraphState | None = None
+    ) -> None:
         self.label, self.state, self.lowered_from = label, state, lowered_from
+        self.layers = layers or EqualLayers()
 
     def copy(self) -> dict[str, fx.Node]:
         """A fresh graph, by node name."""
@@ -36,7 +44,7 @@ class Subject:
         return {node.name: node for node in graph.nodes}
 
     def _fill(self, graph: fx.Graph) -> dict[str, Any]:
-        self.state.copy_into(graph)
+        self.state.copy_into(graph, self.layers.stand_ins(self.state))
         return self.state.attributes()
 
     @cached_property
@@ -53,6 +61,22 @@ class Subject:
         for node in filter(is_call, self.nodes.values()):
             by_target.setdefault(matcher.extract_target(node), []).append(node)
         return by_target
+
+    @cached_property
+    def steps_back(self) -> dict[fx.Node, dict[object, int]]:
+        """For a node and an op behind it: how few computing ops lead there. Empty if the graph is out of order."""
+        known: dict[fx.Node, dict[object, int]] = {}
+        for node in filter(is_call, self.nodes.values()):
+            own = 0 if ops.is_view_or_cast(node.target) else 1
+            steps: dict[object, int] = {}
+            for used in filter(is_call, node.all_input_nodes):
+                if used not in known:
+                    return {}
+                for target, count in known[used].items():
+                    if count + own < steps.get(target, MOST_STEPS):
+                        steps[target] = count + own
+            known[node] = steps | {matcher.extract_target(node): 0}
+        return known
 
     @cached_property
     def aligner(self) -> Aligner:
@@ -75,7 +99,8 @@ class Subject:
 
     @cached_property
     def stems(self) -> set[str]:
-        return {ops.stem(node.label) for node in self.state.snapshot.nodes if node.op.startswith("call")}
+        labels = {node.label for node in self.state.snapshot.nodes if node.op.startswith("call")}
+        return {ops.stem(label.rpartition(".")[2]) for label in labels}  # a custom op's has its namespace
 
     def part_of(self, node: fx.Node) -> Subject:
         return self
@@ -95,7 +120,7 @@ class Subject:
 
     def _lowered_with(self, decompositions: Mapping[graphs.OpOverload, Callable[..., object]]) -> Subject | None:
         """This torch-level graph as ATen ops, or None if it cannot be traced."""
-        gm = self.state.module()
+        gm = module_of(next(iter(self.copy().values())).graph)
         inputs = [graphs.value_of(node) for node in gm.graph.find_nodes(op="placeholder")]
 
         def run(*args: object) -> object:
@@ -108,7 +133,7 @@ class Subject:
         except Exception:
             _log.debug("%s cannot be lowered to ATen ops", self.label, exc_info=True)
             return None
-        return Subject(self.label, GraphState.of(aten.graph, self.state.describer), self.state)
+        return Subject(self.label, GraphState.of(aten.graph, self.state.describer), self.layers, self.state)
 
 
 def _has_level(target: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from fxlab._torch import matcher
 from fxlab._torch.expressions import AnyOf, Through
-from fxlab._torch.graphs import OpOverloadPacket
+from fxlab._torch.graphs import OpOverload, OpOverloadPacket
 from fxlab.explain import ops
 
 
@@ -67,6 +67,11 @@ class Op:
     @cached_property
     def weight(self) -> float:
         return ops.weight(self.target)
+
+    @property
+    def wrapped(self) -> list[OpOverload]:
+        """The op inside a wrapper such as `auto_functionalized`, if this is one."""
+        return [arg.value for arg in self.args[:1] if isinstance(arg, Constant) and isinstance(arg.value, OpOverload)]
 
     @property
     def takes_anything(self) -> bool:

@@ -1,78 +1,75 @@
-"""A site's differences as sentences, and the pattern as nodes to draw beside it."""
+"""The differences that an alignment found, as sentences about the user's program."""
 
+from typing import Literal, NamedTuple
+
+import torch
 from torch import fx
 
-from fxlab._torch import matcher
-from fxlab._torch.graphs import OpOverload, is_view
+from fxlab._torch import graphs, matcher
 from fxlab.explain import ops
 from fxlab.explain.aligner import NOTHING, Fit, is_call
 from fxlab.explain.alignment import AGREEING, Alignment
-from fxlab.explain.joined import PRIME
+from fxlab.explain.drawing import drawn_names, sketch, sketch_arguments
+from fxlab.explain.phrases import Phrases, called, dtype_name, op_name
+from fxlab.explain.search import Variant
 from fxlab.explain.subject import Subject
-from fxlab.explain.tree import Constant, Items, Op, Tree, Wildcard
-from fxlab.graph.describe import argument_text, arguments_text, target_text
+from fxlab.explain.tree import Constant, Op, Wildcard
+from fxlab.explain.wiring import inverse_of, recomputation
+from fxlab.graph.describe import target_text
+from fxlab.graph.nodes import is_number, is_tensor, same_layout, tensor_of
 from fxlab.trace.explanation import Cause, Difference
-from fxlab.trace.records import Node, NodeKind, short_target
+
+# What removing a difference can do to the results. Views and casts are seldom at fault, so they are blamed last.
+Risk = Literal["none", "slight", "real", "unknowable"]
 
 
-def op_name(target: object) -> str:
-    return short_target(target_text(target))
+class Mismatch(NamedTuple):
+    """A difference, before it is known whether removing it keeps the results. Its own advice assumes so."""
 
-
-def _called(node: fx.Node) -> str:
-    """What a node calls, looking inside `getitem` and `auto_functionalized`."""
-    if ops.stem(node.target) == "getitem" and is_call(node.args[0]):
-        return _called(node.args[0])
-    wrapped = bool(node.args) and isinstance(node.args[0], OpOverload)
-    return op_name(node.args[0] if wrapped else matcher.extract_target(node))
-
-
-def _value(value: object) -> str:
-    if is_call(value):
-        return value.name if value.name.rstrip("0123456789_′") == _called(value) else f"{value.name} ({_called(value)})"
-    return "nothing" if value is NOTHING else argument_text(value)
-
-
-def _sketch(tree: Tree) -> str:
-    if isinstance(tree, Op):
-        return f"{op_name(tree.target)}(…)"
-    if isinstance(tree, Items):
-        return f"[{', '.join(map(_sketch, tree.items))}]"
-    return argument_text(tree.value) if isinstance(tree, Constant) else getattr(tree, "name", "") or "*"
-
-
-def _arguments(op: Op) -> str:
-    return ", ".join([*map(_sketch, op.args), *(f"{name}={_sketch(tree)}" for name, tree in op.kwargs.items())])
-
-
-def _signature(op: Op) -> str:
-    return f"{op_name(op.target)}({_arguments(op)})"
+    difference: Difference
+    risk: Risk = "none"
+    lack: str = ""  # what the pattern lacks, as a clause
+    in_pattern: str = ""  # advice that leaves the model alone
+    fit: Fit | None = None
 
 
 class Wording:
-    def __init__(self, site: Alignment, subject: Subject) -> None:
-        self._site, self._subject = site, subject
+    def __init__(self, variant: Variant, site: Alignment, subject: Subject) -> None:
+        self._variant, self._site, self._subject, self._say = variant, site, subject, Phrases(subject)
         self._parent = {id(child): fit for fit in site.fits for child in fit.children}
-        self._names = {id(fit): f"p{index}" for index, fit in enumerate(site.fits)}
+        self._names = drawn_names(site)
+        self._is_traced = bool(matcher.replacement_parts(variant.entry))
 
-    def differences(self) -> list[Difference]:
-        found = [self._finding(fit) for fit in self._site.findings if not self._is_tail_of_extra(fit)]
-        for fit, users in self._site.outside_users:
-            names = ", ".join("the graph's output" if user.op == "output" else _value(user) for user in users[:3])
-            text = f"{_value(fit.value)} is also used by {names}, so fusing would lose a value that is needed"
-            returned = any(user.op == "output" for user in users)
-            advice = (
-                "Do not return it (with autograd on, it is saved for the backward pass)."
-                if returned
-                else "Remove that use, or make the value an output of the pattern."
-            )
-            found.append(self._difference("extra_user", text, advice, fit, users[0] if not returned else fit.value))
+    def mismatches(self) -> list[Mismatch]:
+        found = [self.at(fit) for fit in self._site.findings if not self._is_told_elsewhere(fit)]
+        found += [self._outside_users(fit, users) for fit, users in self._site.outside_users]
         for fit, count in self._site.underused:
-            text = f"the pattern wants {count} more user(s) of {_value(fit.value)} than the graph has"
-            found.append(self._difference("missing_node", text, "Lower `_users`, or use MULTIPLE.", fit, fit.value))
-        return sorted(dict.fromkeys(found), key=lambda difference: difference.cause != "graph_break")
+            uses = f"{count} more use{'s' if count > 1 else ''}"
+            text = f"the pattern expects {uses} of {self._say.value(fit.value)} than your model has"
+            found.append(
+                self._mismatch("missing_node", text, self._or_own("Let it accept any number (MULTIPLE)."), fit)
+            )
+        return sorted(found, key=lambda mismatch: mismatch.difference.cause != "graph_break")
 
-    def _is_tail_of_extra(self, fit: Fit) -> bool:
+    def at(self, fit: Fit) -> Mismatch:
+        tree = fit.tree
+        if fit.kind == "extra":
+            return self._extra(fit)
+        if fit.kind == "bridge":
+            return self._bridge(fit)
+        if isinstance(tree, Wildcard):
+            return self._repeated(fit, tree)
+        if isinstance(tree, Constant):
+            return self._literal(fit, tree)
+        if not isinstance(tree, Op):
+            return self._list(fit)
+        if fit.kind == "missing":
+            return self._missing(fit, tree)
+        return self._other_op(fit, tree) if fit.kind == "different" else self._other_arguments(fit, tree)
+
+    def _is_told_elsewhere(self, fit: Fit) -> bool:
+        if fit.kind == "conflict":  # `x * x` against `x.pow(2)` is one difference, of the op
+            return self._parent[id(fit)].kind == "different" and not isinstance(fit.value, fx.Node)
         return fit.kind == "extra" and ops.stem(fit.value.target) == "getitem" and fit.children[0].kind == "extra"
 
     def _owner(self, fit: Fit) -> Fit:
@@ -83,78 +80,130 @@ class Wording:
                 break
         return fit
 
-    def _difference(self, cause: Cause, text: str, advice: str, fit: Fit, node: object) -> Difference:
-        record = self._subject.record(node if isinstance(node, fx.Node) else self._site.root)
-        drawn = self._names[id(fit)] if fit.kind not in ("extra", "passed", "bridge") else ""
-        return Difference(cause, text, advice, record.name, drawn, record.where)
+    def _next_op(self, fit: Fit) -> str:
+        """The op that a value goes to, past views and casts."""
+        owner = self._owner(fit)
+        while ops.is_view_or_cast(owner.value.target) and (above := self._owner(owner)) is not owner:
+            owner = above
+        return self._say.landmark(owner.value)
 
-    def _finding(self, fit: Fit) -> Difference:
-        tree, value, owner = fit.tree, fit.value, self._owner(fit)
-        user = _value(owner.value)
-        if fit.kind == "extra":
-            inner = fit
-            while inner.kind in ("extra", "passed"):
-                inner = inner.children[0]
-            text = f"{_value(value)} stands between {_value(inner.value)} and {user}, where the pattern has nothing"
-            return self._difference("extra_node", text, _advice_on_extra(value), fit, value)
-        if fit.kind == "bridge":
-            source = fit.children[0].value
-            earlier, later = self._subject.part_of(source), self._subject.part_of(value)
+    def _mismatch(self, cause: Cause, text: str, advice: str, fit: Fit, node: object = None) -> Mismatch:
+        node = node or fit.value
+        record = self._subject.record(node if isinstance(node, fx.Node) else self._site.root)
+        where = record.where or self._subject.record(self._owner(fit).value).where  # an input has no line
+        drawn = self._names[id(fit)] if fit.kind not in ("extra", "passed", "bridge") else ""
+        return Mismatch(Difference(cause, text, advice, record.name, drawn, where), fit=fit)
+
+    def _or_own(self, advice: str) -> str:
+        """Advice on editing the pattern is only for its author."""
+        return advice if self._variant.identity.is_users else "This form needs a pattern of its own."
+
+    def _either(self, in_model: str, in_pattern: str) -> str:
+        return f"{in_model}, or {in_pattern}." if self._variant.identity.is_users else f"{in_model}."
+
+    def _extra(self, fit: Fit) -> Mismatch:
+        node, inner = fit.value, fit.children[0]
+        stem, operation = ops.stem(node.target), self._say.operation(node)
+        text = f"your model {self._say.action(node, inner.value)} before {self._next_op(fit)}, and the pattern does not"
+        risk: Risk = "real"
+        add = f"add the {operation} to the pattern"
+        advice = self._either(f"Leave out the {operation}", add)
+        if stem in ops.COPIES:
+            risk, advice = "none", self._advice_on_copy(fit)
+        elif stem in ops.CASTS:
+            if self._is_traced and is_tensor(inner.value):
+                add += f" and give it {self._example_dtypes(node)} examples, as a cast to the same dtype is not traced"
+            risk, advice = "slight", self._either("Cast before or after these ops and not between them", add)
+        elif ops.is_view_or_cast(node.target):
+            risk, advice = "slight", self._either(f"Move the {operation} before or after these ops", add)
+        in_pattern = self._or_own(f"Add the {operation} to the pattern and to its replacement.")
+        if "dropout" in called(node) or ops.stem(matcher.decomposed_from(node)) == "native_dropout":
+            in_pattern = "Dropout is active: for inference, call model.eval()."
+        mismatch = self._mismatch("extra_node", text, advice, fit)
+        return mismatch._replace(risk=risk, lack=f"it lacks the {operation}", in_pattern=in_pattern)
+
+    def _example_dtypes(self, cast: fx.Node) -> str:
+        dtypes = [tensor_of(node).dtype for node in (cast.args[0], cast)]
+        return dtype_name(min(dtypes, key=lambda dtype: dtype.itemsize))
+
+    def _advice_on_copy(self, fit: Fit) -> str:
+        node, source = fit.value, fit.children[0]
+        known = is_tensor(node) and is_tensor(source.value)
+        if not known or same_layout(tensor_of(source.value), tensor_of(node)):
+            # Tracing drops such a copy from a search function, so writing it there would not help.
+            return (
+                "Leave out the copy."
+                if self._is_traced
+                else self._either("Leave out the copy", "add it to the pattern")
+            )
+        while isinstance(source.tree, Op) and ops.is_view_or_cast(source.tree.target) and source.children:
+            source = source.children[0]
+        add = "add the copy to the pattern"
+        if self._is_traced:
+            add += ", with examples that have this site's strides"
+        if isinstance(source.tree, Wildcard) and source.tree.name:
+            return self._either(f"Call .contiguous() on the pattern's `{source.tree.name}` before these ops", add)
+        return self._either("Make the inputs contiguous before these ops, and leave out this copy", add)
+
+    def _bridge(self, fit: Fit) -> Mismatch:
+        source = fit.children[0].value
+        earlier, later = self._subject.part_of(source), self._subject.part_of(fit.value)
+        made, used = self._say.value(source), self._say.value(self._owner(fit).value)
+        if self._subject.is_cut:
+            text = f"{made} and {used} are in two pieces of a graph that was split before the pass ran"
+            advice = "Apply the pass before the graph is split, or split it somewhere else."
+        else:
             reason = earlier.state.describer.origin.graph_break
-            text = f"{_value(source)} is in {earlier.label} and {user} is in {later.label}; ".replace(PRIME, "")
+            text = f"{made} is in {earlier.label} and {used} is in {later.label}; "
             text += f"Dynamo broke at: {reason}" if reason else "Dynamo could not trace the code between them"
             advice = "Move what breaks the graph away from these ops; fullgraph=True shows where it is."
-            return self._difference("graph_break", text, advice, fit, fit.children[0].value)
-        if isinstance(tree, Wildcard):
-            name = f"its input {tree.name}" if tree.name else "one value"
-            if fit.kind == "shared":
-                text = f"the pattern wants {name} to differ from its other inputs, and {_value(value)} is two of them"
-                return self._difference("repeated_input", text, "Drop it from exclusive_arg_names.", fit, value)
-            first = _value(self._site.bound[tree.key].value) if tree.key in self._site.bound else "another value"
-            text = f"the pattern uses {name} twice, where the graph has {first} and {_value(value)}"
-            advice = "Compute the value once (or run CSE first), or give the pattern two inputs."
-            return self._difference("repeated_input", text, advice, fit, value)
-        if isinstance(tree, Constant):
-            text = f"the pattern wants {self._slot(fit)}{_sketch(tree)} in {user}, and the graph has {_value(value)}"
-            if isinstance(tree.value, OpOverload):  # the op inside auto_functionalized
-                return self._difference("different_op", text, "Call the pattern's op.", owner, owner.value)
-            advice = "Use the same value, or let the pattern accept any (a KeywordArg, or `scalars`)."
-            if isinstance(tree.value, float) and isinstance(value, fx.Node):
-                advice = "That is not a literal. With dynamic shapes a float is one only if specialize_float is set."
-            return self._difference("constant", text, advice, owner, owner.value)
-        if not isinstance(tree, Op):
-            if fit.kind == "swapped":
-                text = f"{user} has the two items of its list in the other order"
-                return self._difference("operand_order", text, "Swap them.", owner, owner.value)
-            text = f"the pattern wants a list of {len(fit.children)} in {user}, and the graph has {_value(value)}"
-            return self._difference("arguments", text, "Pass as many items, or match with ListOf.", owner, owner.value)
-        return self._finding_at_op(fit, tree, owner)
+        return self._mismatch("graph_break", text, advice, fit, source)
 
-    def _finding_at_op(self, fit: Fit, op: Op, owner: Fit) -> Difference:
-        value, wanted = fit.value, op_name(op.target)
-        if fit.kind == "missing":
-            after = f" after {_value(value)}" if value is not NOTHING else ""
-            before = f" before {_value(owner.value)}" if owner is not fit and owner.kind != "missing" else ""
-            text = f"the pattern has {wanted}{after}{' and' * bool(after and before)}{before}, and the graph has none"
-            advice = f"Add a variant of the pattern without {wanted}."
-            if ops.stem(op.target) in ops.CASTS:
-                advice = "Casts to the same dtype vanish in tracing: register the pattern for this dtype too."
-            return self._difference("missing_node", text, advice, fit, owner.value if before else value)
-        if fit.kind == "different":
-            found = "Tensor." * (value.op == "call_method") + target_text(matcher.extract_target(value))
-            text = f"the pattern wants {target_text(op.target)}, and the graph has {found} at {value.name}"
-            names = (wanted, short_target(found)) if wanted != short_target(found) else (target_text(op.target), found)
-            advice = f"Write {names[0]} in the model, or add a variant with {names[1]}."
-            if "auto_functionalized" in found and "auto_functionalized" in wanted:
-                advice = "Inductor's setting enable_auto_functionalized_v2 chooses between them: set it to match."
-            return self._difference("different_op", text, advice, fit, value)
-        has = f"{_called(value)}({arguments_text(value.args, value.kwargs)})"
-        if fit.kind == "swapped":
-            text = f"the pattern wants {_signature(op)}, and the graph has the operands swapped: {has}"
-            return self._difference("operand_order", text, "Swap them, or register both orders.", fit, value)
-        text = f"the pattern wants {_signature(op)}, and the graph has {has}"
-        advice = "Pass the same arguments in the same way, by position or by keyword."
-        return self._difference("arguments", text, advice, fit, value)
+    def _repeated(self, fit: Fit, wildcard: Wildcard) -> Mismatch:
+        name, found = f"its input {wildcard.name}" if wildcard.name else "one value", self._say.value(fit.value)
+        if fit.kind == "shared":
+            text = f"the pattern wants {name} to differ from its other inputs, and {found} is two of them"
+            return self._mismatch("repeated_input", text, self._or_own("Drop it from exclusive_arg_names."), fit)
+        first = self._site.bound[wildcard.key].value if wildcard.key in self._site.bound else NOTHING
+        if recomputation(first, fit.value):
+            text = f"the pattern uses {name} twice, and your model computes {found} anew for each use"
+            return self._mismatch("repeated_input", text, "Compute it once, or run CSE before this pass.", fit)
+        other = "another value" if first is NOTHING else self._say.value(first)
+        text = f"the pattern uses {name} twice, where the graph has {other} and {found}"
+        mismatch = self._mismatch("repeated_input", text, "Use one of the two in both places.", fit)
+        in_pattern = self._or_own("Give the pattern and its replacement two inputs.")
+        return mismatch._replace(risk="real", lack="it has one input where your model has two", in_pattern=in_pattern)
+
+    def _literal(self, fit: Fit, literal: Constant) -> Mismatch:
+        owner, wanted, found = self._owner(fit), sketch(literal), self._say.value(fit.value)
+        value = graphs.value_of(fit.value)
+        risk: Risk = "real"
+        cause: Cause = "constant"
+        free = (
+            "make it a parameter (`scalars`, or `scalar_workaround`)"
+            if self._is_traced
+            else "accept any with KeywordArg"
+        )
+        advice = self._either(f"Write {wanted} in your model", f"{found} in the pattern")
+        in_pattern = self._or_own(f"Write {found} in the pattern and in its replacement, or {free}.")
+        if isinstance(literal.value, graphs.OpOverload):  # the op inside auto_functionalized
+            cause = "different_op"
+        elif isinstance(value, torch.SymInt) or (isinstance(value, list | tuple) and _has_symbol(fit.value)):
+            risk = "unknowable"
+            in_pattern = "Compile with dynamic=False, or have the pattern read that size from its input's shape."
+        elif isinstance(value, torch.SymFloat) or _is_python_float(fit.value):
+            risk, found = "unknowable", "a float that dynamic shapes made an input"
+            in_pattern = "Set torch._dynamo.config.specialize_float = True, so that it stays a literal."
+        elif isinstance(value, torch.Tensor) and is_number(literal.value):
+            risk, found = "unknowable", f"a tensor, {found}"
+            in_pattern = self._either(
+                f"If it always holds {wanted}, keep it as a Python number in your model",
+                "else make it an input of the pattern and its replacement",
+            )
+        user = self._say.value(owner.value)
+        text = f"the pattern wants {self._slot(fit)}{wanted} in {user}, and your model has {found}"
+        mismatch = self._mismatch(cause, text, advice, owner)
+        return mismatch._replace(risk=risk, lack=f"it has {wanted} in place of {found}", in_pattern=in_pattern, fit=fit)
 
     def _slot(self, fit: Fit) -> str:
         parent = self._parent[id(fit)]
@@ -163,61 +212,125 @@ class Wording:
         index = next(i for i, child in enumerate(parent.children) if child is fit) - len(parent.tree.args)
         return f"{list(parent.tree.kwargs)[index]}=" if index >= 0 else ""
 
-    def arguments_wanted(self) -> dict[str, str]:
-        """For each node of the site that has the pattern's op, the arguments that the pattern has there."""
-        return {
-            f.value.name: _arguments(f.tree) for f in self._site.fits if isinstance(f.tree, Op) and f.kind == "same"
-        }
+    def _list(self, fit: Fit) -> Mismatch:
+        owner = self._owner(fit)
+        user = self._say.value(owner.value)
+        if fit.kind == "swapped":
+            text = f"{user} has the two items of its list in the other order"
+            mismatch = self._mismatch("operand_order", text, "Swap them.", owner)
+        else:
+            found = self._say.value(fit.value)
+            text = f"the pattern wants a list of {len(fit.children)} in {user}, and your model has {found}"
+            mismatch = self._mismatch("arguments", text, self._either("Pass as many items", "match with ListOf"), owner)
+        in_pattern = self._or_own("Write that list in the pattern as your model has it, and adapt the replacement.")
+        return mismatch._replace(risk="real", lack=f"it gives {user} another list", in_pattern=in_pattern)
 
-    def pattern_nodes(self, retraced: dict[str, str]) -> tuple[Node, ...]:
-        """The pattern in the variant that came nearest. A traced one has its literals only in `retraced`."""
-        nodes = []
-        for fit in self._site.fits:
-            name = self._names[id(fit)]
-            if (
-                isinstance(fit.tree, Wildcard)
-                and fit.kind == "wildcard"
-                and fit.tree.name
-                and isinstance(fit.value, fx.Node)
-            ):
-                nodes.append(Node(name, "placeholder", fit.tree.name, kind="input", model_name=fit.tree.name))
-            elif isinstance(fit.tree, Op) and fit.kind not in ("extra", "bridge"):
-                inputs = tuple(name for child in fit.children for name in self._drawn_as(child))
-                target = matcher.extract_target(fit.value) if fit.kind in AGREEING else fit.tree.target
-                arguments = (fit.kind in AGREEING and retraced.get(fit.value.name)) or _arguments(fit.tree)
-                kind: NodeKind = "view" if is_view(target) or ops.stem(target) in ops.RESHAPES else "compute"
-                nodes.append(Node(name, fit.tree.expr.op, target_text(target), arguments, inputs, kind=kind))
-        return tuple(nodes)
-
-    def _drawn_as(self, fit: Fit) -> list[str]:
-        if isinstance(fit.tree, Wildcard) and not fit.children:
-            return [self._names.get(id(self._site.bound.get(fit.tree.key, fit)), "")]
-        if isinstance(fit.tree, Op) and fit.kind not in ("extra", "bridge"):
-            return [self._names[id(fit)]]
-        return [name for child in fit.children for name in self._drawn_as(child)]
-
-    def site_nodes(self, also: list[str]) -> tuple[Node, ...]:
-        """The site, what it reads, and the nodes named in `also`."""
-        fits = self._site.fits
-        read = [fit.value for fit in fits if fit.kind in ("wildcard", "conflict", "shared", "missing", "bridge")]
-        others = [user for _, users in self._site.outside_users for user in users[:3]]
-        named = [self._subject.nodes[name] for name in also if name in self._subject.nodes]
-        nodes = dict.fromkeys(n for n in (*read, *self._site.nodes, *others, *named) if isinstance(n, fx.Node))
-        sources = {fit.value: fit.children[0].value.name for fit in fits if fit.kind == "bridge"}
-        records = [self._subject.record(node) for node in nodes]
-        return tuple(
-            r._replace(inputs=(sources[n],)) if n in sources else r for n, r in zip(nodes, records, strict=True)
+    def _missing(self, fit: Fit, op: Op) -> Mismatch:
+        owner, name = self._owner(fit), op_name(op.target).lstrip("_")
+        is_cast = ops.stem(op.target) in ops.CASTS
+        wanted = ("a cast" if name == "to_copy" else f"a cast ({name})") if is_cast else name
+        inputs = [c.tree.name for c in fit.children if isinstance(c.tree, Wildcard) and c.value is fit.value]
+        source = f"its input {inputs[0]}" if inputs and inputs[0] else self._say.value(fit.value)
+        places = [f"after {source}"] if fit.value is not NOTHING else []
+        has_reader = owner is not fit and owner.kind != "missing"
+        if has_reader:
+            places.append(f"before {self._say.value(owner.value)}")
+        text = f"the pattern has {wanted} {' and '.join(places)}".strip() + ", and your model has none"
+        without = f"a variant of the pattern without {'the cast' if is_cast else name}"
+        mismatch = self._mismatch(
+            "missing_node", text, self._or_own(f"Add {without}."), fit, has_reader and owner.value
+        )
+        return mismatch._replace(
+            risk="slight" if ops.is_view_or_cast(op.target) else "real",
+            lack=f"it also applies {wanted}",
+            in_pattern=self._or_own(f"Write {without}, with a replacement to go with it."),
         )
 
-    def links(self) -> tuple[tuple[str, str], ...]:
-        agreeing = (f for f in self._site.fits if f.kind in ("same", "wildcard") and isinstance(f.value, fx.Node))
-        return tuple((self._names[id(fit)], fit.value.name) for fit in agreeing)
+    def _other_op(self, fit: Fit, op: Op) -> Mismatch:
+        node = fit.value
+        full = (
+            target_text(op.target),
+            "Tensor." * (node.op == "call_method") + target_text(matcher.extract_target(node)),
+        )
+        wanted, found = op_name(op.target).lstrip("_"), self._say.operation(node)
+        if wanted == found or ops.stem(op.target).startswith("auto_functionalized"):
+            wanted, found = full
+        text = f"the pattern wants {wanted}({sketch_arguments(op)}), and your model has {self._say.call(node)}"
+        if (wanted, found) == full:
+            text = f"the pattern wants {wanted}, and your model has {found}"
+        risk: Risk = "slight" if ops.is_view_or_cast(op.target) and ops.is_view_or_cast(node.target) else "real"
+        advice = self._either(f"Write it with {wanted} in your model", f"add a variant of the pattern with {found}")
+        inverse, number = inverse_of(fit), node.args[-1] if node.args else None
+        if inverse and is_number(number) and number:
+            sign = {"mul": "*", "div": "/", "add": "+", "sub": "-"}
+            new = f"`{sign[ops.stem(op.target)]} {1 / number if inverse == 'reciprocal' else -number!r}`"
+            old = f"`{sign[ops.stem(node.target)]} {number!r}`"
+            advice = self._either(f"Write {new} for {old} in your model", f"add a variant of the pattern with {old}")
+            if isinstance(op.args[-1], Wildcard) and op.args[-1].name:
+                risk = "none"  # the pattern takes any number there
+        elif all("auto_functionalized" in name for name in full):
+            advice = "Inductor's setting enable_auto_functionalized_v2 chooses between them: set it to match."
+            risk = "none"
+        elif self._is_traced and full == ("aten.view.default", "aten.reshape.default"):
+            risk, advice = "none", RESHAPED_BY_INDUCTOR
+        in_pattern = self._or_own(f"Write a variant of the pattern with {found}, and a replacement to go with it.")
+        mismatch = self._mismatch("different_op", text, advice, fit)
+        return mismatch._replace(risk=risk, lack=f"it has {wanted} in place of {found}", in_pattern=in_pattern)
+
+    def _other_arguments(self, fit: Fit, op: Op) -> Mismatch:
+        node = fit.value
+        wanted, found = f"{op_name(op.target)}({sketch_arguments(op)})", self._say.call(node)
+        in_pattern = self._or_own("Write the call in the pattern as your model has it, and adapt the replacement.")
+        risk: Risk = "real"
+        if fit.kind == "swapped":
+            text = f"the pattern wants {wanted}, and your model has the operands swapped: {found}"
+            mismatch = self._mismatch("operand_order", text, self._either("Swap them", "register both orders"), fit)
+            if ops.stem(node.target) in ops.COMMUTATIVE and len(node.args) == 2 and not node.kwargs:
+                risk = "none"
+        else:
+            advice = "Pass the same arguments in the same way, by position or by keyword."
+            mismatch = self._mismatch(
+                "arguments", f"the pattern wants {wanted}, and your model has {found}", advice, fit
+            )
+        return mismatch._replace(risk=risk, lack=f"it computes {wanted}", in_pattern=in_pattern)
+
+    def _outside_users(self, fit: Fit, users: list[fx.Node]) -> Mismatch:
+        value, calls = self._say.value(fit.value), [user for user in users if user.op != "output"]
+        for_training = matcher.is_for_training(fit.value.graph)
+        is_saved = for_training and any(user.op == "output" or ops.stem(user.target) == "detach" for user in users)
+        if is_saved or any(map(matcher.is_in_backward, calls)):
+            text = f"the backward pass also uses {value}, so fusing would lose a value that it needs"
+            advice = "For inference, run the model under torch.no_grad()."
+            if self._is_traced and self._variant.identity.is_users and not self._variant.needs_gradients:
+                advice = (
+                    "Register the pattern with joint_fwd_bwd and examples that require gradients, "
+                    f"and apply it to the joint graph. {advice}"
+                )
+            return self._mismatch("extra_user", text, advice, fit)
+        uses = dict.fromkeys(
+            "your model's output" if user.op == "output" else self._say.operation(user) for user in users
+        )
+        text = f"{value} is also used by {', '.join(list(uses)[:3])}, so fusing would lose a value that is needed"
+        advice = self._either(
+            "Compute it a second time for that use", "make it an output of the pattern and its replacement"
+        )
+        return self._mismatch("extra_user", text, advice, fit, calls[0] if len(calls) == len(users) else None)
 
 
-def _advice_on_extra(node: fx.Node) -> str:
-    stem = ops.stem(node.target)
-    if stem in ops.COPIES and "memory_format" in node.kwargs:
-        return "A clone appears where a tensor is not contiguous: make it so earlier, or add the clone to the pattern."
-    if "dropout" in _called(node):
-        return "Dropout is active: call model.eval()."
-    return f"Move or remove {_called(node)}, or add it to the pattern."
+RESHAPED_BY_INDUCTOR = (
+    "Inductor turns views into reshapes after the joint passes, and tracing gives views: "
+    "apply the pattern in joint_custom_post_pass."
+)
+
+
+def _has_symbol(items: fx.node.Argument) -> bool:
+    return isinstance(items, list | tuple) and any(isinstance(item, fx.Node) for item in items)
+
+
+def _is_python_float(value: object) -> bool:
+    """Under dynamic shapes, Dynamo passes a float as a float64 scalar tensor, which is then cast where it is used."""
+    while is_call(value) and ops.stem(value.target) in ops.CASTS:
+        value = value.args[0]
+    if not is_tensor(value) or value.op != "placeholder":
+        return False
+    return tensor_of(value).dim() == 0 and tensor_of(value).dtype == torch.float64

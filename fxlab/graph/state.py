@@ -6,9 +6,11 @@ States share the entries of nodes that did not change, and a pass that changes n
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import fx
+from torch.fx.node import Argument
 
 from fxlab._torch import graphs
 from fxlab._torch.passes import sources_of
@@ -133,23 +135,33 @@ class GraphState:
     def attributes(self) -> dict[str, Any]:
         return {e.target: e.attribute for e in self._entries.values() if e.record.op in ("get_attr", "call_module")}
 
-    def copy_into(self, graph: fx.Graph) -> list[fx.Node]:
+    def calls(self) -> Iterator[tuple[Node, tuple[Argument, ...], dict[str, Argument]]]:
+        """Each node's record with its arguments, for reading without a copy."""
+        return ((entry.record, entry.args, entry.kwargs) for entry in self._entries.values())
+
+    def copy_into(self, graph: fx.Graph, stand_ins: Mapping[str, str] | None = None) -> list[fx.Node]:
+        """`stand_ins` names nodes to leave out, each with the node that its readers get instead."""
         copies: dict[fx.Node, fx.Node] = {}
-        for old, entry in self._entries.items():
+        kept = {old: entry for old, entry in self._entries.items() if entry.name not in (stand_ins or ())}
+        for old, entry in kept.items():
             copy = copies[old] = graph.create_node(entry.record.op, entry.target, name=entry.name, type_expr=old.type)
             if copy.name != entry.name:
                 graphs.rename(copy, entry.name)
             copy.meta = {key: value for key, value in old.meta.items() if key not in _STALE_META}
             if entry.value is not None:
                 copy.meta["val"] = entry.value
+        made = list(copies.values())
+        if stand_ins:
+            by_name = {copy.name: copy for copy in made}
+            copies |= {old: by_name[stand_ins[entry.name]] for old, entry in self._entries.items() if old not in kept}
         # In a second sweep, since a pass may leave a node ahead of its inputs until the next sort.
-        for copy, entry in zip(copies.values(), self._entries.values(), strict=True):
+        for copy, entry in zip(made, kept.values(), strict=True):
             if entry.args:
                 copy.args = fx.map_arg(entry.args, copies.__getitem__)
             if entry.kwargs:
                 copy.kwargs = fx.map_arg(entry.kwargs, copies.__getitem__)
         graphs.reserve_names(graph, self._names)
-        return list(copies.values())
+        return made
 
 
 def _entry(node: fx.Node, record: Node) -> _Entry:

@@ -23,6 +23,8 @@ Cause = Literal[
     "extra_user",
     "repeated_input",
     "graph_break",
+    # The pattern is not what its author wrote: tracing.py.
+    "pattern_lost_op",
     # The structure agrees, and the matcher stops at a later stage: diagnose.py.
     "mutation",
     "unsupported_dtype",
@@ -80,6 +82,8 @@ class Miss:
         pattern_nodes: The variant of the pattern that came nearest, for drawing.
         site_nodes: The site and what it reads, for drawing.
         links: Pairs of a pattern node and the graph node that agrees with it.
+        keeps_values: Whether the site, with the differences removed, computes what it does now. False means that the
+            pattern is not for this site, whatever `verified` says. None means that it could not be tried.
     """
 
     pattern: str
@@ -95,6 +99,7 @@ class Miss:
     pattern_nodes: tuple[Node, ...] = ()
     site_nodes: tuple[Node, ...] = ()
     links: tuple[tuple[str, str], ...] = ()
+    keeps_values: bool | None = None
 
     @property
     def headline(self) -> str:
@@ -102,18 +107,25 @@ class Miss:
         if not self.node:
             return f"{self.pattern} did not match [{self.cause}]"
         others = f"; {self.sites} sites miss in this way" if self.sites > 1 else ""
-        where = f" ({self.where})" if self.where else ""
-        return f"{self.pattern} missed at {self.node}{where}{others}"
+        label = next((node.label for node in self.site_nodes if node.name == self.node), self.node)
+        return f"{self.pattern} missed at {self.where or label}{others}"
+
+    @property
+    def verdict(self) -> str:
+        """What the trial came to: "Verified", "Not verified", or "Not a fix" if it would change the results."""
+        return "Not a fix" if self.keeps_values is False else "Verified" if self.verified else "Not verified"
 
     def __str__(self) -> str:
-        lines = [f"{self.headline}:"]
+        lines, given = [f"{self.headline}:"], {""}
+        # With many differences, each keeps to one line, so that the miss fits a screen.
+        gap = "\n    " if 2 * len(self.differences) + 3 <= _SCREEN_LINES else ". "
         for difference in self.differences:
             where = f" ({difference.where})" if difference.where not in ("", self.where) else ""
-            lines.append(f"  - {difference.cause}: {difference.text}{where}")
-        if advice := dict.fromkeys(d.advice for d in self.differences if d.advice):
-            lines.append(f"  To fix: {' '.join(advice)}")
+            advice = f"{gap}{difference.advice}" if difference.advice not in given else ""
+            lines.append(f"  - {difference.cause}: {difference.text}{where}{advice}")
+            given.add(difference.advice)
         if self.proof:
-            lines.append(f"  {'Verified' if self.verified else 'Not verified'}: {self.proof}")
+            lines.append(f"  {self.verdict}: {self.proof}")
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -148,7 +160,9 @@ class Explanation:
         """How often the pattern rewrote, in one line. It is empty if there are only misses to tell of."""
         subject = self.pattern or "The patterns"
         if not self.rewrote:
-            return "" if self.misses else f"{subject} came near no site."
+            if self.misses:
+                return ""
+            return f"{self.pattern} came near no site." if self.pattern else "No pattern came close to matching."
         sites = f"{self.rewrote} site{'s' if self.rewrote > 1 else ''}"
         return f"{subject} rewrote {sites}{'' if self.misses else ', and came near no other'}."
 

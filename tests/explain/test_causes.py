@@ -234,7 +234,7 @@ def test_why_stock_inductor_leaves_llamas_attention_alone():
         torch.compile(model)(**inputs)
     explanation = trace.explain("_sfdp_*")
     miss = explanation.misses[0]
-    assert miss.verified and miss.sites == 2 and "layers.0.self_attn" in miss.where
+    assert miss.verified and miss.keeps_values and miss.sites == 2 and "layers.0.self_attn" in miss.where
     assert len(str(explanation).splitlines()) < 15
     known = trace.explain("_sfdp_pattern_5").misses[0]
     assert known.verified and {d.cause for d in known.differences} == {"different_op", "extra_node"}

@@ -1,0 +1,167 @@
+"""Differences that come from how a search function was traced, and not from what it says."""
+
+import inspect
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from fxlab._torch import graphs, matcher
+from fxlab._torch.shapes import size_hint
+from fxlab.explain import ops
+from fxlab.explain.aligner import NOTHING, Aligner, Fit, is_call
+from fxlab.explain.alignment import Alignment, align_at
+from fxlab.explain.meaning import wires_of
+from fxlab.explain.phrases import dtype_name, op_name
+from fxlab.explain.search import Variant
+from fxlab.explain.tree import Op
+from fxlab.explain.wiring import Wire, peeled_wires
+from fxlab.explain.wording import RESHAPED_BY_INDUCTOR, Mismatch
+from fxlab.graph.describe import target_text
+from fxlab.graph.nodes import arguments, written_by
+from fxlab.trace.explanation import Difference
+
+_log = logging.getLogger(__name__)
+
+
+class Retraced(NamedTuple):
+    """The pattern as other examples would have made it, and the differences that those remove."""
+
+    variant: Variant
+    site: Alignment
+    mismatches: list[Mismatch]
+
+
+def traced_on(variant: Variant, wires: dict[str, Wire], keep_no_ops: bool = False) -> fx.GraphModule | None:
+    """The search function's graph for these inputs, or None if it does not take them."""
+    scalars = matcher.replacement_parts(variant.entry).get("scalar_workaround") or {}
+    mode = graphs.new_fake_mode()
+    args: list[object] = []
+    for name, wire in wires.items():
+        value = scalars.get(name, graphs.value_of(wire.value))
+        if isinstance(value, torch.Tensor):
+            value = graphs.fake_like(value, mode).requires_grad_(variant.needs_gradients and value.is_floating_point())
+        args.append(size_hint(value) if isinstance(value, torch.SymInt) else value)
+    try:
+        with mode:
+            return matcher.traced_search(variant.entry, args, keep_no_ops)
+    except Exception:
+        _log.debug("%s cannot be traced on the inputs of a site", variant.identity.name, exc_info=True)
+        return None
+
+
+def _search_function(variant: Variant) -> object:
+    """Only its author can trace a pattern in another way."""
+    parts = matcher.replacement_parts(variant.entry)
+    return parts.get("search_fn") if variant.identity.is_users and not parts.get("search_fn_pattern") else None
+
+
+def with_other_examples(variant: Variant, site: Alignment, mismatches: list[Mismatch]) -> Retraced | None:
+    """Casts, views and copies come and go with the examples' dtypes, ranks and strides."""
+    search = _search_function(variant)
+    if not callable(search) or not any(map(_is_view_or_cast, site.findings)):
+        return None
+    wires = wires_of(search, site)
+    if any(wire.value is NOTHING for wire in wires.values()):
+        return None
+    peeled = peeled_wires(site, wires)
+    readings = [(wires, False), *([(peeled, False)] if peeled != wires else [])]
+    if not variant.needs_gradients and any(_stem(fit) == "clone" for fit in site.findings):
+        readings.append((wires, True))
+    for inputs, keep_no_ops in readings:
+        if (gm := traced_on(variant, inputs, keep_no_ops)) is None:
+            continue
+        other = Variant(variant.identity, matcher.with_search_graph(variant.entry, gm))
+        nearer = align_at(other.trees, site.root, Aligner(), site.cost + 2)
+        if nearer is None or any(_is_view_or_cast(fit) and fit.kind != "different" for fit in nearer.findings):
+            continue
+        if sum(not _is_view_or_cast(fit) for fit in nearer.findings) > sum(
+            not _is_view_or_cast(f) for f in site.findings
+        ):
+            continue
+        gone = [m for m in mismatches if m.fit and m.fit.kind in ("extra", "missing") and _is_view_or_cast(m.fit)]
+        if gone:
+            reworded = [_lost_copy(m) if keep_no_ops else _examples(m, inputs, nearer) for m in gone]
+            return Retraced(variant, site, reworded) if keep_no_ops else Retraced(other, nearer, reworded)
+    return None
+
+
+def _stem(fit: Fit) -> str:
+    if fit.kind == "extra":
+        return ops.stem(fit.value.target)
+    return ops.stem(fit.tree.target) if isinstance(fit.tree, Op) and fit.kind in ("missing", "different") else ""
+
+
+def _is_view_or_cast(fit: Fit) -> bool:
+    return ops.is_view_or_cast(_stem(fit))
+
+
+def _examples(mismatch: Mismatch, wires: dict[str, Wire], nearer: Alignment) -> Mismatch:
+    stem = _stem(mismatch.fit) if mismatch.fit else ""
+    quality = "another dtype" if stem in ops.CASTS else "other strides" if stem in ops.COPIES else "another rank"
+    tensors = {name: graphs.value_of(wire.value) for name, wire in wires.items()}
+    types = [f"{name} as {_type(value)}" for name, value in tensors.items() if isinstance(value, torch.Tensor)]
+    advice = f"Register it with example inputs like this site's: {', '.join(types)}."
+    text = f"{mismatch.difference.text}, because the pattern's example inputs have {quality}"
+    if any(fit.kind == "different" and ops.stem(fit.value.target) == "reshape" for fit in nearer.findings):
+        advice += f" {RESHAPED_BY_INDUCTOR}"
+    return Mismatch(replace(mismatch.difference, text=text, advice=advice), fit=mismatch.fit)
+
+
+def _lost_copy(mismatch: Mismatch) -> Mismatch:
+    text = "your model and the search function both make a copy (clone) here, and tracing drops it from the pattern"
+    advice = "Leave out the copy in your model, or trace with fwd_only(..., run_functional_passes=False)."
+    if mismatch.fit and _stem(mismatch.fit) == "clone":
+        return Mismatch(
+            replace(mismatch.difference, cause="pattern_lost_op", text=text, advice=advice), fit=mismatch.fit
+        )
+    return mismatch
+
+
+def _type(tensor: torch.Tensor) -> str:
+    strides = "" if tensor.is_contiguous() else f" with strides {[size_hint(stride) for stride in tensor.stride()]}"
+    return f"{dtype_name(tensor.dtype)} {[size_hint(size) for size in tensor.shape]}{strides}"
+
+
+def lost_call(variant: Variant, site: Alignment | None) -> Difference | None:
+    """A pattern is built back from its results, so a call that only writes to an argument is not in it."""
+    search = _search_function(variant)
+    if not callable(search) or variant.needs_gradients:
+        return None
+    stand_in = Wire(torch.empty(8, 8, device="cpu"))  # without a site, any inputs that the function takes will do
+    wires = wires_of(search, site) if site else dict.fromkeys(inspect.signature(search).parameters, stand_in)
+    gm = traced_on(variant, {name: stand_in if wire.value is NOTHING else wire for name, wire in wires.items()})
+    if gm is None:
+        return None
+    kept = _ancestors(gm.graph.output_node())
+    lost = next((node for node in gm.graph.nodes if is_call(node) and node not in kept and written_by(node)), None)
+    if lost is None:
+        return None
+    name = op_name(lost.target)
+    text = (
+        f"the search function calls {name}, which writes to an argument, and tracing left that call out of the pattern"
+    )
+    if not ops.is_custom(lost.target):
+        return Difference("pattern_lost_op", text, f"Graphs have no in-place ops by now: write {name} out of place.")
+    written = [key for key, value in arguments(lost).items() if any(value is node for node in written_by(lost))]
+    call = (
+        f"auto_functionalized(torch.ops.{target_text(lost.target)}, {', '.join(f'{key}=…' for key in arguments(lost))})"
+    )
+    result = written[0] if written else "result"
+    advice = (
+        f"Write it as `{result} = {call}[1]` (from torch._higher_order_ops.auto_functionalize), "
+        "and compile with Inductor's enable_auto_functionalized_v2=False."
+    )
+    return Difference("pattern_lost_op", text, advice)
+
+
+def _ancestors(node: fx.Node) -> Iterable[fx.Node]:
+    seen, pending = {node}, [node]
+    while pending:
+        new = [used for used in pending.pop().all_input_nodes if used not in seen]
+        seen.update(new)
+        pending += new
+    return seen

@@ -1,0 +1,281 @@
+"""Ways to call a pattern's function on a site's values. The alignment suggests them, and sample values decide."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import fx
+
+from fxlab._torch import graphs
+from fxlab.explain import ops
+from fxlab.explain.aligner import NOTHING, Fit, is_call
+from fxlab.explain.alignment import Alignment, walk_fits
+from fxlab.explain.samples import CannotRun, Samples
+from fxlab.explain.tree import Op, Wildcard
+from fxlab.graph.nodes import is_number, is_tensor, permutation, tensor_of
+from fxlab.graph.region import Evaluate, Region, Values
+
+_log = logging.getLogger(__name__)
+
+_MOST_NODES_REWIRED = 14  # in a larger site the alignment is trusted
+_MOST_ORDERS = 24
+_INVERSES: dict[frozenset[str], ConversionKind] = {
+    frozenset({"mul", "div"}): "reciprocal",
+    frozenset({"add", "sub"}): "negative",
+}
+
+ConversionKind = Literal["reciprocal", "negative", "flatten", "unflatten", "reshape", "permute", "to", "contiguous"]
+
+
+class Conversion(NamedTuple):
+    """What a value goes through on its way into or out of the pattern's function."""
+
+    kind: ConversionKind
+    argument: Any = None  # sizes, dims or a dtype; for `unflatten`, the input whose leading sizes come back
+
+    def apply(self, value: Any, values: Values, size: Callable[[int], int]) -> Any:
+        match self.kind:
+            case "reciprocal":
+                return 1 / value
+            case "negative":
+                return -value
+            case "flatten":
+                return value.flatten(0, -2)
+            case "unflatten":
+                return value.unflatten(0, values[self.argument].shape[:-1])
+            case "reshape":
+                return value.reshape([size(n) for n in self.argument])
+            case "contiguous":
+                return value.contiguous()
+        return getattr(value, self.kind)(self.argument)
+
+
+class Wire(NamedTuple):
+    """What one parameter of the pattern's function is given."""
+
+    value: Any  # a node or a literal
+    conversions: tuple[Conversion, ...] = ()
+    holders: tuple[fx.Node, ...] = ()  # for a number: the nodes that have it among their arguments
+
+
+@dataclass(frozen=True)
+class Wiring:
+    region: Region
+    wires: dict[str, Wire]
+    after: tuple[tuple[Conversion, ...], ...] = ()  # for each result
+    follows_alignment: bool = True
+
+    @property
+    def conversions(self) -> list[Conversion]:
+        return [step for steps in (*(wire.conversions for wire in self.wires.values()), *self.after) for step in steps]
+
+    def results(
+        self, function: Callable[..., Any], values: Values, call: Evaluate, size: Callable[[int], int]
+    ) -> list[Any]:
+        """The function's results, converted. `values` may hold tensors or FX proxies."""
+        arguments = []
+        for wire in self.wires.values():
+            value = fx.map_arg(wire.value, lambda node: self.region.compute([node], values, call)[0])
+            for conversion in wire.conversions:
+                value = conversion.apply(value, values, size)
+            arguments.append(value)
+        returned = function(*arguments)
+        results = list(returned) if isinstance(returned, list | tuple) else [returned]
+        for index, conversions in enumerate(self.after):
+            for conversion in conversions:
+                results[index] = conversion.apply(results[index], values, size)
+        return results
+
+
+def aligned_wires(site: Alignment, parameters: dict[str, object]) -> dict[str, Wire]:
+    """`parameters` gives the key of each one's wildcard. A wire has NOTHING where the site lacks the operand."""
+    wires = dict.fromkeys(parameters, Wire(NOTHING))
+    for name, key in parameters.items():
+        if key in site.bound:
+            wires[name] = Wire(site.bound[key].value)
+        for fit in site.fits if is_number(wires[name].value) else ():
+            if isinstance(fit.tree, Op) and is_call(fit.value) and any(_binds(c, key) for c in fit.children):
+                inverse = inverse_of(fit)
+                conversions = (Conversion(inverse),) if inverse and wires[name].value else ()
+                wires[name] = Wire(wires[name].value, conversions, (*wires[name].holders, fit.value))
+    return wires
+
+
+def _binds(fit: Fit, key: object) -> bool:
+    return isinstance(fit.tree, Wildcard) and fit.tree.key == key and fit.kind in ("wildcard", "again")
+
+
+def inverse_of(fit: Fit) -> ConversionKind | None:
+    """What to do to a number, so that the pattern's op does with it what the graph's op does: `/ 4` is `* 0.25`."""
+    if fit.kind != "different" or not isinstance(fit.tree, Op) or fit.value.kwargs:
+        return None
+    return _INVERSES.get(frozenset({ops.stem(fit.tree.target), ops.stem(fit.value.target)}))
+
+
+def wirings(site: Alignment, wires: dict[str, Wire], outputs: int) -> Iterator[Wiring]:
+    """The likeliest first. The function stands for the first `outputs` outputs of the site."""
+    results = [fit.value for fit in site.outputs[:outputs]]
+    if not all(map(is_call, results)):
+        return
+    nodes = _site_nodes(site, outputs)
+    findings = [fit for fit in site.findings if fit.kind == "extra" and fit.value in nodes]
+    readings = [(nodes, wires)]
+    if (peeled := peeled_wires(site, wires)) != wires:
+        passed = {wire.value for name, wire in wires.items() if peeled[name] != wire}
+        readings.insert(0, (nodes | passed, peeled))
+    for inside, wired in readings if all(wire.value is not NOTHING for wire in wires.values()) else ():
+        region = Region.of(inside, results)
+        yield from (Wiring(region, converted, after) for converted, after in _converted(wired, findings))
+    if len(nodes) <= _MOST_NODES_REWIRED:
+        for inside in _grown(nodes):
+            yield from _reordered(Region.of(inside, results), wires)
+
+
+def _site_nodes(site: Alignment, outputs: int) -> set[fx.Node]:
+    """The site's nodes, and those that compute a second time what the pattern reads twice."""
+    fits = [part for output in site.outputs[:outputs] for part in walk_fits(output)]
+    owned = set(site.nodes)
+    nodes = {fit.value for fit in fits if is_call(fit.value) and fit.value in owned}
+    for fit in fits:
+        if fit.kind == "conflict" and isinstance(fit.tree, Wildcard) and fit.tree.key in site.bound:
+            nodes |= recomputation(fit.value, site.bound[fit.tree.key].value) or set()
+    return nodes
+
+
+def recomputation(a: object, b: object, depth: int = 4) -> set[fx.Node] | None:
+    """If two nodes compute one value in the same way: the nodes that do so, back to where they part."""
+    if a is b:
+        return set()
+    if not (depth and is_call(a) and is_call(b) and a.target == b.target) or a.is_impure():
+        return None
+    masked = [fx.map_arg((node.args, node.kwargs), node.all_input_nodes.index) for node in (a, b)]
+    if masked[0] != masked[1] or graphs.is_random(a.target):
+        return None
+    nodes = {a, b}
+    for first, second in zip(a.all_input_nodes, b.all_input_nodes, strict=True):
+        if (behind := recomputation(first, second, depth - 1)) is None:
+            return None
+        nodes |= behind
+    return nodes
+
+
+def peeled_wires(site: Alignment, wires: dict[str, Wire]) -> dict[str, Wire]:
+    """A cast or a reshape inside a site often undoes one at its inputs, which a wildcard has swallowed."""
+    extras = {ops.stem(fit.value.target) for fit in site.findings if fit.kind == "extra"}
+    paired = {stem for family in (ops.CASTS, ops.RESHAPES) if extras & family for stem in family}
+    peeled = dict(wires)
+    for name, wire in wires.items():
+        if is_call(node := wire.value) and ops.stem(node.target) in paired and is_tensor(node.args[0]):
+            peeled[name] = Wire(node.args[0])
+    return peeled
+
+
+_Converted = tuple[dict[str, Wire], tuple[tuple[Conversion, ...], ...]]
+
+
+def _converted(wires: dict[str, Wire], extras: list[Fit]) -> Iterator[_Converted]:
+    """As they are, and then with the site's extra views and casts moved out of the pattern's way."""
+    yield wires, ()
+    tensors = {name: tensor_of(wire.value) for name, wire in wires.items() if is_tensor(wire.value)}
+
+    def with_conversion(names: Sequence[str], conversion: Conversion) -> dict[str, Wire]:
+        return wires | {name: wires[name]._replace(conversions=(conversion,)) for name in names}
+
+    if high := [name for name, tensor in tensors.items() if tensor.dim() > 2]:
+        yield with_conversion(high, Conversion("flatten")), ()
+    floats = {name: tensor.dtype for name, tensor in tensors.items() if tensor.is_floating_point()}
+    for dtype in (
+        sorted(set(floats.values()), key=lambda dtype: -dtype.itemsize) if len(set(floats.values())) > 1 else ()
+    ):
+        yield with_conversion([name for name in floats if floats[name] != dtype], Conversion("to", dtype)), ()
+    for fit in extras:
+        node, source = fit.value, graphs.value_of(fit.children[0].value)
+        if not is_tensor(node) or not isinstance(source, torch.Tensor):
+            continue
+        result, beneath = tensor_of(node), [part.value for part in walk_fits(fit)]
+        before = [name for name in tensors if wires[name].value in beneath and tensors[name].shape == source.shape]
+        beside = [name for name in tensors if wires[name].value not in beneath and tensors[name].shape == result.shape]
+        if ops.stem(node.target) in ops.RESHAPES:
+            yield with_conversion(before, Conversion("reshape", tuple(result.shape))), ()
+            yield with_conversion(beside, Conversion("reshape", tuple(source.shape))), ()
+        elif ops.stem(node.target) in ops.PERMUTES and ops.level(node.target) == "aten":
+            order = permutation(node)
+            undo = Conversion("permute", [order.index(dim) for dim in range(len(order))])
+            yield with_conversion(before, Conversion("permute", order)), ()
+            yield with_conversion(beside, undo), ((Conversion("permute", order),),)
+
+
+def _grown(nodes: set[fx.Node]) -> Iterator[set[fx.Node]]:
+    """The site, and then with more of what only it reads: `a * (b * c)` can hide a part of it in a wildcard."""
+    yield nodes
+    for _ in range(2):
+        private = [
+            node
+            for node in Region.of(nodes).inputs
+            if is_call(node) and not ops.is_heavy(node.target) and nodes.issuperset(node.users)
+        ]
+        yield from (nodes | {node} for node in private)
+        nodes = nodes.union(private)
+        if len(private) > 1:
+            yield nodes
+
+
+def _reordered(region: Region, wires: dict[str, Wire]) -> Iterator[Wiring]:
+    tensors = [node for node in region.inputs if is_tensor(node)]
+    places = [name for name, wire in wires.items() if is_tensor(wire.value) or wire.value is NOTHING]
+    if len(tensors) == len(places):
+        for order in itertools.islice(itertools.permutations(tensors), _MOST_ORDERS):
+            rewired = wires | {name: Wire(node) for name, node in zip(places, order, strict=True)}
+            yield Wiring(region, rewired, follows_alignment=False)
+
+
+class Comparer:
+    """Tries wirings of a function against the site. `samples_for` raises `CannotRun` where no values can be made."""
+
+    def __init__(self, samples_for: Callable[[Region], Samples]) -> None:
+        self._samples_for = samples_for
+        self._samples: dict[Region, Samples] = {}
+        self.differed = False  # whether the function ran, with other results
+        self.obstacle = ""  # why the site itself could not be run
+
+    def samples(self, region: Region) -> Samples:
+        if region not in self._samples:
+            self._samples[region] = self._samples_for(region)
+        return self._samples[region]
+
+    def sound(self, function: Callable[..., Any], wiring: Wiring) -> Wiring | None:
+        """The wiring, with conversions for the results, if under it the function computes what the site does."""
+        try:
+            samples = self.samples(wiring.region)
+            found = samples.run(lambda values: wiring.results(function, values, samples.call, samples.size))
+            after = itertools.zip_longest(wiring.after, _conforming(wiring, samples, found), fillvalue=())
+            conformed = replace(wiring, after=tuple(given + needed for given, needed in after))
+            if samples.agree(lambda values: conformed.results(function, values, samples.call, samples.size)):
+                return conformed
+            self.differed = True
+        except CannotRun as error:
+            self.obstacle = self.obstacle or str(error)
+        except Exception:  # most wrong wirings end like this
+            _log.debug("The pattern's function raises under one wiring", exc_info=True)
+        return None
+
+
+def _conforming(wiring: Wiring, samples: Samples, found: Sequence[object]) -> Iterator[tuple[Conversion, ...]]:
+    """For each result, what gives it the shape and dtype that the site's has."""
+    for node, expected, result in zip(wiring.region.outputs, samples.expected(), found, strict=False):
+        conversions = []
+        if isinstance(expected, torch.Tensor) and isinstance(result, torch.Tensor):
+            shape = tensor_of(node).shape
+            if result.shape != expected.shape and result.numel() == expected.numel():
+                alike = (n for n in wiring.region.inputs if is_tensor(n) and tensor_of(n).shape[:-1] == shape[:-1])
+                in_rows = result.dim() == 2 and result.shape[-1:] == expected.shape[-1:]
+                like = next(alike, None) if in_rows else None
+                conversions.append(Conversion("unflatten", like) if like else Conversion("reshape", tuple(shape)))
+            if result.dtype != expected.dtype and result.is_floating_point() and expected.is_floating_point():
+                conversions.append(Conversion("to", expected.dtype))
+        yield tuple(conversions)
