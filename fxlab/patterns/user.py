@@ -230,14 +230,13 @@ def _as_scalars(scalars: Mapping[str, float] | None) -> dict[str, float]:
 
 def decomposition_table(decompositions: DecompositionsArgument) -> dict[graphs.OpOverload, Function]:
     """From a mapping of ops to functions, or from a list of ops to split as torch does."""
-    table: dict[graphs.OpOverload, Function] = {}
+    table: dict[Any, Function] = {}
     for op, function in _as_pairs(decompositions):
         if not isinstance(op, Operator):
             raise WrongTypeError(f"decompositions has {op!r}. Name operators, such as torch.ops.aten.silu.")
         overloads = [op] if isinstance(op, graphs.OpOverload) else [getattr(op, name) for name in op.overloads()]
         if function is not None and not callable(function):
             raise WrongTypeError(f"decompositions has {function!r} for {op}. Give a function, or None for torch's.")
-        found: Mapping[Any, Function]
         found = graphs.get_decompositions([op]) if function is None else dict.fromkeys(overloads, function)
         if not found:
             raise UsageError(f"torch has no decomposition of {op}. Give one: decompositions={{op: function}}.")
