@@ -9,6 +9,8 @@ from common import report, run, zoo
 
 import fxlab
 from fxlab import examples
+from fxlab.compiler.backend import Backend
+from fxlab.compiler.settings import Settings
 from fxlab.measure import timing
 
 UNTUNED = "inductor without tune_linears"
@@ -30,10 +32,9 @@ def _first(result: Any) -> torch.Tensor:
     return result if isinstance(result, torch.Tensor) else result[0]
 
 
-def _backend(target: str) -> Any:
-    backend = fxlab.backend(target=target.partition(" ")[0])
-    backend.settings = backend.settings.switched("pass", "tune_linears", target != UNTUNED)
-    return backend
+def _backend(target: str) -> Backend:
+    settings = Settings.of(target=target.partition(" ")[0])
+    return Backend(settings.switched("pass", "tune_linears", target != UNTUNED))
 
 
 def _compiled(model: Any, inputs: dict[str, Any], *targets: str) -> dict[str, Any]:

@@ -151,9 +151,9 @@ class _Assembly:
 
 def _memory_order(tensor: torch.Tensor) -> list[int]:
     """The dims from the outermost in memory, or nothing if they are in their own order."""
-    order = list(range(tensor.dim()))
-    real = [dim for dim in order if size_hint(tensor.shape[dim]) > 1 and size_hint(tensor.stride(dim))]
-    for place, dim in zip(real, sorted(real, key=lambda dim: -size_hint(tensor.stride(dim))), strict=True):
+    order, strides = list(range(tensor.dim())), [size_hint(stride) for stride in tensor.stride()]
+    real = [dim for dim in order if size_hint(tensor.shape[dim]) > 1 and strides[dim]]
+    for place, dim in zip(real, sorted(real, key=lambda dim: -strides[dim]), strict=True):
         order[place] = dim
     return [] if order == sorted(order) else order
 
