@@ -82,11 +82,6 @@ def specialize_float_attributes(gm: fx.GraphModule) -> None:
         raise TensorifyScalarRestartAnalysis
 
 
-def without_autocast() -> contextlib.AbstractContextManager[None]:
-    """An ATen graph has its casts in it. Whatever traces or runs its ops again must add none."""
-    return torch._C._DisableAutocast()
-
-
 def eager_backward_compile() -> contextlib.AbstractContextManager[None]:
     return functorch_config.patch(force_non_lazy_backward_lowering=True)
 

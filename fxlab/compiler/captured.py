@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxlab._torch import dynamo, graphs, shapes
+from fxlab._torch import graphs, shapes
 from fxlab._torch.origin import input_position
 from fxlab.compiler.frozen import FrozenWeights, Places, Weights, places_of, stamp_of
 from fxlab.compiler.replay import Replay, Replayer
@@ -145,7 +145,7 @@ class CapturedGraph:
         with (
             graphs.unset_fake_temporarily(),
             graphs.faking(mode),
-            dynamo.without_autocast(),
+            graphs.without_autocast(),
             fx.traceback.preserve_node_meta(),
         ):
             fakes = [
@@ -174,7 +174,7 @@ class CapturedGraph:
             build = Build(self.label, args, bool(graph._symbols), settings.observers, progress, snapshot)
             try:
                 # AOTAutograd watches a first call through a dispatch mode.
-                with graphs.real_tensors(), dynamo.without_autocast():
+                with graphs.real_tensors(), graphs.without_autocast():
                     program = settings.target.build(replay.history.state.module(), build)
             except FxlabError:
                 raise

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
-from fxlab._torch import dynamo, graphs, inductor, shapes
+from fxlab._torch import graphs, inductor, shapes
 from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabError, RunError, brief
 from fxlab.evidence.history import History, Moment
@@ -89,7 +89,7 @@ def run_passes(start: Replay, settings: Settings, context: Context, passes: Sequ
         observer.watching(recorder),
         pattern_matcher.watching(recorder),
         graphs.unset_fake_temporarily(),
-        dynamo.without_autocast(),
+        graphs.without_autocast(),
         inductor.pass_environment(mode),
         shapes.noting_assumptions(mode) as assumptions,
     ):

@@ -23,7 +23,7 @@ class EntryInfo:
     checks_keywords: bool = False  # its guard refuses keywords that the pattern lacks
     is_anchor: bool = False  # it only finds a place for the guard to look from, so a near match means nothing
     essential: Collection[object] = ()  # a place with none of these ops is no near miss
-    users_guard: Callable[[Match], object] | None = None  # the function that the entry's guard wraps
+    users_guard: Callable[..., object] | None = None  # the function that the entry's guard wraps
     copy_of: PatternEntry | None = None  # set on the copies through which a recorder watches
 
 

@@ -53,7 +53,7 @@ class Sweep:
     events: list[Event] = field(default_factory=list)
     rewrites: list[Rewrite] = field(default_factory=list)
     can_repeat: bool = True  # whether applying its entries makes its rewrites again
-    matcher: str = ""  # the `PatternMatcherPass`'s own name, if it has one
+    passes: tuple[str, ...] = ()  # the names of all that it ran inside, and the matcher's own
 
 
 @dataclass

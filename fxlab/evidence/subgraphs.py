@@ -22,6 +22,7 @@ def entry_for(
 ) -> matcher.PatternEntry:
     everywhere = copy.copy(subgraph)
     everywhere.remove_overlapping_matches = False
+    only_filter = filters[0] if len(filters) == 1 else None  # a trial follows one function to the line that decides
 
     def guard(match: matcher.Match) -> bool:
         graph = match.graph
@@ -29,12 +30,13 @@ def entry_for(
         refusing = [next((f for f in filters if not f(found, graph, subgraph.pattern)), None) for found in here]
         if None in refusing:
             return True
-        set_verdict(match, Verdict(_filtered(refusing[0]) if refusing else _why_not(match)))
+        if not (refusing and only_filter):
+            set_verdict(match, Verdict(_filtered(refusing[0]) if refusing else _why_not(match)))
         return False
 
     entry = matcher.GraphPatternEntry(_expression(subgraph), guard, lambda *_, **__: None)
     vars(entry)["handler"] = None  # a search has none, so a trial ends at the guard
-    set_info(entry, EntryInfo(identity, checks_keywords=True))
+    set_info(entry, EntryInfo(identity, checks_keywords=True, users_guard=only_filter))
     return entry
 
 

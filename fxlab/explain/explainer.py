@@ -1,6 +1,7 @@
 """Explaining a live trace: choose the patterns, find their sites, rank and group them, and diagnose the nearest."""
 
 import contextlib
+import difflib
 import itertools
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,7 +13,7 @@ from fxlab._torch.hooks import unobserved
 from fxlab.errors import WrongTypeError, unknown_name
 from fxlab.evidence.history import History
 from fxlab.evidence.names import selects
-from fxlab.explain import circumstances, ops, tracing
+from fxlab.explain import circumstances, ops, passes, tracing
 from fxlab.explain.account import miss_at
 from fxlab.explain.pairings import Pairings, Subjects, has_gradients
 from fxlab.explain.phrases import op_name
@@ -53,7 +54,7 @@ class Explainer:
             ):
                 pairings = Pairings(self._histories, name or None, subjects)
                 inquiry = _Inquiry(self._histories, name or None, pairings, stack)
-                self._explained[name] = inquiry.run() if pairings.tried or not name else self._never_tried(name)
+                self._explained[name] = inquiry.run() if pairings.tried else self._never_tried(name)
         return self._explained[name]
 
     def worth_saving(self) -> list[Explanation]:
@@ -67,14 +68,25 @@ class Explainer:
             self._explain(name, subjects)
         return list(self._explained.values())
 
-    def _never_tried(self, name: str) -> Explanation:
+    def _never_tried(self, name: str | None) -> Explanation:
+        if not name:
+            return passes.nothing_tried(self._histories)
+        if about_pass := passes.about_pass(name, self._histories):
+            return about_pass
+        known = {i.name for history in self._histories for sweep in history.sweeps for i, _ in sweep.entries}
+        # A name that is nearly a known one is more likely misspelt.
+        if not difflib.get_close_matches(name, known | self._idle) and (
+            empty := passes.never_registered(name, self._histories)
+        ):
+            return empty
         if any(selects(name, {idle}, "") for idle in self._idle):
             reason: Difference | None = Difference("not_run", "the pass that holds it did not run", "Switch that on.")
         else:
             reason = circumstances.never_tried(name)
         if reason is None:
-            known = {i.name for history in self._histories for sweep in history.sweeps for i, _ in sweep.entries}
-            raise unknown_name("pattern", name, known | self._idle)
+            raise unknown_name(
+                "pattern or pass that fxlab saw", name, known | self._idle | passes.pass_names(self._histories)
+            )
         return Explanation(name, (Miss(name, "not_run", (reason,), proof="no trial is possible."),))
 
 
@@ -107,9 +119,20 @@ class _Inquiry:
         events = [e for h in self._histories for s in h.sweeps for e in s.events if e.pattern in self._pairings.names]
         rewrote = sum(event.outcome == "rewrote" for event in events)
         warnings = tuple(dict.fromkeys(event.warning for event in events if event.warning))
-        if not misses and not rewrote and self._name:
+        found = sum(event.outcome == "found" for event in events)
+        warnings += tuple(self._lost_calls({id(event.entry) for event in events if event.outcome == "rewrote"}))
+        if not misses and not rewrote and not found and self._name:
             misses = [self._absent()]
-        return Explanation(self._name or "", tuple(misses), rewrote, warnings)
+        return Explanation(self._name or "", tuple(misses), rewrote, warnings, found=found)
+
+    def _lost_calls(self, fired: set[int]) -> Iterable[str]:
+        """A pattern that lost a call matches where the model does not make that call, and may add it there."""
+        variants = {
+            v.identity.name: v for v, _, _ in self._pairings.tried if id(v.entry) in fired and v.identity.is_users
+        }
+        for name, variant in variants.items():
+            if lost := tracing.lost_call(variant, None):
+                yield f"{name} rewrote, but {lost.text}, so the result may be wrong."
 
     def _search(self, pairings: list[Pairing]) -> list[Candidate]:
         if self._name:

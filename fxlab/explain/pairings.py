@@ -8,6 +8,7 @@ from fxlab.evidence.names import selects
 from fxlab.explain import circumstances, ops
 from fxlab.explain.joined import MOST_JOINED, JoinedSubject
 from fxlab.explain.layers import EqualLayers
+from fxlab.explain.passes import ran_inside
 from fxlab.explain.pieces import CutSubject, is_next_piece
 from fxlab.explain.search import Pairing, Variant
 from fxlab.explain.subject import Subject
@@ -48,11 +49,13 @@ class Pairings:
         subjects.forget_alignments()
         variants: dict[int, Variant] = {}
         self.tried: list[tuple[Variant, History, Sweep]] = []
+        sweeps = [sweep for history in histories for sweep in history.sweeps]
+        is_pass = name and not any(selects(name, i.aliases, s.stage) for s in sweeps for i, _ in s.entries)
         for history in histories:
             for sweep in history.sweeps:
                 for identity, entry in sweep.entries:
                     wanted = selects(name, identity.aliases, sweep.stage) if name else id(entry) not in sweep.off
-                    if wanted:
+                    if wanted or (name and is_pass and ran_inside(name, sweep)):
                         self.tried.append((variants.setdefault(id(entry), Variant(identity, entry)), history, sweep))
         self.names = {variant.identity.name for variant in variants.values()}
 

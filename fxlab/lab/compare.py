@@ -62,6 +62,4 @@ def as_trace(value: Comparable) -> Trace:
         return trace_of_graph(load_program(value), as_path(value).name)
     if isinstance(value, fx.GraphModule | ExportedProgram):
         return trace_of_graph(value, type(value).__name__)
-    raise WrongTypeError(
-        f"compare takes traces, labs, graph modules and exported programs, not {type(value).__name__}."
-    )
+    raise WrongTypeError(f"compare takes traces, labs, GraphModules and ExportedPrograms, not {type(value).__name__}.")

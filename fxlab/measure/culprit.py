@@ -195,7 +195,7 @@ def _repeated(sweep: Sweep, count: int) -> GraphState:
         unobserved(),
         pattern_matcher.watching(recorder),
         torch.no_grad(),
-        dynamo.without_autocast(),
+        graphs.without_autocast(),
         inductor.pass_environment(mode),
         shapes.noting_assumptions(mode),
     ):

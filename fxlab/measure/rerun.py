@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fxlab._torch import dynamo, inductor, matcher
+from fxlab._torch import dynamo, graphs, inductor, matcher
 from fxlab.compiler.runs import copies_of
 from fxlab.distributed.peers import Peers
 from fxlab.errors import RunError, brief
@@ -73,7 +73,7 @@ class Reference:
         interpreter = _watching(InFloat64 if in_float64 else fx.Interpreter, on_node)(gm)
         interpreter.extra_traceback = False
         # Dynamo's graph is still to be autocast. In an ATen graph the casts are nodes.
-        casts = contextlib.nullcontext() if dynamo.is_at_torch_level(gm.graph) else dynamo.without_autocast()
+        casts = contextlib.nullcontext() if dynamo.is_at_torch_level(gm.graph) else graphs.without_autocast()
         with self.sandbox.seeded(), torch.no_grad(), casts:
             results = interpreter.run(*(values[name] for name in names))
         left = {

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from torch import fx
 from torch.export import ExportedProgram
-from torch.fx.passes.infra.pass_base import PassResult
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from fxlab.evidence.names import identity_of_function
 from fxlab.recording.recorder import Recorder
@@ -36,6 +36,13 @@ def unchanged(given: object) -> object:
 
 def unchanged_result(given: object) -> object:
     return PassResult(given, False)  # type: ignore[arg-type]
+
+
+def skip_for(a_pass: object) -> Skip:
+    """Returning the graph suits callers that expect it and those that do not, unless they expect a `PassResult`."""
+    is_pass_base = issubclass(a_pass if isinstance(a_pass, type) else type(a_pass), PassBase)
+    returns = inspect.get_annotations(python_function(a_pass) or unchanged).get("return")
+    return unchanged_result if is_pass_base or "PassResult" in str(returns) else unchanged
 
 
 def run_as_step(

@@ -10,9 +10,9 @@ from fxlab.trace.trace import Trace
 
 
 def trace_of_graph(graph: fx.GraphModule | ExportedProgram, title: str) -> Trace:
-    is_exported = isinstance(graph, ExportedProgram)
     recorder = Recorder(LabSwitches())
-    recorder.meet(
-        graph.graph_module if isinstance(graph, ExportedProgram) else graph, "export" if is_exported else "fx"
-    )
+    if isinstance(graph, ExportedProgram):
+        recorder.meet(graph.graph_module, "export")
+    else:
+        recorder.meet(graph, "fx")
     return trace_of(recorder.finish(), title)

@@ -59,7 +59,7 @@ class LiveGraphs:
         self._count = 0
 
     def known(self, holder: fx.GraphModule | fx.Graph) -> LiveGraph | None:
-        graph = holder.graph if isinstance(holder, fx.GraphModule) else holder
+        graph = getattr(holder, "graph", holder)  # a module that is being made or unpickled has none yet
         return self._by_holder.get(holder) or self._by_holder.get(graph)
 
     def adopt(self, history: History, gm: fx.GraphModule) -> LiveGraph:

@@ -19,7 +19,9 @@ def sweeping(
 ) -> Iterator[Sweep]:
     """The watcher adds events and rewrites to the sweep, and they go on to the step and the history."""
     history = step.graph.history
-    sweep = Sweep(step.name, step.stage, step.graph.advance(step.name), entries, matcher=matcher)
+    sweep = Sweep(
+        step.name, step.stage, step.graph.advance(step.name), entries, passes=(*step.within, step.name, matcher)
+    )
     for identity, entry in entries:
         if recorder.selection.is_off("pattern", identity.name, identity.aliases, step.stage) or all_off or step.off:
             sweep.off.add(id(entry))

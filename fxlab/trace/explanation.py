@@ -139,7 +139,9 @@ class Explanation:
         pattern: The name that was asked about, or "" for all patterns.
         misses: The places where it nearly matched, nearest first.
         rewrote: How many sites it did rewrite.
-        warnings: Rewrites that may be wrong, because the matcher ignored a keyword.
+        warnings: Rewrites that may be wrong, as the matcher ignored a keyword or a literal, or the pattern lost a call.
+        found: How many sites it found in a search that rewrites nothing, such as a `SubgraphMatcher`'s.
+        note: What there is to say where no pattern was tried, such as that fxlab cannot see into a pass.
 
     Example:
         >>> def model(x, y):
@@ -154,11 +156,17 @@ class Explanation:
     misses: tuple[Miss, ...] = ()
     rewrote: int = 0
     warnings: tuple[str, ...] = ()
+    found: int = 0
+    note: str = ""
 
     @property
     def summary(self) -> str:
         """How often the pattern rewrote, in one line. It is empty if there are only misses to tell of."""
         subject = self.pattern or "The patterns"
+        if self.note:
+            return self.note
+        if self.found and not self.rewrote:
+            return f"{subject} found {self.found} site{'s' if self.found > 1 else ''}."
         if not self.rewrote:
             if self.misses:
                 return ""

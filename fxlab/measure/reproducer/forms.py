@@ -98,7 +98,7 @@ def _standalone(state: GraphState, name: str, reference: Reference, constants: d
     names = [node.name for node in gm.graph.find_nodes(op="placeholder")]
     if any(reference_of(node.target) for node in gm.graph.nodes):  # fxlab's fused ops, as the ATen ops they stand for
         inline_references(gm.graph)
-        with torch.no_grad(), dynamo.without_autocast():
+        with torch.no_grad(), graphs.without_autocast():
             gm = make_fx(fx.GraphModule(gm, gm.graph))(*copies_of([reference.inputs[n] for n in names]))
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node, input_name in zip(gm.graph.find_nodes(op="placeholder"), names, strict=True):

@@ -1,7 +1,6 @@
 """The functions and classes that the user names in `passes=`."""
 
 import contextlib
-import inspect
 import operator
 import pkgutil
 import sys
@@ -10,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from torch import fx
 
 from fxlab.errors import UnknownNameError, WrongTypeError, brief
-from fxlab.recording.calls import Skip, python_function, unchanged, unchanged_result, watching_calls
+from fxlab.recording.calls import python_function, skip_for, watching_calls
 from fxlab.recording.recorder import Recorder
 
 _SCRIPT = "__main__"
@@ -31,7 +30,7 @@ class NamedPasses:
     @contextlib.contextmanager
     def watching(self, recorder: Recorder) -> Iterator[None]:
         def watch(a_pass: object) -> None:
-            hooks.enter_context(watching_calls(recorder, a_pass, _skip_for(a_pass)))
+            hooks.enter_context(watching_calls(recorder, a_pass, skip_for(a_pass)))
 
         def look_in_script() -> None:
             for name in list(self.undefined):
@@ -67,9 +66,3 @@ def _checked(a_pass: object) -> object:
             "and has no __call__. Name the function or method that is given the graph."
         )
     return a_pass
-
-
-def _skip_for(a_pass: object) -> Skip:
-    """A pass that is off returns the graph it was given, which suits callers that expect it and those that do not."""
-    returns = inspect.get_annotations(python_function(a_pass) or unchanged).get("return")
-    return unchanged_result if "PassResult" in str(returns) else unchanged

@@ -8,13 +8,15 @@ from types import CodeType, FrameType
 from torch import fx
 
 from fxlab._torch.hooks import stack
+from fxlab._torch.passes import LAZY_RECOMPILE
 from fxlab.recording.graphs import LiveGraph
 from fxlab.recording.recorder import Recorder
 from fxlab.trace.records import BETWEEN_PASSES
 
 # Assigning to a node's `args` or `target` calls nothing that is cheap to hook, but a pass ends with one of these.
-_ENDINGS = (fx.GraphModule.recompile, fx.Graph.lint, fx.Graph.eliminate_dead_code)
+_ENDINGS = (fx.GraphModule.recompile, LAZY_RECOMPILE, fx.Graph.lint, fx.Graph.eliminate_dead_code)
 _EDITS = (fx.Graph.call_function, fx.Graph.call_method, fx.Graph.call_module, fx.Graph.erase_node)
+Holder = fx.Graph | fx.GraphModule | type  # each module has a class of its own, on which a lazy one recompiles
 _FRAMES_SEARCHED = 16
 _MOST_STEPS = 64  # for one graph, as each takes a look at all of it
 
@@ -32,9 +34,7 @@ class _Authors:
                 self._editing[live] = author
         return inner(graph, *args, **kwargs)
 
-    def end(
-        self, inner: Callable[..., object], holder: fx.Graph | fx.GraphModule, /, *args: object, **kwargs: object
-    ) -> object:
+    def end(self, inner: Callable[..., object], holder: Holder, /, *args: object, **kwargs: object) -> object:
         if live := self._unowned(holder):
             author = _author(live.gm.graph)
             # Whoever gets here first may only be tidying up after a function that assigned to some nodes.
@@ -58,8 +58,11 @@ class _Authors:
     def _write(self, live: LiveGraph) -> None:
         live.catch_up(self.name(live))
 
-    def _unowned(self, holder: fx.Graph | fx.GraphModule) -> LiveGraph | None:
-        live = self._recorder.graphs.known(holder) if hasattr(holder, "graph") or isinstance(holder, fx.Graph) else None
+    def _unowned(self, holder: Holder) -> LiveGraph | None:
+        if isinstance(holder, type):
+            live = next((live for live in self._editing if type(live.gm) is holder), None)
+        else:
+            live = self._recorder.graphs.known(holder)
         if live is None or self._recorder.innermost():
             return None
         return live if sum(not step.switchable for step in live.history.steps) < _MOST_STEPS else None

@@ -8,7 +8,7 @@ import pytest
 import fxlab
 from fxlab.cli import main
 
-FORMAT_1 = str(Path(__file__).parent / "trace" / "format_1.fxtrace")
+FORMAT_1 = str(Path(__file__).parents[1] / "trace" / "format_1.fxtrace")
 SCRIPT = """
 import sys, torch
 from neighbour import model

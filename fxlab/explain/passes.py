@@ -1,0 +1,72 @@
+"""Questions about a pass, and what is to be said where fxlab saw no pattern at all."""
+
+from fxlab.evidence.history import WHAT_IS_RECORDED, History, Sweep
+from fxlab.evidence.names import selects
+from fxlab.trace.explanation import Difference, Explanation, Miss
+from fxlab.trace.records import Step
+
+_NO_TRIAL = "no trial is possible."
+
+
+def ran_inside(name: str, sweep: Sweep) -> bool:
+    return _selects_pass(name, sweep.passes, sweep.stage)
+
+
+def _selects_pass(name: str, passes: tuple[str, ...], stage: str) -> bool:
+    """A step keeps no module, so `module.function` is read as its last part."""
+    return selects(name, passes, stage) or ("." in name and name.rpartition(".")[2] in passes)
+
+
+def pass_names(histories: list[History]) -> set[str]:
+    return {step.name for history in histories for step in history.steps if step.switchable}
+
+
+def about_pass(name: str, histories: list[History]) -> Explanation | None:
+    """For a pass in which no pattern was tried. None if no pass has this name."""
+    steps = [step for history in histories for step in history.steps if _selects_pass(name, (step.name,), step.stage)]
+    if not steps:
+        return None
+    if all(step.skipped for step in steps):
+        return _not_run(name, f"the pass {steps[0].name} was switched off", "Switch it on.")
+    if any(ran_inside(name, sweep) for history in histories for sweep in history.sweeps):
+        return _not_run(name, f"the pass {steps[0].name} ran with no patterns in it", "Register them before it runs.")
+    inside = [step for history in histories for step in history.steps if steps[0].name in step.within]
+    effect = "changed the graph" if any(step.changed for step in (*steps, *inside)) else "left the graph as it was"
+    note = (
+        f"The pass {steps[0].name} ran, and {effect}. It uses no matcher that fxlab can watch, so fxlab cannot explain "
+        "its own search. Its step shows the graph that it was given."
+    )
+    return Explanation(name, note=note)
+
+
+def never_registered(name: str, histories: list[History]) -> Explanation | None:
+    """For a pattern that no pass held, if one of the user's passes held none at all."""
+    empty = [step.name for history in histories for step in history.steps if _is_empty_matcher(step)]
+    if not empty:
+        return None
+    text = (
+        f"the pass {empty[0]} ran with no patterns in it, and no pass that was seen holds {name}: "
+        "if it belongs there, it was never registered"
+    )
+    return _not_run(name, text, f"Check the condition under which {empty[0]} registers its patterns.")
+
+
+def _is_empty_matcher(step: Step) -> bool:
+    """Inductor has empty passes of its own, and those run inside no other."""
+    is_inductors = not step.within and step.stage in ("pre-grad", "joint", "post-grad")
+    return bool(step.rounds) and not step.matched and not is_inductors
+
+
+def nothing_tried(histories: list[History]) -> Explanation:
+    """Where no pattern was seen, "none came close" would be a guess."""
+    empty = dict.fromkeys(step.name for history in histories for step in history.steps if _is_empty_matcher(step))
+    if empty:
+        return Explanation("", note=f"No pattern was tried: {', '.join(empty)} ran with no patterns in it.")
+    if any(sweep.entries for history in histories for sweep in history.sweeps):
+        return Explanation("", note="Every pattern was switched off.")
+    note = "fxlab saw no pattern being tried, and cannot explain a pass's or a quantiser's own search."
+    return Explanation("", note=note if pass_names(histories) else f"fxlab saw no pass. {WHAT_IS_RECORDED}")
+
+
+def _not_run(name: str, text: str, advice: str) -> Explanation:
+    return Explanation(name, (Miss(name, "not_run", (Difference("not_run", text, advice),), proof=_NO_TRIAL),))
