@@ -93,7 +93,7 @@ class Kernel:
         """Dynamo's own guards keep apart whatever this kernel depends on."""
         sources: list[str] = []
 
-        def backend(gm: fx.GraphModule, inputs: list[torch.Tensor]) -> object:
+        def backend(gm: fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., object]:
             with _generating(sources):
                 return dynamo.lookup_backend("inductor")(gm, inputs)
 
