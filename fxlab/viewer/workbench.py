@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 
 class Request(TypedDict, total=False):
     action: Required[
-        Literal["show", "index", "stop", "dismiss", "switch", "target", "generate", "reproducer"] | Measure
+        Literal["show", "index", "stop", "dismiss", "ping", "switch", "target", "generate", "reproducer"] | Measure
     ]
     id: int  # rises with each request, and comes back in `shown` or `done`
     address: AddressJson
@@ -139,7 +139,7 @@ class Workbench(anywidget.AnyWidget):
                     self._publish(status=Status(busy="Stopping after the current step"))
         elif action == "dismiss":
             self._publish(status=Status())
-        elif controls := self._controls:
+        elif action != "ping" and (controls := self._controls):
             slow = controls.recompiles or action not in ("switch", "target")
             self.jobs.submit(lambda: self._run(controls, request, slow), slow)
 

@@ -142,7 +142,6 @@ def expect_the_saved_picture(page):
     assert picture.evaluate("image => image.naturalWidth") > 500
 
 
-@pytest.mark.xfail(reason="not in place yet")
 def test_a_reload_a_restart_and_a_fresh_clone(workbench, served):
     page, (folder, address) = workbench, served
     page.evaluate("() => window.jupyterapp.shell.currentWidget.context.save()")
@@ -151,8 +150,8 @@ def test_a_reload_a_restart_and_a_fresh_clone(workbench, served):
     expect(page.locator(".fx-pane").last).to_contain_text("fxlab.rope")
 
     page.evaluate("() => window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
-    expect(page.locator(".fx-banner")).to_contain_text("Run this cell again")
     button(page, "attention").click()
+    expect(page.locator(".fx-banner")).to_contain_text("Run this cell again")
     expect(page.locator(".fx-waiting")).to_have_count(0)
     shoot(page, "restarted")
 

@@ -3,35 +3,54 @@ import { mount } from "./app.js";
 
 const TRAITS = ["outline", "scene", "status", "index", "shown", "done", "saved_picture"];
 const PATIENCE_MS = 8000;
+const CHECK_MS = 3000;
 
 export function render({ model, el }) {
-  let [lastId, asked, actions, closed, overdue, timer, onIndex] = [0, null, [], false, false, null, null];
+  let lastId = 0;
+  let asked = null; // the request for a view that is not answered yet
+  let actions = []; // the other requests that are not carried out yet
+  let onIndex = null;
+  let silentSince = null; // since when an answer is due
+  let closed = false;
+
+  function tell(request) {
+    try {
+      if (!host.disconnected) model.send(request);
+    } catch (error) {
+      // JupyterLab tells a widget of a restart or a shutdown in no other way.
+      console.warn("fxlab cannot reach the kernel", error);
+      onClose();
+    }
+  }
 
   function send(request) {
     lastId = Math.max(lastId + 1, Date.now()); // rises across reloads too
+    silentSince ??= Date.now();
     const sent = { ...request, id: lastId };
-    try {
-      if (!host.disconnected) model.send(sent);
-    } catch (error) {
-      console.warn("fxlab cannot reach the kernel", error);
-      closed = true;
-    }
-    timer ??= setTimeout(() => {
-      overdue = true;
-      app.draw();
-    }, PATIENCE_MS);
+    tell(sent);
     return sent;
   }
 
+  // A kernel that ends while we wait for it would leave us waiting for ever.
+  function checkKernel() {
+    if (host.disconnected || !(asked || actions.length || onIndex || host.status.busy)) return;
+    tell({ action: "ping" });
+    app.draw();
+  }
+
+  function onClose() {
+    closed = true;
+    app.draw();
+  }
+
   function onAnswer() {
-    clearTimeout(timer);
-    [timer, overdue] = [null, false];
     if (asked?.id <= model.get("shown")) asked = null;
     actions = actions.filter((action) => action.id > model.get("done"));
     if (onIndex && model.get("index").length) {
       onIndex(model.get("index"));
       onIndex = null;
     }
+    silentSince = asked || actions.length ? Date.now() : null;
     // A live widget stands in for the picture that is saved beside it.
     hidden.textContent = model.get("saved_picture") ? `.${model.get("saved_picture")} { display: none }` : "";
     app.draw();
@@ -44,11 +63,11 @@ export function render({ model, el }) {
     // What was asked for and is not answered yet. The app shows it at once, so that a quick second click builds on it.
     get asked() { return host.disconnected ? null : asked?.address; },
     get actions() { return host.disconnected ? [] : actions; },
-    get overdue() { return overdue; },
+    get overdue() { return silentSince !== null && Date.now() - silentSince > PATIENCE_MS; },
     get disconnected() { return closed || Boolean(el.closest(".jupyter-widgets-disconnected")); },
     show(address) { asked = send({ action: "show", address }); },
     act(request) { actions.push(send(request)); },
-    tell: (action) => host.disconnected || model.send({ action }),
+    tell: (action) => tell({ action }),
     remember() {},
     index() {
       if (model.get("index").length) return Promise.resolve(model.get("index"));
@@ -60,16 +79,13 @@ export function render({ model, el }) {
   const hidden = document.createElement("style");
   el.append(hidden);
   const app = mount(el, host);
-  const onClose = () => {
-    closed = true;
-    app.draw();
-  };
+  const checks = setInterval(checkKernel, CHECK_MS);
   const listeners = [...TRAITS.map((name) => [`change:${name}`, onAnswer]), ["comm_live_update", app.draw], ["comm:close", onClose]];
   listeners.forEach(([event, listener]) => model.on(event, listener));
   onAnswer();
   return () => {
     listeners.forEach(([event, listener]) => model.off(event, listener));
-    clearTimeout(timer);
+    clearInterval(checks);
     app.unmount();
   };
 }
