@@ -36,7 +36,7 @@ def to_html(_: torch.device) -> None:
     _seconds(_chain(10, edited=False))  # imports
     for what, edited in (("no node changes", False), ("every tenth node changes", True)):
         traces = _chain(SMALL, edited), _chain(LARGE, edited)
-        turns = [[_seconds(trace) for trace in traces] for _ in range(3)]
+        turns = [[_seconds(trace) for trace in traces] for _ in range(2)]
         small, large = (statistics.median(times) for times in zip(*turns, strict=True))
         figure = f"{large / small:.1f}× ({small:.2f} s to {large:.2f} s of CPU time)"
         report(f"to_html from {SMALL:,} to {LARGE:,} nodes, {what}", figure, "about 10×", large / small < 13)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -118,7 +119,56 @@ def moved(before: Snapshot, after: Snapshot) -> set[str]:
     return names
 
 
+class _UniqueLines(difflib.SequenceMatcher[str]):
+    """difflib's own search is quadratic where many lines changed. Each line names its node, so no two are equal, and
+    the lines in common are the longest rising run of their positions."""
+
+    def __init__(self, old: list[str], new: list[str]) -> None:
+        super().__init__()
+        self._old, self._new = old, new
+
+    def get_matching_blocks(self) -> list[difflib.Match]:
+        position = {line: index for index, line in enumerate(self._new)}
+        pairs = [(index, position[line]) for index, line in enumerate(self._old) if line in position]
+        blocks: list[difflib.Match] = []
+        for old, new in _longest_rising(pairs):
+            if blocks and (blocks[-1].a + blocks[-1].size, blocks[-1].b + blocks[-1].size) == (old, new):
+                blocks[-1] = blocks[-1]._replace(size=blocks[-1].size + 1)
+            else:
+                blocks.append(difflib.Match(old, new, 1))
+        return [*blocks, difflib.Match(len(self._old), len(self._new), 0)]
+
+
+def _longest_rising(pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The most pairs whose second numbers rise, by patience sorting."""
+    ends: list[tuple[int, int]] = []  # the last pair of the best run of each length
+    previous: dict[tuple[int, int], tuple[int, int]] = {}
+    for pair in pairs:
+        length = bisect.bisect_left(ends, pair[1], key=lambda end: end[1])
+        if length:
+            previous[pair] = ends[length - 1]
+        ends[length : length + 1] = [pair]
+    run = ends[-1:]
+    while run and run[-1] in previous:
+        run.append(previous[run[-1]])
+    return run[::-1]
+
+
 def code_diff(before: Snapshot, after: Snapshot, context: int = 2) -> list[str]:
     """The lines of a unified diff, without its file header."""
-    lines = difflib.unified_diff(before.code.splitlines(), after.code.splitlines(), n=context, lineterm="")
-    return list(lines)[2:]
+    old, new = ([node.line for node in snapshot.nodes] for snapshot in (before, after))
+    lines = []
+    for hunk in _UniqueLines(old, new).get_grouped_opcodes(context):
+        (_, old_start, _, new_start, _), (_, _, old_end, _, new_end) = hunk[0], hunk[-1]
+        lines.append(f"@@ -{_line_range(old_start, old_end)} +{_line_range(new_start, new_end)} @@")
+        for tag, old_from, old_to, new_from, new_to in hunk:
+            if tag == "equal":
+                lines += [f" {line}" for line in old[old_from:old_to]]
+            else:
+                lines += [f"-{line}" for line in old[old_from:old_to]] + [f"+{line}" for line in new[new_from:new_to]]
+    return lines
+
+
+def _line_range(start: int, end: int) -> str:
+    """A unified diff counts from 1, and names the line before an empty range."""
+    return f"{start + 1 if end > start else start},{end - start}"

@@ -1,13 +1,15 @@
 """What a step is said to have changed."""
 
+import random
+
 import pytest
 import torch
 from support.graphs import aten, traced
 from support.viewing import graph, op, outline_of, recorded_compile, recorded_pass, scene_at, step_number
 
 import fxlab
-from fxlab.trace.diff import changes
-from fxlab.trace.records import GraphInfo, Rewrite, Step
+from fxlab.trace.diff import changes, code_diff
+from fxlab.trace.records import GraphInfo, Rewrite, Snapshot, Step
 from fxlab.viewer.site_pictures import change_pictures, figures
 
 X = torch.ones(4)
@@ -134,3 +136,15 @@ def test_each_graph_has_its_function_line_and_reasons():
         ("forward, model.py:10", []),
     ]
     assert [row["number"] for row in outline_of(trace)["steps"]] == [None, 0, None, 1, None, 2]
+
+
+def test_a_diff_leads_from_one_graph_to_the_other():
+    chance, nodes = random.Random(0), [op(f"sin_{index}", "x") for index in range(12)]
+    for _ in range(200):
+        before, after = (Snapshot(tuple(chance.sample(nodes, chance.randrange(12)))) for _ in range(2))
+        lines = code_diff(before, after, context=12)
+        for snapshot, signs in ((before, " -"), (after, " +")) if before != after else ():
+            assert [line[1:] for line in lines if line[0] in signs] == snapshot.code.splitlines()
+        assert code_diff(before, before) == []
+    moved = code_diff(Snapshot(tuple(nodes)), Snapshot((*nodes[1:], nodes[0])), context=0)
+    assert moved == ["@@ -1,1 +0,0 @@", f"-{nodes[0].line}", "@@ -12,0 +12,1 @@", f"+{nodes[0].line}"]

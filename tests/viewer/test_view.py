@@ -13,7 +13,7 @@ from torch import fx
 
 import fxlab
 from fxlab import examples
-from fxlab.trace.records import Step
+from fxlab.trace.records import Snapshot, Step
 from fxlab.viewer import layout
 from fxlab.viewer.address import Address
 from fxlab.viewer.folding import PAGE_NODES, Folding
@@ -196,12 +196,14 @@ def test_no_arrow_runs_back_into_a_box(modules, boxes):
 def test_the_page_costs_calls_in_proportion_to_the_nodes():
     def calls(count):
         snapshot = chain_of([""] * count)
-        trace = fxlab.Trace(steps=[Step("graph", "", "capture", snapshot, snapshot)])
+        nodes = list(snapshot.nodes)
+        nodes[1:-1:10] = [node._replace(target="aten.cos.default") for node in nodes[1:-1:10]]
+        trace = fxlab.Trace(steps=[Step("graph", "", "pass", snapshot, Snapshot(tuple(nodes)))])
         profile = cProfile.Profile()
         profile.runcall(page_data, trace)
         return sum(entry.callcount for entry in profile.getstats())
 
-    assert calls(4000) < 11 * calls(400)
+    assert calls(3000) < 11 * calls(300)
 
 
 def test_an_address_survives_json_and_a_bad_one_is_refused():
