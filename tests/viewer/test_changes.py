@@ -23,7 +23,6 @@ def retrace(before, after):
     return fxlab.Trace(steps=[Step("graph", "", "aot_autograd", before, after, retraced=True)])
 
 
-@pytest.mark.xfail(reason="not in place yet")
 def test_a_stock_compile_pairs_by_origin_and_not_by_name():
     trace = recorded_compile(lambda x: torch.nn.functional.silu(x.softmax(-1)) + x, torch.ones(2, 4))
     found = {change.title: change.sites[0] for change in changes(trace.steps[step_number(trace, "aot_autograd")])}

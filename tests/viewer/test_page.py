@@ -100,7 +100,6 @@ def test_clicks_lead_to_each_site_and_each_layer_and_links_lead_back(page, llama
     expect(right.locator(".fx-selected")).to_contain_text("scaled_dot")
 
 
-@pytest.mark.xfail(reason="not in place yet")
 def test_the_url_holds_the_view_and_back_and_reload_keep_it(page, stock):
     trace, path = stock
     number = step_number(trace, "aot_autograd")
@@ -121,7 +120,6 @@ def test_the_url_holds_the_view_and_back_and_reload_keep_it(page, stock):
     expect(page.locator(".fx-message")).to_contain_text("no such view")
 
 
-@pytest.mark.xfail(reason="not in place yet")
 def test_each_step_has_its_own_title_and_each_graph_its_name(page, stock):
     trace, path = stock
     open_offline(page, path)
