@@ -186,7 +186,6 @@ def test_nodes_are_shaded_by_error_with_figures_and_a_legend():
     assert not scene_at(stale, "whole", 1)["content"]["shadings"]
 
 
-@pytest.mark.xfail(reason="not in place yet")
 def test_the_reproducer_gets_a_name_that_is_free(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "repro.py").write_text("mine")
