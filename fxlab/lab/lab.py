@@ -237,6 +237,7 @@ class Lab:
         runs = enumerate(m for m in self._trace.measurements if m.kind == "benchmark")
         rows = [
             {"run": run, **row, "target": m.target, "off": ", ".join(m.off), "stale": m.stale}
+            | {"added": ", ".join(m.added)}
             for run, m in runs
             for row in m.records()
         ]

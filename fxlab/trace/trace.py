@@ -100,12 +100,16 @@ class Trace:
             return saved[name or ""]
         if name and (bare := re.split(r"[:/.]", name)[-1]) and bare in saved:  # a file keeps no stages or modules
             return saved[bare]
+        for family in self.explanations:  # a glob's explanation, or that of all patterns, may hold this one's misses
+            if name and (misses := tuple(miss for miss in family.misses if miss.pattern == name)):
+                return Explanation(name, misses, self.rewrite_counts()[name])
         patterns = {switch.name for switch in self.switches if switch.kind == "pattern"}
         if name and name not in patterns and "*" not in name:
             raise unknown_name("pattern", name, patterns)
         raise UnknownNameError(
             f"This trace was saved without an explanation of {name!r}; it has: "
-            f"{', '.join(filter(None, saved)) or 'none'}. Save the live trace again with explain=[{name!r}]."
+            f"{', '.join(filter(None, saved)) or 'none'}. Record again with `fxlab record --explain {name!r}`, or "
+            f"save the live trace again with explain=[{name!r}]."
         )
 
     def _detached(self, explain: Iterable[str] = ()) -> Trace:

@@ -131,7 +131,7 @@ def test_a_timing_is_current_only_for_its_own_switches():
     lab = wrong_lab()
     user = User(lab)
     lab.benchmark(seconds=0.01)
-    assert user.widget.outline["headline"]["tone"] == "bad"
+    assert user.widget.outline["headline"]["tone"] == "bad" and set(lab.timings.added) == {"wrong"}
     user.switch("wrong", False)
     assert user.widget.outline["headline"]["text"] == "not timed as it is now" and cards(user)["benchmark"]["stale"]
     lab.benchmark(seconds=0.01)
@@ -186,6 +186,14 @@ def test_nodes_are_shaded_by_error_with_figures_and_a_legend():
     assert not scene_at(stale, "whole", 1)["content"]["shadings"]
 
 
+def test_a_failed_verification_leads_to_the_first_wrong_node():
+    user = User(wrong_lab())
+    user.do("verify")
+    link = cards(user)["verify"]["links"][-1]
+    (pane,) = user.show(**link["address"])["panes"]
+    assert "cos" in pane["nodes"][link["picks"][0][1]]["call"] and "✗" in pane["body"]
+
+
 def test_the_reproducer_gets_a_name_that_is_free(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "repro.py").write_text("mine")
@@ -208,6 +216,8 @@ def test_a_saved_trace_offers_only_the_whys_that_it_can_answer():
         {"view": "why", "pattern": "sfdp_*", "number": 1},
         None,
     ]
+    assert trace.explain("sfdp_2").misses == misses[1:]
+    assert "fxlab record --explain 'other'" in scene_at(trace, "why", pattern="other")["message"]
 
 
 def test_in_colab_there_is_no_thread_and_the_bundle_names_the_widget_manager(monkeypatch):

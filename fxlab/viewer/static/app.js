@@ -8,6 +8,8 @@ import { TABS } from "./tabs/index.js";
 
 const tabOf = (address) => TABS.find((tab) => tab.views.includes(address?.view)) ?? TABS[0];
 
+const isSlow = (request) => !["switch", "target"].includes(request.action);
+
 export function mount(el, host) {
   let [scheduled, stepKey, kept] = [false, null, null];
 
@@ -15,7 +17,8 @@ export function mount(el, host) {
     host,
     state: { picks: [], remark: "" }, // each tab adds what it needs
     get outline() { return host.outline; },
-    get busy() { return Boolean(host.status.busy || host.disconnected); },
+    // From the click on, so that a double click starts one measurement.
+    get busy() { return Boolean(host.status.busy || host.disconnected) || host.actions.some(isSlow); },
     get address() { return host.asked ?? host.scene.address ?? {}; },
     get tab() { return tabOf(app.address); },
     // The step that is chosen, also while a tab without steps is open.
@@ -73,7 +76,7 @@ export function mount(el, host) {
     if (!host.outline.steps) return;
     const { scene } = host;
     stepKey = app.step?.key;
-    root.classList.toggle("fx-waiting", Boolean(host.asked) || (host.actions.length > 0 && !app.busy));
+    root.classList.toggle("fx-waiting", Boolean(host.asked) || (host.actions.length > 0 && !host.status.busy));
     patch(top, header(app));
     sidebar.draw();
     patch(tabs, [TABS.map((tab) => tabButton(app, tab)), graphName(app, scene)]);
