@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import zoo
 from support.gpu import on_stand_in
 
-__all__ = ["report", "run", "timed", "zoo"]
+__all__ = ["on_stand_in", "report", "run", "timed", "zoo"]
 
 
 def timed(work: Callable[[], Any], clock: Callable[[], float] = time.perf_counter) -> float:
