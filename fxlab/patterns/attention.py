@@ -43,8 +43,17 @@ _scores = Through(past_score_ops, _matmul, "scores")
 _softmax = AnyOf(op(aten._softmax.default, _scores, _dim, Ignored()), op(aten._safe_softmax.default, _scores, _dim))
 _weights = Through(_past_weight_ops, _softmax, "weights")
 
+_SOFT_CAP = (
+    "No kernel of SDPA can apply a soft cap or any other function to the scores. "
+    "To avoid storing them, call flex_attention with that function as its score_mod."
+)
 
-@fusion(op(_MATMULS, _weights, _v), essential=[aten._softmax.default, aten._safe_softmax.default])
+
+@fusion(
+    op(_MATMULS, _weights, _v),
+    essential=[aten._softmax.default, aten._safe_softmax.default],
+    obstacles={aten.tanh.default: _SOFT_CAP},
+)
 def attention(match: Match) -> Plan:
     """Finds `softmax(q @ kᵀ * scale + mask) @ v`, with any order of scales, biases and masks on the scores.
 

@@ -157,6 +157,8 @@ DECLINED = {
         "extra_check",
         "wholly masked",
     ),
+    "clamp": (lambda q, k, v, b, m: (q @ k.mT).clamp(-2, 2).softmax(-1) @ v, "extra_node", "clamps them"),
+    "a key dropped": (lambda q, k, v, b, m: (q @ k.mT).softmax(-1)[..., :5] @ v[:, :, :5], "extra_node", "each key"),
     "scale per head": (lambda q, k, v, b, m: (q @ k.mT * b).softmax(-1) @ v, "extra_check", "tensor"),
 }
 
@@ -174,6 +176,7 @@ def test_gemma_2_is_soft_capped():
     model, tokens = zoo.gemma2()
     (miss,) = fxlab.explore(model, (), tokens).explain("attention").misses
     assert (miss.cause, miss.sites, miss.verified) == ("extra_node", 2, True) and "tanh" in str(miss)
+    assert "No kernel of SDPA can apply a soft cap" in str(miss)
 
 
 def test_a_wholly_masked_row_with_a_fill_that_only_float32_holds():
