@@ -101,6 +101,26 @@ def replacement_parts(entry: PatternEntry) -> dict[str, Any]:
     return parts if "search_fn" in parts else {}
 
 
+def keep_graph_in_order(entry: PatternEntry) -> None:
+    """torch puts a replacement where the first of its outputs was, which can be ahead of one of its inputs."""
+    apply = entry.apply
+
+    def apply_and_sort(match: Match, graph: fx.Graph, node: fx.Node) -> None:
+        first = min(output for output in match.output_nodes() if output)
+        is_ahead = any(used > first for part in match.nodes for used in part.all_input_nodes if used not in match.nodes)
+        apply(match, graph, node)
+        if is_ahead:
+            stable_topological_sort(graph)
+
+    vars(entry)["apply"] = apply_and_sort
+
+
+def own_guard(entry: PatternEntry) -> Callable[[Match], object] | None:
+    """The `extra_check` that was passed to `register_replacement`, if any."""
+    guard = replacement_parts(entry).get("extra_check")
+    return None if guard is pm._return_true else guard
+
+
 def function_behind(function: Any) -> Any:
     """The function that a user wrote, under partials, decorators and torch's wrapper for bound methods."""
     while True:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import fx
 
 from fxlab._torch import matcher
+from fxlab._torch.graphs import value_of
 from fxlab.explain import ops
 from fxlab.explain.aligner import EXTRA_VIEW, NOTHING, REPEATED, SLIP, Aligner, Fit, agrees, is_call, plain
 from fxlab.explain.tree import Each, Op, Tree, Wildcard, ops_in
@@ -49,6 +51,10 @@ class Alignment:
     @property
     def is_exact(self) -> bool:
         return not (self.findings or self.outside_users or self.underused)
+
+    @property
+    def reads_symbolic_sizes(self) -> bool:
+        return any(isinstance(value_of(used), torch.SymInt) for node in self.nodes for used in node.all_input_nodes)
 
     @property
     def credit(self) -> float:

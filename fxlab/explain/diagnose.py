@@ -53,7 +53,7 @@ def diagnose(
             return diagnosis
         first = first or diagnosis
     assert first is not None
-    if structural:
+    if structural and not site.reads_symbolic_sizes:
         # The edits changed the shapes under the second trace, so its complaint may be their doing.
         first.mismatches.pop()
         first.proof = "no trial is possible, as the pattern cannot be traced again on the edited copy."
@@ -104,9 +104,8 @@ class _Attempt:
         event: Event | None,
         stand_in: StandIn | None,
     ) -> None:
-        entry = self._entry = variant.entry
+        self._entry, self._scalars = variant.entry, variant.scalars
         self._variant, self._site, self._subject, self._event = variant, site, subject, event
-        self._scalars = matcher.replacement_parts(entry).get("scalar_workaround") or {}
         self._copy = subject.copy()
         fixer = Fixer(site, lambda node: self._copy[node.name], self._scalars)
         self._root, self._rebuilt = fixer.fix(), fixer.rebuilt
@@ -225,6 +224,9 @@ class _Attempt:
         if site is None or not literals or site.is_exact:
             other = f": {mismatches[0].difference.text}" if mismatches else ""
             text = f"traced again with this site's inputs, the search function gives other ops{other}"
+            if self._site.reads_symbolic_sizes:
+                text = "traced again with symbolic sizes, the search function gets them in another way than the graph"
+                advice = "Compile with dynamic=False, or write the pattern with CallFunction and Ignored() for sizes."
             self._note("retrace", text, advice, risk="unknowable")
             return self._stop("no trial is possible, as the pattern itself changes with the inputs.")
         # Literals of a traced pattern are first compared here.

@@ -1,21 +1,39 @@
 """A probe: asking torch's own matcher about one entry at one node of a copy, and noting how far it gets."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import fx
 
-from fxlab._torch import matcher
+from fxlab._torch import graphs, matcher
+from fxlab._torch.hooks import unobserved
 from fxlab.errors import brief
 from fxlab.evidence.entries import Refusal, info_of, verdict_of
 from fxlab.evidence.names import name_of
 from fxlab.explain.decision import Decision
 from fxlab.graph.edit import Edit
 from fxlab.graph.state import GraphState
+from fxlab.plumbing.collector import collector_paused
 
 # Where the matcher can drop a site, in its own order, and last that it did not.
 MatcherStage = Literal["skipped", "structure", "barrier", "retrace", "guard", "handler", "matched"]
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[contextlib.ExitStack]:
+    """Work on copies that no recorder sees, and that does not depend on what the caller is in the middle of."""
+    with (
+        unobserved(),
+        graphs.without_autocast(),
+        collector_paused(),  # what a search makes stays in use until its end
+        graphs.unset_fake_temporarily(),
+        graphs.quiet_fake_errors(),
+        contextlib.ExitStack() as stack,
+    ):
+        yield stack
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """Running a site on made-up values, and telling whether something else computes the same."""
 
+import logging
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -13,11 +15,15 @@ from fxlab._torch.shapes import size_hint
 from fxlab.explain import ops
 from fxlab.graph.region import Region, Values, evaluate
 
+_log = logging.getLogger(__name__)
+
 Computation = Callable[[Values], Sequence[Any]]  # from a region's inputs to its outputs
 
 # Each kind shows other faults: logarithms need positive values, an epsilon small ones, and a cap large ones.
-Kind = Literal["normal", "positive", "small", "large"]
-_SCALES: dict[Kind, float] = {"normal": 1.0, "positive": 1.0, "small": 1e-3, "large": 8.0}
+Kind = Literal["normal", "positive", "small", "large", "tiny", "huge"]
+_SCALES: dict[Kind, float] = {"normal": 1.0, "positive": 1.0, "small": 1e-3, "large": 8.0, "tiny": 1e-7, "huge": 1e5}
+_USUAL: tuple[Kind, ...] = ("normal", "positive", "small", "large")
+_EXTREMES: tuple[Kind, ...] = ("tiny", "huge")  # only float64 keeps enough digits for these
 
 # Relative to an element's size plus the usual size of the tensor's elements.
 _TIGHT = 5e-6
@@ -112,7 +118,7 @@ class Samples:
     def run(self, computation: Computation, kind: Kind = "normal", wide: bool = False) -> Sequence[Any]:
         """If `wide`, float64 stands for each type at least as precise as the region's inputs and outputs."""
         widened = _FLOATS[self._precision :] if wide else ()
-        with graphs.real_tensors(), torch.random.fork_rng(devices=[]):
+        with graphs.real_tensors(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
             generator = torch.Generator().manual_seed(0)
             values = {node: self._made_up(node, kind, generator, widened) for node in self._region.inputs}
             if not wide:
@@ -122,25 +128,34 @@ class Samples:
 
     def agree(self, other: Computation, reference: Computation | None = None) -> bool:
         """Whether `other` gives the site's first results, or else those of `reference`. Its errors pass through."""
-        informative = False
-        for kind in _SCALES:
-            expected = self.run(reference, kind) if reference else self.expected(kind)
-            found = self.run(other, kind)
+
+        def both(kind: Kind, wide: bool) -> tuple[Sequence[Any], Sequence[Any]]:
+            expected = self.run(reference, kind, wide) if reference else self.expected(kind, wide)
+            return expected, self.run(other, kind, wide)
+
+        def in_float64(kind: Kind) -> bool | None:
+            """Rounding differs between two forms of one computation, and here it vanishes."""
+            try:
+                return _all_close(*both(kind, wide=True), _TIGHT, may_overflow=kind in _EXTREMES)
+            except Exception:
+                _log.debug("A site cannot be compared in float64", exc_info=True)
+                return None
+
+        rounding, informative = _ROUNDING.get(_FLOATS[self._precision], _ROUNDING_IN_FLOAT32), False
+        for kind in _USUAL:
+            expected, found = both(kind, wide=False)
             if not all(map(_same_type, expected, found)):
                 return False
             if not _all_close(expected, found, _TIGHT):
-                try:  # Rounding differs between two forms of one computation, and in float64 it vanishes.
-                    exact = self.run(reference, kind, wide=True) if reference else self.expected(kind, wide=True)
-                    same = _all_close(exact, self.run(other, kind, wide=True), _TIGHT)
-                except Exception:
-                    rounding = _ROUNDING.get(_FLOATS[self._precision], _ROUNDING_IN_FLOAT32)
-                    same = _all_close(expected, found, rounding * _SCALES[kind] if kind == "large" else rounding)
+                same = in_float64(kind)
+                if same is None or (same and self._daring and kind != "large"):  # a repair must not lose precision
+                    same = _all_close(expected, found, rounding * max(_SCALES[kind], 1))
                 if not same:
                     return False
             informative |= any(isinstance(v, torch.Tensor) and bool(_plain(v).isfinite().any()) for v in expected)
         if not informative:
             raise CannotRun("on made-up values it gives no finite result")
-        return True
+        return all(in_float64(kind) is not False for kind in _EXTREMES)
 
     def _made_up(self, node: fx.Node, kind: Kind, generator: torch.Generator, widened: Sequence[torch.dtype]) -> Any:
         like = graphs.value_of(node)
@@ -160,7 +175,7 @@ class Samples:
             data = data.abs() + 0.1 if kind == "positive" else data * _SCALES[kind]
         else:
             data = torch.randint(min(self._highest_index, 1), self._highest_index + 1, stored, generator=generator)
-        data = data.to(self._device or "cpu", like.dtype).to(torch.float64 if like.dtype in widened else like.dtype)
+        data = data.to(self._device or "cpu", torch.float64 if like.dtype in widened else like.dtype)
         return data.permute([order.index(dim) for dim in range(len(shape))]).expand(shape)
 
 
@@ -200,7 +215,9 @@ def _same_type(expected: object, found: object) -> bool:
     return not isinstance(found, torch.Tensor)
 
 
-def _all_close(expected: Sequence[object], found: Sequence[object], tolerance: float) -> bool:
+def _all_close(
+    expected: Sequence[object], found: Sequence[object], tolerance: float, may_overflow: bool = False
+) -> bool:
     """Where the site itself overflows or is undefined, anything goes."""
     for a, b in zip(graphs.pytree.tree_leaves(expected), graphs.pytree.tree_leaves(found), strict=False):
         if not isinstance(a, torch.Tensor):
@@ -211,7 +228,7 @@ def _all_close(expected: Sequence[object], found: Sequence[object], tolerance: f
                 return False
         elif a.numel():
             a, b = _plain(a), _plain(b)
-            finite = a.isfinite()
+            finite = a.isfinite() & b.isfinite() if may_overflow else a.isfinite()
             size = a.abs().where(finite, 0)
             # The median is the usual size even where a few elements are huge.
             usual = size[size > 0][:4096].median().nan_to_num()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -39,6 +39,11 @@ class Variant:
     @cached_property
     def ops(self) -> list[Op]:
         return ops_in(self.trees)
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        """A traced pattern's parameters that match any number, with their placeholder values."""
+        return matcher.replacement_parts(self.entry).get("scalar_workaround") or {}
 
     @cached_property
     def level(self) -> str:
@@ -156,6 +161,14 @@ class Pairing:
 class Candidate:
     pairing: Pairing
     site: Alignment
+    rivals: list[Candidate] = field(default_factory=list)  # further accounts of the same site, nearest first
+
+    @property
+    def as_met(self) -> Candidate:
+        """If an earlier pass took the site away: what it left for the pattern to meet."""
+        if self.pairing.circumstance != "earlier_pass":
+            return self
+        return next((rival for rival in self.rivals if not rival.pairing.circumstance), self)
 
     @property
     def event(self) -> Event | None:

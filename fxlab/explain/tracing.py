@@ -37,11 +37,10 @@ class Retraced(NamedTuple):
 
 def traced_on(variant: Variant, wires: dict[str, Wire], keep_no_ops: bool = False) -> fx.GraphModule | None:
     """The search function's graph for these inputs, or None if it does not take them."""
-    scalars = matcher.replacement_parts(variant.entry).get("scalar_workaround") or {}
     mode = graphs.new_fake_mode()
     args: list[object] = []
     for name, wire in wires.items():
-        value = scalars.get(name, graphs.value_of(wire.value))
+        value = variant.scalars.get(name, graphs.value_of(wire.value))
         if isinstance(value, torch.Tensor):
             value = graphs.fake_like(value, mode).requires_grad_(variant.needs_gradients and value.is_floating_point())
         args.append(size_hint(value) if isinstance(value, torch.SymInt) else value)

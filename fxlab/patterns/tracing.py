@@ -1,5 +1,6 @@
 """Tracing the functions of a `Pattern`: once on its examples, and again at each site that the matcher finds."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
@@ -15,8 +16,21 @@ Tidy = Callable[[fx.GraphModule], None]
 _MOST_TRACES_KEPT = 64
 
 
-def like_inductor(decompositions: Decompositions) -> Trace:
-    return lambda function, args: matcher.fwd_only(function, args, get_decomp_fn=lambda: decompositions)
+def like_inductor(decompositions: Decompositions) -> list[Trace]:
+    """For graphs as the joint passes leave them, as they were traced, and as the post-grad passes see them."""
+
+    def traced(function: Callable[..., object], args: Sequence[object], tidy: bool = True) -> fx.GraphModule:
+        gm = matcher.fwd_only(function, args, run_functional_passes=tidy, get_decomp_fn=lambda: decompositions)
+        gm.graph.eliminate_dead_code()
+        return gm
+
+    def with_reshapes(function: Callable[..., object], args: Sequence[object]) -> fx.GraphModule:
+        gm = traced(function, args)
+        for node in gm.graph.find_nodes(op="call_function", target=aten.view.default):
+            graphs.retarget(node, node.op, aten.reshape.default)
+        return gm
+
+    return [traced, functools.partial(traced, tidy=False), with_reshapes]
 
 
 class LikeCapture:

@@ -18,6 +18,7 @@ from fxlab.evidence.entries import EntryInfo, set_info
 from fxlab.evidence.names import identity_of_function, name_of
 from fxlab.patterns import functions, tracing
 from fxlab.patterns.fusion import Rule
+from fxlab.patterns.script import script_of
 from fxlab.patterns.site_checks import SiteChecks
 from fxlab.patterns.tracing import Decompositions
 
@@ -86,6 +87,16 @@ class Pattern:
     def name(self) -> str:
         """What its switch is called."""
         return self._identity.name
+
+    @property
+    def code(self) -> str:
+        """Python source to paste, which binds the name `pattern` to an equal pattern and says how to register it."""
+        return script_of(
+            self.name, self._variants, self._replace, self._examples, self._guard, self._scalars, self._usage()
+        )
+
+    def _usage(self) -> list[str]:
+        return ["pattern.register(my_pass)"]
 
     def __repr__(self) -> str:
         return f"<Pattern {self.name}>"
@@ -161,7 +172,8 @@ class Pattern:
         if not isinstance(pattern_matcher_pass, matcher.PatternMatcherPass):
             raise WrongTypeError(f"register takes a PatternMatcherPass, not a {type(pattern_matcher_pass).__name__}.")
         table = matcher.select_decomp_table() if decompositions is None else decomposition_table(decompositions)
-        self._register(pattern_matcher_pass, tracing.like_inductor(table))
+        for trace in tracing.like_inductor(table):
+            self._register(pattern_matcher_pass, trace)
 
     def rule(self, decompositions: Decompositions, tidy: tracing.Tidy) -> Rule:
         """Trace this pattern for fxlab's pipeline. `explore` and `backend` call this.
@@ -209,6 +221,8 @@ class Pattern:
         for entry in matcher.entries_of(patterns.patterns):
             if id(entry) not in known:
                 set_info(entry, EntryInfo(self._identity, checks_keywords=True, users_guard=self._guard))
+                if isinstance(entry.pattern, matcher.MultiOutputPattern):
+                    matcher.keep_graph_in_order(entry)
 
 
 def _as_examples(example_inputs: Iterable[object] | torch.Tensor) -> list[object]:

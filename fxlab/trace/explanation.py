@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from fxlab.errors import UsageError
 from fxlab.trace import display
 from fxlab.trace.records import Node
 
 _SCREEN_LINES = 14
+_REPAIRER = "_repairer"
 
 # These strings are in saved traces, so none may change. A new one gets a row in docs/misses.md, and is found by the
 # file of `fxlab/explain/` that is named above its group.
@@ -115,6 +118,39 @@ class Miss:
         """What the trial came to: "Verified", "Not verified", or "Not a fix" if it would change the results."""
         return "Not a fix" if self.keeps_values is False else "Verified" if self.verified else "Not verified"
 
+    def repair(self) -> Any:
+        """Make a pattern that covers this site, with the replacement of the pattern that missed, adapted as needed.
+
+        It is proven before it is returned: torch's matcher applies it to the recorded graph, and at each site that
+        it rewrites there, the replacement gives the site's results on sample values.
+
+        Returns:
+            An `fxlab.Pattern`, named after this one with `_repaired`. Pass it to `lab.add`, call its `register`, or
+            paste its `code`.
+
+        Raises:
+            FxlabError: If no such pattern keeps the results, if the cause is none that a pattern can remove, or if
+                this miss was loaded from a file. The message says which.
+
+        Example:
+            >>> mine = fxlab.Pattern(lambda x: (x / 4).sigmoid(), lambda x: 1 / (1 + (x / -4).exp()), [torch.ones(2)])
+            >>> lab = fxlab.explore(lambda x: (x * 0.25).sigmoid(), torch.randn(8), patterns=[mine.renamed("soft")])
+            >>> lab.add(lab.explain("soft").misses[0].repair())
+            >>> lab.trace.rewrite_counts()
+            Counter({'soft_repaired': 1})
+        """
+        if repairer := vars(self).get(_REPAIRER):
+            return repairer()
+        if not self.node:
+            raise UsageError(f"{self.pattern} has no site to repair: {self.differences[0].text}.")
+        raise UsageError(
+            "This miss was loaded or copied, and has no graph to prove a repair on. "
+            "Record the model again, and call repair() on a miss of that trace."
+        )
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != _REPAIRER}
+
     def __str__(self) -> str:
         lines, given = [f"{self.headline}:"], {""}
         # With many differences, each keeps to one line, so that the miss fits a screen.
@@ -129,6 +165,11 @@ class Miss:
         return "\n".join(lines)
 
     __repr__ = __str__
+
+
+def set_repairer(miss: Miss, repairer: Callable[[], object]) -> None:
+    """Give a live miss what `repair` calls. It is no field, so the miss compares, saves and pickles as plain data."""
+    vars(miss)[_REPAIRER] = repairer
 
 
 @dataclass(frozen=True, repr=False)

@@ -71,6 +71,7 @@ def test_an_edit_of_the_model_is_advised_where_it_keeps_the_results(model, cause
         (lambda a, b: (a / 4).tanh() * (b - a.cos()), "different_op", "it has sigmoid in place of tanh"),
         (lambda a, b: (a / 4 + b).sigmoid() * (b - a.cos()), "extra_node", "it lacks the add"),
         (lambda a, b: (a / 4).clamp(max=3).sigmoid() * (b - a.cos()), "extra_node", "it lacks the clamp"),
+        (lambda a, b: (a / 4).sigmoid() * (b - a.cos()).clamp(-448, 448), "extra_node", "it lacks the clamp"),
         (lambda a, b: (a / 4).half().float().sigmoid() * (b - a.cos()), "extra_node", "the cast to float16"),
         (lambda a, b: (a / 4).sigmoid() * (b - a), "missing_node", "it also applies cos"),
         (lambda a, b: (a / 4).sigmoid() * (b - b.cos()), "repeated_input", "one input where your model has two"),
@@ -177,6 +178,15 @@ def test_factors_in_another_order_compute_the_same():
     assert miss.keeps_values and NOT_THIS not in str(miss)
 
 
+def test_an_op_that_the_model_writes_out():
+    mine = fxlab.Pattern(lambda a, b: F.silu(a) * b, lambda a, b: a * b / (1 + (-a).exp()), [A, B], name="mine")
+    lab = fxlab.explore(lambda a, b: a * a.sigmoid() * b, (A, B), patterns=[mine])
+    miss = lab.explain("mine").misses[0]
+    assert miss.keeps_values and "Write it with silu" in str(miss)
+    lab.add(miss.repair())
+    assert lab.explain("mine_repaired").rewrote == 1 and lab.verify().ok
+
+
 def test_an_inner_value_with_another_use():
     def with_output(a, b):
         return (opening := a.sigmoid()) * b, opening
@@ -216,6 +226,17 @@ def test_a_symbolic_size_is_called_so():
         patterns.apply(gm)
     miss = trace.explain("gate").misses[0]
     assert "the symbolic batch size" in str(miss) and "dynamic=False" in str(miss)
+
+
+def test_views_with_symbolic_sizes_stop_the_second_trace():
+    def dense(x, weight):
+        return F.linear(x, weight).relu()
+
+    args = (torch.randn(2, 3, 8), W)
+    pattern = fxlab.Pattern(dense, lambda x, weight: F.linear(x, weight).clamp_min(0), args)
+    miss = fxlab.explore(dense, args, patterns=[pattern], dynamic=True).explain("dense").misses[0]
+    assert miss.cause == "retrace" and "dynamic=False" in str(miss)
+    assert fxlab.explore(dense, args, patterns=[pattern], dynamic=False).explain("dense").rewrote == 1
 
 
 def test_a_pattern_that_is_first_already_is_told_to_switch_the_other_off():

@@ -1,0 +1,171 @@
+"""A `Pattern` that is written from a graph's nodes."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from fxlab._torch import graphs, matcher, shapes
+from fxlab.errors import UsageError
+from fxlab.graph.nodes import PERMUTES, RESHAPES, arguments, aten, calls, is_tensor, node_arg, swaps_last_two, tensor_of
+from fxlab.graph.region import Region, Values
+from fxlab.patterns import tracing
+from fxlab.patterns.user import DecompositionsArgument, Pattern
+from fxlab.patterns.writing import Function, fresh_name, function_from_graph
+
+# From the most readable to the one that is surest to trace to the same nodes again.
+Style = Literal["composite", "plain", "exact"]
+STYLES: tuple[Style, ...] = ("composite", "plain", "exact")
+
+
+class FreeNumber(NamedTuple):
+    """A literal of some nodes that becomes a parameter."""
+
+    value: float
+    holders: tuple[fx.Node, ...]
+
+
+class WrittenPattern(Pattern):
+    """It knows which decompositions the graph that it was written from has."""
+
+    decompositions: DecompositionsArgument = None
+    hook = ""  # the setting through which Inductor would run it
+
+    def register(
+        self, pattern_matcher_pass: matcher.PatternMatcherPass, *, decompositions: DecompositionsArgument = None
+    ) -> None:
+        table = self.decompositions if decompositions is None else decompositions
+        super().register(pattern_matcher_pass, decompositions=table)
+
+    def register_traced_by(self, patterns: matcher.PatternMatcherPass, trace: tracing.Trace) -> None:
+        self._register(patterns, trace)
+
+    def _usage(self) -> list[str]:
+        table = "" if self.decompositions is None else f", decompositions={self.decompositions!r}"
+        hook = [f"torch._inductor.config.{self.hook} = my_pass.apply"] if self.hook else []
+        return [f"pattern.register(my_pass{table})", *hook]
+
+
+def parameter_names(region: Region, wanted: Mapping[fx.Node, str], taken: Sequence[str] = ()) -> dict[fx.Node, str]:
+    """A name for each tensor that the region reads: the one in `wanted`, in that order, or else a new one."""
+    names = {node: name for node, name in wanted.items() if node in region.inputs and is_tensor(node)}
+    used = {*names.values(), *taken}
+    for node in filter(is_tensor, region.inputs):
+        if node not in names:
+            names[node] = fresh_name("x", used)
+    return names
+
+
+class GraphWriter:
+    """Builds a graph with a placeholder for each of a region's tensors and free numbers."""
+
+    def __init__(self, region: Region, names: Mapping[fx.Node, str], numbers: Mapping[str, FreeNumber]) -> None:
+        self.graph, self._numbers = fx.Graph(), numbers
+        self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
+        self.values: Values = {node: self._placeholder(name) for node, name in names.items()}
+        self.numbers = {name: self._placeholder(name) for name in numbers}
+        for node in region.inputs:
+            if node not in names:
+                self.values[node] = self._size(node, list(names))
+
+    def _placeholder(self, name: str) -> fx.Proxy:
+        return fx.Proxy(self.graph.placeholder(name), self._tracer)
+
+    def _size(self, node: fx.Node, tensors: list[fx.Node]) -> Any:
+        """A symbolic size is no parameter of a pattern, so it is read from the inputs' shapes."""
+        size = graphs.value_of(node)
+        if not isinstance(size, torch.SymInt):
+            raise UsageError(f"these ops read {node.name}, which is neither a tensor nor a size")
+        dims = {
+            shapes.expr_of(length): (tensor, dim)
+            for tensor in reversed(tensors)
+            for dim, length in enumerate(tensor_of(tensor).shape)
+        }
+        whole = shapes.expr_of(size)
+        factors = []
+        for factor in whole.args if whole.is_Mul and whole not in dims else [whole]:
+            if factor.is_Integer:
+                factors.append(int(factor))
+            elif factor in dims:
+                factors.append(self.values[dims[factor][0]].shape[dims[factor][1]])
+            else:
+                raise UsageError("these ops read a symbolic size that their inputs' shapes do not give")
+        return functools.reduce(operator.mul, factors)
+
+    def apply(self, function: Function, *args: object, **kwargs: object) -> Any:
+        """Record a call, without looking inside it."""
+        return self._tracer.create_proxy("call_function", function, args, kwargs)
+
+    def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Record a node's own call, with parameters for its free numbers."""
+
+        def freed(value: object) -> object:
+            for name, number in self._numbers.items():
+                if node in number.holders and type(value) is type(number.value) and value == number.value:
+                    return self.numbers[name]
+            return value
+
+        keywords = {key: freed(value) for key, value in kwargs.items()}
+        return self._tracer.create_proxy(node.op, node.target, tuple(map(freed, args)), keywords)
+
+    def function(self, name: str, results: Sequence[object], exact: bool = False) -> Function:
+        self.graph.output(self._tracer.create_arg(results[0] if len(results) == 1 else tuple(results)))
+        for node in reversed(self.graph.nodes):
+            if node.op.startswith("call") and not node.users:
+                self.graph.erase_node(node)
+        return function_from_graph(name, self.graph, exact)
+
+
+def search_function(
+    name: str, region: Region, names: Mapping[fx.Node, str], numbers: Mapping[str, FreeNumber], style: Style
+) -> tuple[Function, bool]:
+    """A function that computes the region's outputs, and whether it still has reshapes, which tie it to shapes."""
+    writer = GraphWriter(region, names, numbers)
+    for node in region.nodes:
+        composite = _composite(node, set(region.nodes)) if style == "composite" else None
+        if composite:
+            function, operands = composite
+            writer.values[node] = writer.apply(function, *fx.map_arg(operands, writer.values.__getitem__))
+        else:
+            region.compute([node], writer.values, writer.call)
+    search = writer.function(name, [writer.values[node] for node in region.outputs], exact=style == "exact")
+    return search, any(node.target in RESHAPES for node in writer.graph.nodes)
+
+
+_Composite = tuple[Callable[..., object], tuple[fx.node.Argument, ...]]
+
+
+def _composite(node: fx.Node, inside: set[fx.Node]) -> _Composite | None:
+    """The one call that torch took apart into the nodes that end here, if it is a matmul, a linear or a softmax."""
+
+    def behind(value: object, *targets: object) -> fx.Node | None:
+        return node_arg(value) if calls(value, *targets) and value in inside else None
+
+    def batched(operand: fx.Node) -> fx.Node | None:
+        source = behind(operand, *RESHAPES)
+        source = behind(source, aten.clone.default) or source
+        return behind(source, aten.expand.default) or source
+
+    if calls(node, aten._softmax.default) and not arguments(node)["half_to_float"]:
+        return torch.softmax, node.args[:2]
+    if calls(node, aten.div.Tensor) and calls(total := node.args[1], aten.sum.dim_IntList) and total in inside:
+        shifted = behind(node.args[0], aten.exp.default)
+        x = behind(shifted, aten.sub.Tensor)
+        dims = arguments(total)["dim"]
+        if shifted and x and behind(shifted.args[1], aten.amax.default) is x and total.args[0] is node.args[0]:
+            return (torch.softmax, (x, dims[0])) if len(dims) == 1 else None
+    matmul = behind(node, *RESHAPES)
+    if matmul not in inside or matmul is None:
+        return None
+    if calls(matmul, aten.bmm.default) and all(operands := [batched(node_arg(matmul, index)) for index in (0, 1)]):
+        return operator.matmul, tuple(operands)
+    if calls(matmul, aten.mm.default) and (x := behind(matmul.args[0], *RESHAPES)):
+        return operator.matmul, (x, matmul.args[1])
+    if calls(matmul, aten.addmm.default) and (x := behind(matmul.args[1], *RESHAPES)):
+        weight = behind(matmul.args[2], *PERMUTES) if swaps_last_two(matmul.args[2]) else None
+        return (F.linear, (x, weight, matmul.args[0])) if weight else None
+    return None

@@ -1,0 +1,341 @@
+"""`miss.repair()`, and the code of what it returns."""
+
+import pickle
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.graphs import double_negation, traced
+from support.patterns import applied, lowered, registered, through_inductor
+from torch._inductor.pattern_matcher import PatternMatcherPass
+
+import fxlab
+
+A, B, W = (torch.randn(4, 8, generator=torch.Generator().manual_seed(seed)) for seed in range(3))
+
+
+def pasted(pattern):
+    names = {}
+    exec(pattern.code, names)
+    return names["pattern"]
+
+
+def assert_rewrites(pattern, model, *args, sites=1, lower=lowered, **close):
+    patterns, gm = PatternMatcherPass(), lower(model, *args)
+    pattern.register(patterns)
+    assert patterns.apply(gm) == sites
+    gm.recompile()
+    torch.testing.assert_close(gm(*args), model(*args), **close)
+    return gm
+
+
+def repair(search, replace, model, *args, examples=None, **options):
+    trace = applied(registered(search, examples or args, replace, **options), model, *args)
+    return trace.explain(search.__name__).misses[0].repair()
+
+
+def gate(a, b):
+    return (a / 4).sigmoid() * b.cos() + a
+
+
+def fused_gate(a, b):
+    return torch.addcmul(a, 1 / (1 + (a / -4).exp()), b.cos())
+
+
+def with_a_second_use(a, b):
+    opening = (a / 4).sigmoid()
+    total = opening.sum()
+    return opening * (b * 2).cos() + a, total
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda a, b: a + b.cos() * (a / 4).sigmoid(),
+        lambda a, b: (a * 0.25).sigmoid() * b.cos() + a,
+        lambda a, b: (a / 4).clone().sigmoid() * b.cos() + a,
+        lambda a, b: (a / 4).double().sigmoid().float() * b.cos() + a,
+        lambda a, b: (a / 4).flatten().sigmoid().view(4, 8) * b.cos() + a,
+        lambda a, b: (a / 3).sigmoid() * b.cos() + a,
+        lambda a, b: (a * 0.3).sigmoid() * b.cos() + a,
+        lambda a, b: (a[1:] / 4).sigmoid() * b[1:].cos() + a[1:],
+        with_a_second_use,
+    ],
+)
+def test_a_repair_and_its_code_fire_and_keep_the_results(model):
+    pattern = repair(gate, fused_gate, model, A, B)
+    assert isinstance(pattern, fxlab.Pattern) and pattern.name == "gate_repaired"
+    assert "addcmul" in pattern.code and len(pattern.code.splitlines()) < 40 and "register(my_pass)" in pattern.code
+    for each in (pattern, pasted(pattern)):
+        assert_rewrites(each, model, A, B)
+
+
+def norm(x, weight):
+    return x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt() * weight
+
+
+def fused_norm(x, weight):
+    return F.rms_norm(x, x.shape[-1:], weight, 1e-6)
+
+
+def test_a_literal_is_made_free():
+    def model(x, weight):
+        for eps in (1e-5, 1e-2):
+            x = x * (x.pow(2).mean(-1, keepdim=True) + eps).rsqrt() * weight
+        return x
+
+    pattern = repair(norm, fused_norm, model, A / 100, W[0])
+    assert "scalars={'eps'" in pattern.code
+    assert_rewrites(pasted(pattern), model, A / 100, W[0], sites=2)
+
+
+def test_what_holds_only_for_the_sites_shapes_is_kept_to_them():
+    def model(x, weight):
+        return x * (x.pow(2).sum(-1, keepdim=True) / 8 + 1e-6).rsqrt() * weight
+
+    pattern = repair(norm, fused_norm, model, A, W[0])
+    assert_rewrites(pattern, model, A, W[0])
+    assert_rewrites(pasted(pattern), model, torch.randn(4, 5), torch.randn(5), sites=0)
+
+
+@pytest.mark.parametrize(
+    "replace", [lambda x, w, b: F.linear(x, w, b).clamp_min(0), lambda x, w, b: torch.addmm(b, x, w.t()).clamp_min(0)]
+)
+def test_another_rank(replace):
+    def dense(x, w, b):
+        return F.linear(x, w, b).relu()
+
+    args = (torch.randn(2, 3, 8), W, torch.randn(4))
+    pattern = repair(dense, replace, dense, *args, examples=[A, *args[1:]])
+    assert "F.linear(x, w, b).relu()" in pattern.code
+    assert_rewrites(pasted(pattern), dense, *args)
+
+
+def test_a_lab_in_half_precision():
+    def model(a, b):
+        return a.float().sigmoid().to(a.dtype) * b
+
+    mine = fxlab.Pattern(lambda a, b: a.sigmoid() * b, lambda a, b: b / (1 + (-a).exp()), [A, B], name="mine")
+    lab = fxlab.explore(model, (A.bfloat16(), B.bfloat16()), patterns=[mine])
+    lab.add(lab.explain("mine").misses[0].repair())
+    assert lab.trace.rewrite_counts() == {"mine_repaired": 1} and lab.verify().ok
+
+
+def test_symbolic_sizes():
+    def model(x, weight):
+        return weight * (x * ((x * x).mean(-1, keepdim=True) + 1e-6).rsqrt())
+
+    lab = fxlab.explore(model, (A, W[0]), patterns=[fxlab.Pattern(norm, fused_norm, [A, W[0]])], dynamic=True)
+    lab.add(lab.explain("norm").misses[0].repair())
+    assert lab.trace.rewrite_counts() == {"norm_repaired": 1}
+    torch.testing.assert_close(lab(A[:3], W[0]), model(A[:3], W[0]))
+
+
+def test_the_guard_is_kept():
+    def is_wide(match):
+        return match.kwargs["a"].meta["val"].shape[-1] > 4
+
+    def model(a, b):
+        return a + (a / 4).sigmoid() * b.cos()
+
+    pattern = pasted(repair(gate, fused_gate, model, A, B, extra_check=is_wide))
+    assert_rewrites(pattern, model, A, B)
+    assert_rewrites(pattern, model, torch.randn(2, 2), torch.randn(2, 2), sites=0)
+    with pytest.raises(fxlab.FxlabError, match="the guard is_wide said no"):
+        repair(gate, fused_gate, model, torch.randn(2, 2), torch.randn(2, 2), extra_check=is_wide)
+
+
+def test_inductors_attention_pattern():
+    def attention(x, k, v, mask):
+        scores = x.transpose(1, 2) @ k.transpose(2, 3) * 0.25
+        return (scores + mask).softmax(-1) @ v
+
+    args = (torch.randn(2, 6, 3, 16), torch.randn(2, 3, 6, 16), torch.randn(2, 3, 6, 16), torch.randn(6, 6))
+    pattern = through_inductor(attention, *args).explain("_sfdp_*").misses[0].repair()
+    assert "joint_custom_post_pass" in pattern.code and len(pattern.code.splitlines()) < 45
+    pasted(pattern).register(patterns := PatternMatcherPass())
+    for hook in ("joint_custom_post_pass", "post_grad_custom_pre_pass"):
+        trace = through_inductor(attention, *args, **{hook: patterns.apply})
+        assert trace.rewrite_counts()[pattern.name] == 1 and "scaled_dot_product" in trace.steps[-1].before.code
+    assert_rewrites(pattern, attention, *args)
+
+
+def test_what_an_earlier_pass_left():
+    def dense(x, w, bias):
+        return (x @ w + bias).relu()
+
+    args = (A, W.T.contiguous(), torch.randn(4))
+    apply = registered(dense, args, lambda x, w, bias: F.linear(x, w.T, bias).clamp_min(0)).apply
+    miss = through_inductor(dense, *args, post_grad_custom_post_pass=apply).explain("dense").misses[0]
+    assert miss.cause == "earlier_pass"
+    assert_rewrites(miss.repair(), lambda x, w, bias: torch.addmm(bias, x, w).relu(), *args)
+
+
+def test_a_graph_without_decompositions():
+    def swiglu(a, b):
+        return F.silu(a) * b
+
+    def model(a, b):
+        return b * F.silu(a)
+
+    patterns = registered(swiglu, [A, B], lambda a, b: a * a.sigmoid() * b, get_decomp_fn=dict)
+    with fxlab.record() as trace:
+        patterns.apply(traced(model, A, B))
+    pattern = trace.explain("swiglu").misses[0].repair()
+    assert "decompositions=[]" in pattern.code
+    assert_rewrites(pattern, model, A, B, lower=traced)
+
+
+def test_each_refusal_says_why(tmp_path):
+    with pytest.raises(fxlab.FxlabError, match=r"does not compute what your model does.*tanh"):
+        repair(gate, fused_gate, lambda a, b: (a / 4).tanh() * b.cos() + a, A, B)
+    with pytest.raises(fxlab.FxlabError, match="its replacement does not compute"):
+        repair(gate, lambda a, b: a + b, lambda a, b: a + (a / 4).sigmoid() * b.cos(), A, B)
+    with pytest.raises(fxlab.FxlabError, match="no site to repair"):
+        repair(gate, fused_gate, lambda a, b: a @ b.T, A, B)
+    trace = applied(double_negation(), lambda a: a.neg().clone().neg(), A)
+    with pytest.raises(fxlab.FxlabError, match="no replacement function"):
+        trace.explain("cancel").misses[0].repair()
+    for copied in (fxlab.load(trace.save(tmp_path / "t")), pickle.loads(pickle.dumps(trace))):
+        assert copied.explain("cancel") == trace.explain("cancel")
+        with pytest.raises(fxlab.FxlabError, match="loaded or copied"):
+            copied.explain("cancel").misses[0].repair()
+
+
+def test_the_code_of_a_pattern_that_a_user_wrote():
+    shift = -0.5
+
+    def helper(x: torch.Tensor, power=2) -> torch.Tensor:
+        return x.sin() * shift**power
+
+    def model(x):
+        return helper(x).exp() * 3.0
+
+    searches = [lambda x, c: helper(x).exp() * c, lambda x, c: helper(x).exp() / (1 / c)]
+    pattern = fxlab.Pattern(searches, lambda x, c: c * torch.exp(helper(x)) + 0, [A], scalars={"c": 0.37}, name="it")
+    assert pasted(pattern).name == "it"
+    for each in (pasted(pattern), pasted(pasted(pattern))):  # the second has no source left to read
+        assert_rewrites(each, model, A)
+    built_in = fxlab.Pattern(lambda x: x.sqrt().reciprocal(), torch.rsqrt, [A], name="rsqrt")
+    assert_rewrites(pasted(built_in), lambda x: x.sqrt().reciprocal(), A.abs())
+
+
+# Each pattern is written once, in terms of a `Changed` that computes it in the usual way or with seeded changes.
+class Changed:
+    KEEPING = ("swap", "copy", "cast", "view", "form", "use")
+    BREAKING = ("other_op", "extra_op", "drop", "number", "rounding")
+
+    def __init__(self, changes=None):
+        self.changes, self.step, self.extras = changes or {}, 0, []
+
+    def _change(self):
+        self.step += 1
+        return self.changes.get(self.step)
+
+    def _after(self, change, value):
+        if change == "use":
+            self.extras.append(value.sum())
+        edits = {
+            "copy": lambda: value.clone(),
+            "cast": lambda: value.double().float(),
+            "view": lambda: value.flatten().view(value.shape),
+            "extra_op": lambda: value.tanh(),
+            "rounding": lambda: value.bfloat16().float(),
+        }
+        return edits.get(change, lambda: value)()
+
+    def unary(self, name, x, *args):
+        change = self._change()
+        if change == "drop" and not args:
+            return x
+        if change == "form" and name == "rsqrt":
+            return x.sqrt().reciprocal()
+        if change == "form" and name == "square":
+            return x * x
+        return self._after(change, getattr(x, "cos" if change == "other_op" and not args else name)(*args))
+
+    def binary(self, name, a, b):
+        change, is_number = self._change(), isinstance(b, float)
+        if change == "swap" and not is_number:
+            a, b = b, a
+        if change == "form" and is_number:
+            name, b = {"mul": ("div", 1 / b), "add": ("sub", -b)}[name]
+        if change == "number" and is_number:
+            b *= 1.5
+        return self._after(change, getattr(a, "sub" if change == "other_op" else name)(b))
+
+
+def quick_gelu(s, x, y):
+    return s.binary("add", s.binary("mul", s.unary("sigmoid", s.binary("mul", x, 1.702)), x), y)
+
+
+def rms_norm(s, x, y):
+    scale = s.unary("rsqrt", s.binary("add", s.unary("mean", s.unary("square", x), -1, True), 0.01))
+    return s.binary("mul", s.binary("mul", x, scale), y)
+
+
+def soft_cap(s, x, y):
+    return s.binary("add", s.binary("mul", s.unary("tanh", s.binary("mul", s.unary("exp", x), 0.125)), 30.0), y)
+
+
+REPLACEMENTS = {
+    quick_gelu: lambda x, y: torch.addcmul(y, x, (x * 1.702).sigmoid()),
+    rms_norm: lambda x, y: F.rms_norm(x, x.shape[-1:], None, 0.01) * y,
+    soft_cap: lambda x, y: torch.add(y, (x.exp() / 8).tanh(), alpha=30.0),
+}
+
+
+def search_of(form):
+    return lambda x, y: form(Changed(), x, y)
+
+
+def model_of(form, changes):
+    def model(x, y):
+        site = Changed(changes)
+        return form(site, x.neg(), y).sin(), site.extras
+
+    return model
+
+
+def seeded_misses(kinds, count):
+    """Sites with one or two changes, and the first miss at each. A change that leaves a match is drawn again."""
+    rng = random.Random(len(kinds))
+    passes = {}
+    for form, replace in REPLACEMENTS.items():
+        passes[form] = registered(search_of(form), [A, B], replace, pattern_name="mine")
+    while count:
+        form = rng.choice(list(passes))
+        form(usual := Changed(), A, B)
+        steps = rng.sample(range(1, usual.step + 1), rng.randint(1, 2))
+        changes = dict(zip(steps, (rng.choice(kinds), rng.choice(Changed.KEEPING)), strict=False))
+
+        model = model_of(form, changes)
+        if torch.allclose(model(A, B)[0], model_of(form, {})(A, B)[0], atol=1e-5) != (kinds is Changed.KEEPING):
+            continue
+        if not (explanation := applied(passes[form], model, A, B).explain("mine")).rewrote:
+            count -= 1
+            yield model, explanation.misses[0], (form.__name__, changes)
+
+
+def repaired_or_refused(model, miss):
+    try:
+        pattern = miss.repair()
+    except fxlab.FxlabError:
+        return False
+    for scale in (0.05, 1):
+        assert_rewrites(pattern, model, torch.randn(4, 8) * scale, torch.randn(4, 8), atol=1e-4, rtol=1e-4)
+    return True
+
+
+def test_changes_that_keep_the_meaning_are_repaired():
+    cases = list(seeded_misses(Changed.KEEPING, 20))
+    failed = [what for model, miss, what in cases if not repaired_or_refused(model, miss)]
+    assert len(failed) <= len(cases) // 10, failed
+    assert not [what for _, miss, what in cases if miss.keeps_values is False]
+
+
+def test_no_repair_changes_the_results():
+    for model, miss, what in seeded_misses(Changed.BREAKING, 20):
+        assert not miss.keeps_values, what
+        repaired_or_refused(model, miss)
