@@ -108,8 +108,8 @@ class Trace:
             raise unknown_name("pattern", name, patterns)
         raise UnknownNameError(
             f"This trace was saved without an explanation of {name!r}; it has: "
-            f"{', '.join(filter(None, saved)) or 'none'}. Record again with `fxlab record --explain {name!r}`, or "
-            f"save the live trace again with explain=[{name!r}]."
+            f"{', '.join(filter(None, saved)) or 'none'}. Save the live trace again with explain=[{name!r}], or "
+            f"record again with `fxlab record --explain {name!r}`."
         )
 
     def _detached(self, explain: Iterable[str] = ()) -> Trace:
