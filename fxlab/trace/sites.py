@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
 
 from fxlab.trace.records import Node, Rewrite, Snapshot, Step
@@ -189,21 +190,41 @@ class _Graphs:
         after = self._nodes(1, {*new, *self._neighbours(1, new)})
         return Site(before, after, self._nodes(0, old), self._nodes(1, new), retraced=True)
 
+    @cached_property
+    def _replaced(self) -> dict[str, str]:
+        return _replacements(self._sides[0].nodes, self._new)
+
+    @cached_property
+    def _replaced_downstream(self) -> dict[str, str]:
+        """For a removed node, the nearest node that it led to and that has a replacement."""
+        ends = {name: name for name in self._replaced}
+        for node in reversed(self._sides[0].nodes):
+            for used in node.inputs if node.name in ends else ():
+                if used not in self._new:
+                    ends.setdefault(used, ends[node.name])
+        return ends
+
     def by_name(self, names: set[str]) -> Iterator[Site]:
-        replaced = _replacements(self._sides[0].nodes, self._new)
         alone = {name for name in names if self._is_edited_in_place(name)}
         for node in self._nodes(0, alone):
-            yield self._site({node.name}, replaced)
-        for cluster in self._clusters(names - alone, replaced):
-            yield self._site(cluster, replaced)
+            yield self._site({node.name})
+        for cluster in self._clusters(names - alone):
+            yield self._site(cluster)
 
     def _is_edited_in_place(self, name: str) -> bool:
         old, new = self._old.get(name), self._new.get(name)
         return old is not None and new is not None and old.inputs == new.inputs and is_other_op(old, new)
 
-    def _site(self, names: set[str], replaced: Mapping[str, str]) -> Site:
+    def _site(self, names: set[str]) -> Site:
+        replaced = self._replaced
         stand_ins = {replaced[name] for name in names if name in replaced} - names
         around = names | self._neighbours(0, names) | self._neighbours(1, names)
+        if not stand_ins and not any(
+            name in self._new for name in names
+        ):  # the middle of something larger that was replaced
+            ends = {self._replaced_downstream[name] for name in names if name in self._replaced_downstream}
+            stand_ins = {replaced[end] for end in ends}
+            around |= stand_ins | {user.name for end in ends for user in self._sides[0].users.get(end, ())}
         # A user that another site replaced is still a user, under its new name.
         successors = {replaced[name] for name in around if name in replaced}
         old, new = self._nodes(0, names), self._nodes(1, names)
@@ -216,7 +237,7 @@ class _Graphs:
             stand_ins=self._nodes(1, stand_ins),
         )
 
-    def _clusters(self, names: set[str], replaced: Mapping[str, str]) -> Iterator[set[str]]:
+    def _clusters(self, names: set[str]) -> Iterator[set[str]]:
         """Connected pieces. A node and its replacement are connected, and so are the nodes of one source line."""
         nodes = self._nodes(0, names) + self._nodes(1, names)
         by_line: dict[tuple[str, str], list[str]] = {}
@@ -229,7 +250,7 @@ class _Graphs:
             for name in queue:
                 if name not in left or len(cluster) >= _MOST_NODES_PER_SITE:
                     continue
-                joining = {name, replaced.get(name, name)} & left
+                joining = {name, self._replaced.get(name, name)} & left
                 left -= joining
                 cluster |= joining
                 for joined in sorted(joining):

@@ -95,6 +95,14 @@ def test_the_after_pane_shows_what_took_a_nodes_place(name, function, replacemen
     assert {box.key for box in after.boxes} == {key for arrow in after.arrows for key in arrow}
 
 
+def test_each_piece_of_a_long_folded_chain_shows_the_constant():
+    chain = [op("ones_0"), *(op(f"sin_{n}", f"sin_{n - 1}" if n else "ones_0") for n in range(60))]
+    constant = op("folded")._replace(op="get_attr", kind="constant")
+    step = Step("", "", "", graph(*chain, op("add", "x", "sin_59")), graph(constant, op("add", "x", "folded")))
+    sites = [site for change in changes(step) for site in change.sites]
+    assert len(sites) == 3 and all(("folded", "add") in change_pictures(site)[1].arrows for site in sites)
+
+
 def test_bytes_count_every_input_or_are_not_given():
     before = graph(op("neg", "x", module="a"), op("add", "neg", "y", module="b"), op("sin", "add"))
     found = changes(Step("", "", "", before, graph(op("sin", "y"))))

@@ -1,6 +1,6 @@
 // One pan and one zoom for pictures side by side. Each pane is { data, canvas, layer }.
 
-const SMALLEST_FIT = 0.72; // below this the text is too small to read, so the user pans instead
+const SMALLEST_FIT = 0.68; // below this the text is too small to read, so the user pans instead
 const DRAG_PIXELS = 4;
 
 export function makeCamera(panes) {

@@ -84,7 +84,7 @@ function makePane(data, title) {
     targets.set(box, { names, opens: data.opens[index] });
     for (const name of names) boxes.set(name, box);
   });
-  const nothing = !data.boxes.length && h(".nothing", {}, "no nodes here");
+  const nothing = !data.boxes.length && h(".nothing", {}, title === "after" ? "nothing is left here" : "no nodes here");
   const attributes = { "data-title": title, style: `flex-grow: ${Math.max(data.width, 200)}` };
   const element = h(".pane", attributes, h(".pane-title", {}, title), canvas, nothing);
   return { data, canvas, element, boxes, targets, layer: canvas.querySelector("g") };
