@@ -1,8 +1,10 @@
+import ast
 import os
 import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -21,6 +23,37 @@ def test_private_torch_apis_are_imported_in_one_package():
     private = re.compile(r"^\s*(?:from|import) torch[\w.]*\._|(?<![\"'])\btorch\._[a-zA-Z]", re.MULTILINE)
     files = [path for path in (ROOT / "fxlab").rglob("*.py") if private.search(path.read_text())]
     assert {path.parent.name for path in files} == {"_torch"}
+
+
+def source_trees():
+    return {path.relative_to(ROOT): ast.parse(path.read_text()) for path in (ROOT / "fxlab").rglob("*.py")}
+
+
+def test_no_private_attribute_of_torch_is_used_outside_that_package():
+    """An attribute that fxlab defines nowhere is somebody else's."""
+    trees = source_trees()
+    nodes = [node for tree in trees.values() for node in ast.walk(tree)]
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    own |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    own |= {"_replace", "_asdict", "_fields"}  # a NamedTuple's
+    used = [
+        f"{path}:{node.lineno} {node.attr}"
+        for path, tree in trees.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and re.match("_[a-zA-Z]", node.attr) and "_torch" not in path.parts
+        if node.attr not in own
+    ]
+    assert used == []
+
+
+def test_few_parameters_are_typed_any_and_names_are_distinct():
+    nodes = [node for tree in source_trees().values() for node in ast.walk(tree)]
+    annotations = [ast.unparse(node.annotation) for node in nodes if isinstance(node, ast.arg) and node.annotation]
+    assert sum(bool(re.search(r"^Any\b", annotation)) for annotation in annotations) <= 60
+    classes = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in classes.items() if count > 1] == []
+    assert [node.name for node in nodes if isinstance(node, ast.FunctionDef) and node.name.isupper()] == []
 
 
 @pytest.mark.slow

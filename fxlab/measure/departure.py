@@ -1,15 +1,18 @@
 """Where in a wrong graph the values first depart from those of the graph before it."""
 
-import contextlib
+import logging
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
+from fxlab.errors import brief
 from fxlab.graph.state import GraphState
 from fxlab.measure.accuracy import Judge
 from fxlab.measure.rerun import Reference
 from fxlab.trace.records import Node, Snapshot
+
+log = logging.getLogger(__name__)
 
 
 class NodeError(NamedTuple):
@@ -41,14 +44,16 @@ def node_errors(reference: Reference, before: GraphState, after: GraphState, lat
         if name not in expected or not isinstance(value, torch.Tensor) or "empty" in str(node.target):
             return
         (finding,) = Judge({name: expected[name]}, lambda: {name: exact[name]}).compare({name: value.cpu()})
-        sizes = expected[name].abs().double().nan_to_num(0, 0, 0)
+        sizes = (expected[name] if expected[name].is_complex() else expected[name].double()).abs().nan_to_num(0, 0, 0)
         scale = float(sizes.max()) if sizes.numel() else 0.0
         errors.append(
             NodeError(after.snapshot.by_name[node.name], finding.max_abs_error / (scale or 1), not finding.ok)
         )
 
-    with contextlib.suppress(Exception):  # a graph that raises has still shown its values up to there
+    try:
         later.run(after, on_node=compare)
+    except Exception as error:  # a graph that raises has still shown its values up to there
+        log.info("Values were compared only until the graph raised %s", brief(error))
     return errors
 
 

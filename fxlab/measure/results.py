@@ -30,6 +30,8 @@ def frame_of(measurement: Measurement) -> pd.DataFrame:
 
 @dataclass(frozen=True, repr=False)
 class Result:
+    """What a measurement returns: a table, with the device and the notes that a reader of it needs."""
+
     measurement: Measurement
 
     @cached_property

@@ -16,10 +16,15 @@ def first_parting(first: Trace, second: Trace) -> Pair | None:
         if not ours or not theirs or not _same(ours[0].before, theirs[0].before):
             return next(iter(ours), None), next(iter(theirs), None)
         for a, b in _aligned(ours, theirs):
-            alone = None if a and b else a or b
-            if (alone and alone.changed) or (a and b and not _same(a.after, b.after)):
+            if _part(a, b):
                 return a, b
     return None
+
+
+def _part(a: Step | None, b: Step | None) -> bool:
+    if a and b:
+        return not _same(a.after, b.after)
+    return any(step.changed for step in (a, b) if step)
 
 
 def _aligned(ours: list[Step], theirs: list[Step]) -> Iterator[Pair]:

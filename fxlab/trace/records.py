@@ -103,16 +103,22 @@ def short_target(target: str) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Snapshot:
-    """A graph at one moment."""
+    """A graph at one moment.
+
+    Attributes:
+        nodes: Its nodes in order, each with its name, target, arguments, type, module and source line.
+    """
 
     nodes: tuple[Node, ...]
 
     @cached_property
     def by_name(self) -> dict[str, Node]:
+        """Each node under its name."""
         return {node.name: node for node in self.nodes}
 
     @cached_property
     def users(self) -> dict[str, list[Node]]:
+        """For each node's name, the nodes that read it."""
         users: dict[str, list[Node]] = {}
         for node in self.nodes:
             for name in node.inputs:
@@ -121,13 +127,26 @@ class Snapshot:
 
     @property
     def code(self) -> str:
+        """The graph as pseudo-Python, a line for each node."""
         return "".join(f"{node.line}\n" for node in self.nodes)
 
     def op_counts(self) -> Counter[str]:
+        """Count the graph's calls.
+
+        Returns:
+            How often each target, such as "aten.add.Tensor", is called.
+        """
         return Counter(node.target for node in self.nodes if node.op.startswith("call"))
 
     def to_svg(self) -> str:
-        """The overview of the graph, folded by module."""
+        """Draw the overview of the graph, folded by module.
+
+        Returns:
+            The SVG text.
+
+        Raises:
+            FxlabError: If Graphviz fails or takes too long.
+        """
         return display.snapshot_svg(self)
 
     def _repr_svg_(self) -> str:
@@ -165,7 +184,26 @@ class Rewrite:
 
 @dataclass(frozen=True, repr=False)
 class Step:
-    """One pass over one graph, or a change that was made outside any pass."""
+    """One pass over one graph, or a change that was made outside any pass.
+
+    A pass with other passes inside it is cut into pieces, so that each step's `after` is the next one's `before`.
+
+    Attributes:
+        graph: The graph's label, such as "graph 0 forward".
+        stage: The part of the compiler, such as "post-grad".
+        name: The pass's name.
+        before: The graph that the step was given.
+        after: The graph that it left.
+        rewrites: What its patterns changed.
+        seconds: How long it took.
+        matched: For each pattern that was tried, how often its handler ran.
+        rounds: The number of rewrites in each sweep of the matcher.
+        skipped: Whether it was switched off.
+        error: What went wrong, if it raised or left the graph broken.
+        retraced: Whether the graph was traced anew. Names then mean nothing across the step, and `origins` do.
+        within: The passes that it ran inside, outermost first.
+        switchable: False for what is no pass, or cannot be left out.
+    """
 
     graph: str
     stage: str
@@ -174,16 +212,17 @@ class Step:
     after: Snapshot
     rewrites: tuple[Rewrite, ...] = ()
     seconds: float = 0.0
-    matched: tuple[tuple[str, int], ...] = ()  # per pattern tried: how often its handler ran
-    rounds: tuple[int, ...] = ()  # rewrites per sweep of the matcher
+    matched: tuple[tuple[str, int], ...] = ()
+    rounds: tuple[int, ...] = ()
     skipped: bool = False
     error: str = ""
-    retraced: bool = False  # the graph was traced anew, so names mean nothing across this step and `origins` do
-    within: tuple[str, ...] = ()  # the passes that this one ran inside, outermost first
-    switchable: bool = True  # false for what is no pass, or cannot be left out
+    retraced: bool = False
+    within: tuple[str, ...] = ()
+    switchable: bool = True
 
     @cached_property
     def changed(self) -> bool:
+        """Whether `after` differs from `before`."""
         return self.before is not self.after and self.before != self.after
 
     def __repr__(self) -> str:

@@ -41,7 +41,18 @@ class Explains(Protocol):
 
 @dataclass(repr=False)
 class Trace:
-    """Every pass of a compile. As the last line of a cell, it shows the viewer."""
+    """Every pass of a compile, as plain data. As the last line of a notebook cell, it shows the viewer.
+
+    Attributes:
+        title: The model's or the script's name.
+        versions: Those of fxlab, torch and Python.
+        steps: A `Step` for each pass on each graph, graph by graph.
+        switches: Each pattern and pass, and whether it was on.
+        measurements: The tables of a lab's measurements.
+        explanations: Those that a saved trace holds.
+        graphs: For each graph, its function, and why Dynamo ended it or captured it again.
+        settings: Inductor's settings, where they differed from its defaults.
+    """
 
     title: str = ""
     versions: tuple[tuple[str, str], ...] = ()
@@ -50,27 +61,43 @@ class Trace:
     measurements: tuple[Measurement, ...] = ()
     explanations: tuple[Explanation, ...] = field(default=(), compare=False)
     graphs: tuple[GraphInfo, ...] = ()
-    settings: tuple[tuple[str, str], ...] = ()  # Inductor's, where they differed from its defaults
+    settings: tuple[tuple[str, str], ...] = ()
     _explainer: Explains | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         self.steps = list(self.steps)
 
     def final_graphs(self) -> dict[str, Snapshot]:
-        """Each graph as its last step left it."""
+        """Give each graph as its last step left it.
+
+        Returns:
+            A `Snapshot` for each graph's label.
+        """
         return {step.graph: step.after for step in self.steps}
 
     def running_graphs(self) -> dict[str, Snapshot]:
-        """The final graphs that run: in training the forward and backward graphs, without the joint one."""
+        """Give the final graphs that run: in training the forward and backward graphs, without the joint one.
+
+        Returns:
+            A `Snapshot` for each graph's label.
+        """
         split = {graph.part_of for graph in self.graphs}
         return {label: graph for label, graph in self.final_graphs().items() if label not in split}
 
     def rewrite_counts(self) -> Counter[str]:
-        """How often each pattern changed a graph."""
+        """Count how often each pattern changed a graph. `matches` has the counts for each graph.
+
+        Returns:
+            The counts by name, for the patterns that rewrote at all.
+        """
         return Counter(rewrite.pattern for step in self.steps for rewrite in step.rewrites)
 
     def to_frame(self) -> pd.DataFrame:
-        """One row per step."""
+        """List the steps as a table.
+
+        Returns:
+            A row for each step, with its graph, stage, name, sizes, rewrites and seconds.
+        """
         import pandas as pd
 
         columns = ["graph", "stage", "name", "changed", "nodes_before", "nodes_after", "rewrites", "seconds"]
@@ -81,7 +108,12 @@ class Trace:
         return pd.DataFrame(rows, columns=columns)
 
     def matches(self) -> pd.DataFrame:
-        """One row per pattern and step: how often the handler ran, and how often that changed the graph."""
+        """List what each pattern did in each step.
+
+        Returns:
+            A row for each pattern and step. `matched` counts its handler's runs, and `rewrote` those that changed the
+            graph.
+        """
         import pandas as pd
 
         rows = []
@@ -92,7 +124,17 @@ class Trace:
         return table.sort_values(["rewrote", "matched"], ascending=False, kind="stable", ignore_index=True)
 
     def explain(self, name: str | None = None) -> Explanation:
-        """Why a pattern missed. `name` may be a glob; without it, the nearest misses of all patterns."""
+        """Say why a pattern did not match.
+
+        Args:
+            name: A pattern's or a pass's name, or a glob. Without it, the nearest misses of all patterns.
+
+        Returns:
+            An `Explanation`, with a `Miss` for each way in which the pattern missed.
+
+        Raises:
+            FxlabError: If nothing has that name, or this trace was saved without that explanation.
+        """
         if self._explainer is not None:
             return self._explainer.explain(name)
         saved = {explanation.pattern: explanation for explanation in self.explanations}
@@ -120,16 +162,48 @@ class Trace:
         return replace(self, explanations=tuple(explanations.values()), _explainer=None)
 
     def save(self, path: PathLike, *, explain: Iterable[str] = ()) -> Path:
-        """Write one file that `fxlab.load` opens. `explain` names more patterns to explain in it."""
+        """Write one file that `fxlab.load` opens. It holds no tensor data.
+
+        Args:
+            path: The file. An existing one is replaced, and stays as it was if writing fails.
+            explain: More patterns to explain in the file, beyond the nearest misses and your own patterns.
+
+        Returns:
+            The file's path.
+
+        Raises:
+            FxlabError: If the file cannot be written, or a name is unknown.
+        """
         path, trace = as_path(path), self._detached(explain)
         return file.write(path, {name: getattr(trace, name) for name in _SAVED_PARTS})
 
     def to_html(self, path: PathLike, *, explain: Iterable[str] = ()) -> Path:
-        """Write the viewer as one page that needs no kernel and no network."""
+        """Write the viewer as one page that needs no kernel and no network.
+
+        Args:
+            path: The file. An existing one is replaced.
+            explain: More patterns to explain on the page, as in `save`.
+
+        Returns:
+            The file's path.
+
+        Raises:
+            FxlabError: If the file cannot be written, or a name is unknown.
+        """
         return write_atomically(as_path(path), display.trace_page(self._detached(explain)).encode())
 
     def dump(self, folder: PathLike) -> Path:
-        """Write each changed step's before and after, as code and as SVG."""
+        """Write each changed step's before and after, as code and as SVG.
+
+        Args:
+            folder: Where the files go. It is made if need be.
+
+        Returns:
+            The folder's path.
+
+        Raises:
+            FxlabError: If the folder cannot be written.
+        """
         return display.dump_trace(self, as_path(folder))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -150,5 +224,20 @@ class Trace:
 
 
 def load(path: PathLike) -> Trace:
-    """Open a file that `Trace.save` wrote. This needs neither the model nor torch."""
+    """Open a file that `Trace.save` or `fxlab record` wrote. This needs neither the model nor torch.
+
+    Args:
+        path: The file. It may be from any earlier release.
+
+    Returns:
+        The `Trace`.
+
+    Raises:
+        FxlabError: If the file is missing, damaged, no trace, or from a newer release.
+
+    Example:
+        >>> lab = fxlab.explore(lambda x, y: x * 2.0 + y, (torch.ones(4), torch.ones(4)))
+        >>> fxlab.load(lab.trace.save("run.fxtrace")).rewrite_counts()
+        Counter({'mul_add': 1})
+    """
     return Trace(**file.read(path, _SAVED_PARTS))

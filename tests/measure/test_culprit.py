@@ -64,6 +64,13 @@ def test_the_first_wrong_pass_is_blamed_and_the_first_wrong_node_shown(passes):
     assert {row["node"]: row["wrong"] for row in errors.records()} == {"exp": False, "sin": True, "add": True}
 
 
+def test_nodes_of_every_dtype_are_compared():
+    def model(x):
+        return torch.fft.fft((x > 0) + x.argmax(0)).real.sin()
+
+    assert fxlab.explore(model, X, backend=backend_of(sin_to_cos)).verify().node.name == "sin"
+
+
 def test_a_fault_in_the_backward_graph_is_found_there():
     lab = fxlab.explore(lambda x: x.cos().exp(), X.clone().requires_grad_(), grad=True, backend=backend_of(sin_to_cos))
     result = lab.verify()
