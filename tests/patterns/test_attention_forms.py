@@ -172,6 +172,19 @@ def test_it_fires_under_autocast_with_left_padding(name, device):
         assert lab.verify().ok
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "dtype", "sites"),
+    [("Llama", torch.float32, 2), ("T5", torch.bfloat16, 6), ("BERT, padded", torch.float16, 2)],
+    ids=str,
+)
+def test_real_architectures_get_tiled_kernels_with_left_padding(name, dtype, sites):
+    model, inputs = zoo.cast(*zoo.left_padded(*zoo.ARCHITECTURES[name]()), dtype, "cuda")
+    with sdpa_kernel(TILED):
+        lab = fxlab.explore(model, (), inputs, freeze=True)
+        assert len(sdpa_calls(lab)) == sites and lab.verify().ok
+
+
 def test_merge_linears_asks_for_frozen_weights_under_autocast():
     with torch.autocast("cpu"):
         lab = fxlab.explore(Gated(plain), torch.randn(2, 6, 64))
