@@ -55,6 +55,10 @@ class _Dispatcher:
                 call = functools.partial(hook.around, call)
         return call(*args, **kwargs)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """cloudpickle takes a script's functions along by their code. The copy is the function proper."""
+        return functools.partial, (self.original,)
+
 
 @contextlib.contextmanager
 def hooked(function: object, around: Around, thread: int | None = None) -> Iterator[None]:

@@ -123,15 +123,23 @@ def own_guard(entry: PatternEntry) -> Callable[[Match], object] | None:
 
 def function_behind(function: Any) -> Any:
     """The function that a user wrote, under partials, decorators and torch's wrapper for bound methods."""
+    function = unwrapped(function)
+    return getattr(function, "__func__", function)
+
+
+def unwrapped(function: Any) -> Any:
+    """As `function_behind`, but a method stays bound."""
     while True:
         if hasattr(function, "func") and hasattr(function, "keywords"):
             function = function.func
+        elif inspect.ismethod(function):
+            return types.MethodType(unwrapped(function.__func__), function.__self__)
         elif hasattr(function, "__wrapped__"):
             function = function.__wrapped__
         elif getattr(function, "__qualname__", "").startswith("_wrap_bound_method"):
             function = inspect.getclosurevars(function).nonlocals["fn"]
         else:
-            return getattr(function, "__func__", function)
+            return function
 
 
 def check_with(

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import os
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -66,6 +67,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _record(options: argparse.Namespace) -> int:
     script, output = options.script, as_path(options.output).absolute()
+    if not script.is_file() and _is_python(command := shutil.which(script)):  # such as torchrun
+        script = Path(str(command))
     if not script.is_file():
         raise MissingFileError(f"{script} is not a file. Name the Python script to run.")
     if not output.parent.is_dir() or output.is_dir() or _same_file(output, script):
@@ -75,6 +78,14 @@ def _record(options: argparse.Namespace) -> int:
     # The script's own name would import it a second time.
     passes = [name.removeprefix(f"{script.stem}.") for name in options.passes]
     return record_script(Job(str(output), script.name, options.disable, passes, options.explain), script, options.args)
+
+
+def _is_python(command: str | Path | None) -> bool:
+    if command is None:
+        return False
+    with open(command, "rb") as file:
+        start = file.read(512)
+    return start.startswith(b"#!") and b"python" in start
 
 
 def _same_file(output: Path, source: Path) -> bool:

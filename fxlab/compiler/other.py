@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -153,7 +154,7 @@ class OtherBackend:
 
     def switches(self, settings: Settings) -> tuple[Switch, ...]:
         """All that any compile has shown: a pass that is off hides the patterns in it."""
-        return tuple(Switch(*key, key not in settings.off, seen.source, seen.doc) for key, seen in self._seen.items())
+        return tuple(replace(seen, on=key not in settings.off) for key, seen in self._seen.items())
 
     def histories(self, settings: Settings) -> list[History]:
         return self._compile(settings.off).histories

@@ -66,6 +66,7 @@ class History:
     sweeps: list[Sweep] = field(default_factory=list)
     part_of: str = ""  # the label of the joint graph, for a forward or backward graph
     settings: dict[str, str] = field(default_factory=dict)  # Inductor's, where it ran and they were not its defaults
+    pass_aliases: dict[str, set[str]] = field(default_factory=dict)  # the other names that select each pass
 
     @property
     def state(self) -> GraphState:

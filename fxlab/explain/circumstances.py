@@ -157,7 +157,8 @@ def wrong_level(variant: Variant, node: str = "", where: str = "") -> Difference
     if variant.level == "aten":
         text = f"the pattern has ATen ops (aten.{root}), and its pass ran on Dynamo's graph of torch-level calls"
         return Difference("wrong_level", text, "Apply it after aot_autograd has lowered the graph.", node, "", where)
-    text = f"the pattern has torch-level calls ({root}), and its pass ran on a graph of ATen ops"
+    calls = ", ".join(list(dict.fromkeys(op_name(op.target) for op in variant.ops))[:3])
+    text = f"the pattern has torch-level calls ({calls}), and its pass ran on a graph of ATen ops"
     return Difference("wrong_level", text, "Apply it to Dynamo's graph, or write it with ATen ops.", node, "", where)
 
 

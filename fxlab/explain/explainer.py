@@ -40,7 +40,11 @@ class Explainer:
             with aside() as stack:
                 pairings = Pairings(self._histories, name or None, subjects)
                 inquiry = _Inquiry(self._histories, name or None, pairings, stack)
-                self._explained[name] = inquiry.run() if pairings.tried else self._never_tried(name)
+                self._explained[name] = (
+                    passes.with_unseen_searches(inquiry.run(), self._histories)
+                    if pairings.tried
+                    else self._never_tried(name)
+                )
         return self._explained[name]
 
     def worth_saving(self) -> list[Explanation]:

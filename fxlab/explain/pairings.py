@@ -55,7 +55,7 @@ class Pairings:
             for sweep in history.sweeps:
                 for identity, entry in sweep.entries:
                     wanted = selects(name, identity.aliases, sweep.stage) if name else id(entry) not in sweep.off
-                    if wanted or (name and is_pass and ran_inside(name, sweep)):
+                    if wanted or (name and is_pass and ran_inside(name, history, sweep)):
                         self.tried.append((variants.setdefault(id(entry), Variant(identity, entry)), history, sweep))
         self.names = {variant.identity.name for variant in variants.values()}
 

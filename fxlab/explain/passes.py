@@ -1,5 +1,7 @@
 """Questions about a pass, and what is to be said where fxlab saw no pattern at all."""
 
+from dataclasses import replace
+
 from fxlab.evidence.history import WHAT_IS_RECORDED, History, Sweep
 from fxlab.evidence.names import selects
 from fxlab.trace.explanation import Difference, Explanation, Miss
@@ -8,13 +10,34 @@ from fxlab.trace.records import Step
 _NO_TRIAL = "no trial is possible."
 
 
-def ran_inside(name: str, sweep: Sweep) -> bool:
-    return _selects_pass(name, sweep.passes, sweep.stage)
+def ran_inside(name: str, history: History, sweep: Sweep) -> bool:
+    return _selects_pass(name, history, sweep.passes, sweep.stage)
 
 
-def _selects_pass(name: str, passes: tuple[str, ...], stage: str) -> bool:
-    """A step keeps no module, so `module.function` is read as its last part."""
-    return selects(name, passes, stage) or ("." in name and name.rpartition(".")[2] in passes)
+def _selects_pass(name: str, history: History, passes: tuple[str, ...], stage: str) -> bool:
+    return selects(name, set(passes).union(*(history.pass_aliases.get(each, ()) for each in passes)), stage)
+
+
+def with_unseen_searches(explanation: Explanation, histories: list[History]) -> Explanation:
+    """An answer about the patterns in a pass must not be taken for one about all that the pass looked for."""
+    name, unseen = explanation.pattern, dict[str, None]()
+    for history in histories:
+        has_more_inside = {outer for step in history.steps for outer in step.within}
+        with_matcher = {each for sweep in history.sweeps for each in sweep.passes}
+        for step in history.steps:
+            is_asked = _selects_pass(name, history, step.within, step.stage) if name else _is_quantisers(step)
+            if is_asked and step.switchable and not step.skipped and step.name not in has_more_inside | with_matcher:
+                unseen[step.name] = None
+    if not unseen:
+        return explanation
+    quantiser = any(_is_quantisers(step) and step.name in unseen for history in histories for step in history.steps)
+    whose = "a quantiser's" if quantiser else "a pass's"
+    blind = f"That leaves out {', '.join(unseen)}: fxlab cannot explain {whose} own search."
+    return replace(explanation, note=f"{explanation.summary or 'These patterns missed.'} {blind}")
+
+
+def _is_quantisers(step: Step) -> bool:
+    return (step.stage, step.name) == ("pt2e", "annotate")
 
 
 def pass_names(histories: list[History]) -> set[str]:
@@ -23,15 +46,20 @@ def pass_names(histories: list[History]) -> set[str]:
 
 def about_pass(name: str, histories: list[History]) -> Explanation | None:
     """For a pass in which no pattern was tried. None if no pass has this name."""
-    steps = [step for history in histories for step in history.steps if _selects_pass(name, (step.name,), step.stage)]
+    steps = [
+        step
+        for history in histories
+        for step in history.steps
+        if _selects_pass(name, history, (step.name,), step.stage)
+    ]
     if not steps:
         return None
     if all(step.skipped for step in steps):
         return _not_run(name, f"the pass {steps[0].name} was switched off", "Switch it on.")
-    if any(ran_inside(name, sweep) for history in histories for sweep in history.sweeps):
+    if any(ran_inside(name, history, sweep) for history in histories for sweep in history.sweeps):
         return _not_run(name, f"the pass {steps[0].name} ran with no patterns in it", "Register them before it runs.")
     inside = [step for history in histories for step in history.steps if steps[0].name in step.within]
-    effect = "changed the graph" if any(step.changed for step in (*steps, *inside)) else "left the graph as it was"
+    effect = "changed the graph" if any(step.changed for step in (*steps, *inside)) else "changed no op or argument"
     note = (
         f"The pass {steps[0].name} ran, and {effect}. It uses no matcher that fxlab can watch, so fxlab cannot explain "
         "its own search. Its step shows the graph that it was given."

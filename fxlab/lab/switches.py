@@ -25,13 +25,19 @@ class Switches(MutableMapping[str, bool]):
             raise NoSuchAttributeError(f"A switch is an item, not an attribute. Write [{name!r}] = {value!r}.")
         super().__setattr__(name, value)
 
+    def _switches(self) -> list[Switch]:
+        return [switch for switch in self._read() if switch.kind == self._kind]
+
     def _states(self) -> dict[str, bool]:
-        return {switch.name: switch.on for switch in self._read() if switch.kind == self._kind}
+        return {switch.name: switch.on for switch in self._switches()}
 
     def __getitem__(self, name: str) -> bool:
-        if name not in (states := self._states()):
-            raise unknown_name(self._kind, name, states)
-        return states[name]
+        states = self._states()
+        if name in states:
+            return states[name]
+        if alike := [switch.on for switch in self._switches() if name and switch.function_name == name]:
+            return all(alike)
+        raise unknown_name(self._kind, name, states)
 
     def __setitem__(self, name: str, on: bool) -> None:
         self.update({name: on})
@@ -54,7 +60,9 @@ class Switches(MutableMapping[str, bool]):
         for selector, on in wanted.items():
             if on not in (True, False):
                 raise WrongTypeError(f"A switch is True or False, not {on!r}.")
-            names = [name for name in known if selects(str(selector), {name}, "")]
+            names = [
+                s.name for s in self._switches() if selects(str(selector), {s.name, s.function_name or s.name}, "")
+            ]
             if not names:
                 raise unknown_name(self._kind, selector, known)
             changes |= dict.fromkeys(names, bool(on))
@@ -70,10 +78,10 @@ class Switches(MutableMapping[str, bool]):
         return len(self._states())
 
     def __repr__(self) -> str:
-        return switches_text([switch for switch in self._read() if switch.kind == self._kind])
+        return switches_text(self._switches())
 
     def _repr_html_(self) -> str:
-        return switches_html([switch for switch in self._read() if switch.kind == self._kind])
+        return switches_html(self._switches())
 
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)

@@ -6,14 +6,16 @@ import inspect
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from torch import fx
+from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from fxlab.evidence.names import identity_of_function
-from fxlab.recording.recorder import Recorder
+from fxlab.errors import UsageError
+from fxlab.evidence.names import identity_of_pass
+from fxlab.recording.recorder import OpenStep, Recorder
 
 Skip = Callable[[object], object]  # from what a pass is given, to what it would return if it changed nothing
+_MOST_SKIPS = 1000
 
 
 def module_in(value: object) -> fx.GraphModule | None:
@@ -39,9 +41,11 @@ def unchanged_result(given: object) -> object:
 
 
 def skip_for(a_pass: object) -> Skip:
-    """Returning the graph suits callers that expect it and those that do not, unless they expect a `PassResult`."""
+    """Returning the graph suits callers that expect it and those that ignore the result. Annotations tell the rest."""
     is_pass_base = issubclass(a_pass if isinstance(a_pass, type) else type(a_pass), PassBase)
     returns = inspect.get_annotations(python_function(a_pass) or unchanged).get("return")
+    if returns in (bool, "bool", int, "int"):  # whether it changed the graph, or how often
+        return lambda _: False if returns in (bool, "bool") else 0
     return unchanged_result if is_pass_base or "PassResult" in str(returns) else unchanged
 
 
@@ -59,16 +63,28 @@ def run_as_step(
     gm = module_in(given)
     if gm is None or not recorder.is_users_graph(gm):
         return call(*args, **kwargs)
-    identity, outer = identity_of_function(a_pass), recorder.innermost(gm)
+    identity, outer = identity_of_pass(a_pass), recorder.innermost(gm)
     if outer and (outer.owner is a_pass or outer.name == identity.name):
         return call(*args, **kwargs)
     with recorder.step(
         gm, identity.name, stage=stage, aliases=identity.aliases, owner=a_pass, switchable=skip is not None
     ) as step:
+        if step.off:
+            _check_for_endless_loop(step)
         result = skip(given) if skip and step.off else call(*args, **kwargs)
         if (returned := module_in(result)) is not None:
             recorder.graphs.move(step.graph, returned)
         return result
+
+
+def _check_for_endless_loop(step: OpenStep) -> None:
+    """In `while my_pass(gm): ...`, the graph that stands in for the pass's result is true for ever."""
+    recent = step.graph.history.steps[-_MOST_SKIPS:]
+    if len(recent) == _MOST_SKIPS and not any(each.changed for each in recent) and any(each.skipped for each in recent):
+        raise UsageError(
+            f"{step.name} is switched off, and is called again and again on an unchanged graph. If it returns whether "
+            "it changed the graph, annotate it with `-> bool`, so that fxlab returns False in its place."
+        )
 
 
 def python_function(a_pass: object) -> types.FunctionType | None:
@@ -76,7 +92,10 @@ def python_function(a_pass: object) -> types.FunctionType | None:
     while isinstance(a_pass, functools.partial):
         a_pass = a_pass.func
     if not inspect.isroutine(a_pass):
-        a_pass = inspect.getattr_static(a_pass if isinstance(a_pass, type) else type(a_pass), "__call__", None)
+        cls = a_pass if isinstance(a_pass, type) else type(a_pass)
+        # Every module shares nn.Module's `__call__`, the model's too, and Dynamo traces through that.
+        is_module = issubclass(cls, nn.Module) and cls.__call__ is nn.Module.__call__
+        a_pass = inspect.getattr_static(cls, "forward" if is_module else "__call__", None)
     function = getattr(a_pass, "__func__", a_pass)
     return function if isinstance(function, types.FunctionType) else None
 
@@ -89,6 +108,8 @@ def watching_calls(recorder: Recorder, a_pass: object, skip: Skip | None, stage:
         a_pass = a_pass.func
 
     def around(inner: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        if inspect.ismethod(a_pass) and not (args and args[0] is a_pass.__self__):
+            return inner(*args, **kwargs)  # another object's call of the same method
         if inspect.isroutine(a_pass):
             return run_as_step(recorder, a_pass, inner, args, kwargs, skip, stage)
         # Other objects share this `__call__`.

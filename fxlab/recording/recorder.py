@@ -105,6 +105,8 @@ class Recorder:
             self._write(outer, only_if_eventful=True)
         graph = self.meet(gm, stage or (parent.stage if parent else ""))
         off = switchable and self.selection.is_off("pass", name, aliases, graph.stage)
+        if aliases:
+            graph.history.pass_aliases.setdefault(name, set()).update(aliases)
         within = (*outer.within, outer.name) if outer else ()
         step = OpenStep(
             graph, name, graph.stage, off or bool(outer and outer.off), within, owner, switchable, graph.history.state

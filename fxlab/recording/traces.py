@@ -39,7 +39,8 @@ def switches_seen(histories: list[History]) -> tuple[Switch, ...]:
                 add(Switch("pass", step.name, not step.skipped))
         for sweep in history.sweeps:
             for identity, entry in sweep.entries:
-                add(Switch("pattern", identity.name, id(entry) not in sweep.off, identity.source, identity.doc))
+                on = id(entry) not in sweep.off
+                add(Switch("pattern", identity.name, on, identity.source, identity.doc, identity.function_name))
     return tuple(switches.values())
 
 

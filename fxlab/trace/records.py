@@ -252,6 +252,9 @@ class Switch:
     on: bool = True
     source: str = ""
     doc: str = field(default="", repr=False)
+    function_name: str = field(
+        default="", repr=False
+    )  # such as `pattern`, where `name` is its class's. Selects it too.
 
 
 @dataclass(frozen=True)
