@@ -1,3 +1,4 @@
+import doctest
 import re
 import subprocess
 import sys
@@ -12,16 +13,46 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+# A text block right after a Python block is what that block prints. In it, `...` stands for any text.
+EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\s*^```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
+END_OF_BLOCK = "<end of block>"
+
+
+def examples_of(page):
+    return [example.groups() for example in EXAMPLE.finditer(page.read_text())]
+
+
+def trimmed(text):
+    return "\n".join(line.rstrip() for line in text.strip("\n").splitlines()) + "\n"
+
+
+def wrong_outputs(page, folder):
+    """Runs the page's blocks as one script."""
+    examples, checker = examples_of(page), doctest.OutputChecker()
+    (folder / "page.py").write_text(f"print({END_OF_BLOCK!r})\n".join(code for code, _ in examples))
+    done = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return [
+        f"The page says:\n{expected}\nThe code printed:\n{printed}"
+        for (_, expected), printed in zip(examples, done.stdout.split(END_OF_BLOCK), strict=True)
+        if expected is not None and not checker.check_output(trimmed(expected), trimmed(printed), doctest.ELLIPSIS)
+    ]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", filter(examples_of, PAGES), ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, tmp_path):
-    (tmp_path / "page.py").write_text(code_of(page))
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    if wrong := wrong_outputs(page, tmp_path):
+        pytest.fail("\n".join(wrong), pytrace=False)
+
+
+@pytest.mark.parametrize(("shown", "is_true"), [("took 2 ms", True), ("took ... ms", True), ("took 3 ms", False)])
+def test_an_output_that_a_page_shows_is_checked(shown, is_true, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        f"```python\nprint(x := 2)\n```\n\n```python\nprint('took', x, 'ms')\n```\n\n```text\n{shown}\n```\n"
+    )
+    assert bool(wrong_outputs(page, tmp_path)) != is_true
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
