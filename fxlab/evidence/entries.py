@@ -74,9 +74,7 @@ def identify(entry: PatternEntry) -> Identity:
         return identity_of_function(getattr(entry, "handler", type(entry)))
     given = getattr(entry, "pattern_name", None)
     # Inductor names each dtype and mode of a precompiled pattern apart, and only in some versions.
-    name, siblings = (
-        None if parts.get("search_fn_pattern") else given,
-        (parts.get("replace_fn"), parts.get("extra_check")),
-    )
+    name = None if parts.get("search_fn_pattern") else given
+    siblings = parts.get("replace_fn"), parts.get("extra_check")
     identity = identity_of_function(parts["search_fn"], name, siblings)
     return replace(identity, aliases=identity.aliases | {given or identity.name})
