@@ -252,9 +252,8 @@ class Switch:
     on: bool = True
     source: str = ""
     doc: str = field(default="", repr=False)
-    function_name: str = field(
-        default="", repr=False
-    )  # such as `pattern`, where `name` is its class's. Selects it too.
+    # Such as `pattern` or `<lambda>`, where `name` is a more telling one. It selects the switch too.
+    function_name: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)
