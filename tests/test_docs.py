@@ -1,7 +1,9 @@
 import doctest
+import itertools
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -19,7 +21,9 @@ END_OF_BLOCK = "<end of block>"
 
 
 def examples_of(page):
-    return [example.groups() for example in EXAMPLE.finditer(page.read_text())]
+    """Without torchao, a page is followed up to its first use. `make core` with torchao follows it to the end."""
+    examples = (example.groups() for example in EXAMPLE.finditer(page.read_text()))
+    return list(itertools.takewhile(lambda example: find_spec("torchao") or "torchao" not in example[0], examples))
 
 
 def trimmed(text):
