@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fxlab.cli.job import Job, say
-from fxlab.errors import FxlabError, MissingFileError, PathError
+from fxlab.errors import FxlabError, MissingFileError, PathError, UsageError
 from fxlab.lab.compare import as_trace, compare
 from fxlab.plumbing.files import as_path
 from fxlab.plumbing.version import VERSION
@@ -129,6 +129,10 @@ def _html(options: argparse.Namespace) -> None:
 
 def _compare(options: argparse.Namespace) -> int:
     comparison = compare(options.trace, options.other)
+    if options.check and not comparison.traces[0].steps:
+        raise UsageError(
+            f"{options.trace} has no steps, so the check could never fail. After a launcher, name a worker's file."
+        )
     tables = {name: getattr(comparison, name).reset_index().to_dict("records") for name in ("patterns", "ops")}
     data = {"same": comparison.same, **tables, "diff": comparison.diff, "lost": comparison.lost}
     print(json.dumps(data, indent=2) if options.json else comparison)

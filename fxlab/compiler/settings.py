@@ -90,12 +90,7 @@ class Settings:
     @cached_property
     def switches(self) -> tuple[Switch, ...]:
         passes = [Switch("pass", p.name, ("pass", p.name) not in self.off, p.source, p.doc) for p in self.passes]
-        patterns = [
-            Switch(
-                "pattern", rule.name, ("pattern", rule.name) not in self.off, rule.identity.source, rule.identity.doc
-            )
-            for rule in self.rules
-        ]
+        patterns = [rule.identity.switch(("pattern", rule.name) not in self.off) for rule in self.rules]
         return (*passes, *patterns)
 
     @property

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from fxlab._torch.matcher import function_behind, unwrapped
 from fxlab.trace.paths import relative_path
+from fxlab.trace.records import Switch
 
 _SAYS_NOTHING = frozenset({"fn", "_", "pattern", "handler", "<lambda>"})
 _SEARCH_NAMES = frozenset({"pattern", "_pattern", "<lambda>"})
@@ -23,7 +24,10 @@ class Identity:
     source: str = ""
     doc: str = ""
     aliases: frozenset[str] = frozenset()
-    function_name: str = ""  # such as `pattern`, where `name` is that of the class or function around it
+    function_name: str = ""  # such as `pattern` or `<lambda>`, where fxlab has made up a more telling `name`
+
+    def switch(self, on: bool) -> Switch:
+        return Switch("pattern", self.name, on, self.source, self.doc, self.function_name)
 
     @property
     def is_torchs(self) -> bool:

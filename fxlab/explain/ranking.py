@@ -91,7 +91,7 @@ class Ranking:
                 reading = (miss.pattern, *((difference.cause, difference.text) for difference in miss.differences))
                 first = misses.get(reading, _Ranked(rank, replace(miss, sites=0), candidate))
                 misses[reading] = first._replace(miss=replace(first.miss, sites=first.miss.sites + miss.sites))
-        ranked = sorted(misses.values(), key=lambda item: item.rank)[:_MOST_MISSES]
+        ranked = _told_apart(sorted(misses.values(), key=lambda item: item.rank)[:_MOST_MISSES])
         for _, miss, candidate in ranked:
             set_repairer(miss, functools.partial(_repair, miss, candidate))
         return [item.miss for item in ranked]
@@ -99,6 +99,17 @@ class Ranking:
     def _precedence(self, candidate: Candidate) -> int:
         """Among all patterns, the user's own come first."""
         return 0 if not self._own_first or candidate.pairing.variant.identity.is_users else 1
+
+
+def _told_apart(ranked: list[_Ranked]) -> list[_Ranked]:
+    """Sites inside one helper function share a line, so each also gets the nearest call that the others lack."""
+    callers = [item.candidate.pairing.subject.record(item.candidate.site.root).callers for item in ranked]
+    told = []
+    for item, own in zip(ranked, callers, strict=True):
+        alike = [theirs for other, theirs in zip(ranked, callers, strict=True) if other.miss.where == item.miss.where]
+        caller = next((call for call in own if not all(call in theirs for theirs in alike)), "")
+        told.append(item._replace(miss=replace(item.miss, caller=caller)) if caller else item)
+    return told
 
 
 def _repair(miss: Miss, candidate: Candidate) -> Pattern:

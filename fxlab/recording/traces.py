@@ -39,8 +39,7 @@ def switches_seen(histories: list[History]) -> tuple[Switch, ...]:
                 add(Switch("pass", step.name, not step.skipped))
         for sweep in history.sweeps:
             for identity, entry in sweep.entries:
-                on = id(entry) not in sweep.off
-                add(Switch("pattern", identity.name, on, identity.source, identity.doc, identity.function_name))
+                add(identity.switch(id(entry) not in sweep.off))
     return tuple(switches.values())
 
 

@@ -87,6 +87,7 @@ class Miss:
         links: Pairs of a pattern node and the graph node that agrees with it.
         keeps_values: Whether the site, with the differences removed, computes what it does now. False means that the
             pattern is not for this site, whatever `verified` says. None means that it could not be tried.
+        caller: Where other misses have the same `where`, the source line of the call that tells this one apart.
     """
 
     pattern: str
@@ -103,6 +104,7 @@ class Miss:
     site_nodes: tuple[Node, ...] = ()
     links: tuple[tuple[str, str], ...] = ()
     keeps_values: bool | None = None
+    caller: str = ""
 
     @property
     def headline(self) -> str:
@@ -111,7 +113,8 @@ class Miss:
             return f"{self.pattern} did not match [{self.cause}]"
         others = f"; {self.sites} sites miss in this way" if self.sites > 1 else ""
         label = next((node.label for node in self.site_nodes if node.name == self.node), self.node)
-        return f"{self.pattern} missed at {self.where or label}{others}"
+        caller = f", called from {self.caller}" if self.caller else ""
+        return f"{self.pattern} missed at {self.where or label}{caller}{others}"
 
     @property
     def verdict(self) -> str:

@@ -1,6 +1,7 @@
 """File paths as a trace holds them: relative, so that they say nothing about the machine."""
 
 import functools
+import itertools
 import os
 import re
 from pathlib import Path
@@ -27,7 +28,13 @@ def _relative_to(file: str, folder: str, home: str) -> str:
         # From a folder above the home folder, a relative path would still name the user.
         if path.is_relative_to(base) and base not in Path(home).parents and base != base.parent:
             return path.relative_to(base).as_posix()
-    return path.name
+    # A package that is installed from a checkout, or with `pip --target`, keeps its own folders.
+    packages = list(itertools.takewhile(lambda parent: _is_package(parent, home), path.parents))
+    return path.relative_to(packages[-1].parent).as_posix() if packages else path.name
+
+
+def _is_package(folder: Path, home: str) -> bool:
+    return not Path(home).is_relative_to(folder) and os.path.isfile(folder / "__init__.py")
 
 
 def without_paths(text: str) -> str:

@@ -64,6 +64,11 @@ class Node(NamedTuple):
         return ", ".join(part for part in (module, self.source.rpartition("/")[2]) if part)
 
     @property
+    def callers(self) -> tuple[str, ...]:
+        """The `file:line` of each call that led to `source`, innermost first."""
+        return tuple(frame.rpartition(" in ")[0].rpartition("/")[2] for frame in reversed(self.stack[:-1]))
+
+    @property
     def line(self) -> str:
         """The node as one line of pseudo-Python."""
         if self.op == "output":

@@ -108,7 +108,8 @@ def _link(name: str, row: Row, event: _Event, address: Address, site: Site) -> L
 
 
 def _details(node: Node, story: list[Link]) -> NodeDetails:
-    facts = (node.type, node.module, node.partition, node.model_name, node.transfer, node.note)
+    caller = f"called from {node.callers[0]}" if node.callers else ""
+    facts = (node.type, node.module, node.partition, node.model_name, node.transfer, node.note, caller)
     return NodeDetails(
         call="" if node.op == "placeholder" else f"{node.target}({node.args})",
         facts="  ·  ".join(filter(None, facts)),

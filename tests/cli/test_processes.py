@@ -1,7 +1,9 @@
 """`fxlab record` on scripts that move, fail, or leave the compiling to other processes."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,6 +73,21 @@ def test_each_child_that_compiles_gets_a_file(tmp_path):
     subprocess.run([sys.executable, "-m", "fxlab", "record", "launcher.py"], cwd=tmp_path, check=True)
     ops = [list(fxlab.load(path).steps[0].after.op_counts()) for path in tmp_path.glob("run.pid*.fxtrace")]
     assert sorted(ops) == [["Tensor.cos"], ["Tensor.sin"]]
+
+
+@pytest.mark.slow
+def test_each_rank_of_torchrun_gets_a_file(tmp_path, monkeypatch):
+    (tmp_path / "rank.py").write_text(COMPILE)
+    # Meeting through a file, torchrun starts no server. Its usual one would listen on every interface.
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={tmp_path / 'store'}", "--rdzv-conf=store_type=file"]
+    torchrun = ["torchrun", "--nproc-per-node=2", "--local-addr=127.0.0.1", *meeting, "rank.py"]
+    subprocess.run([sys.executable, "-m", "fxlab", "record", *torchrun], cwd=tmp_path, check=True)
+    for rank in (0, 1):
+        (path,) = tmp_path.glob(f"run.rank{rank}.pid*.fxtrace")
+        assert "sin" in fxlab.load(path).steps[0].after.code
+    assert main(["compare", "--check", str(tmp_path / "run.fxtrace"), str(path)]) == 2  # the launcher's is empty
 
 
 def test_an_exported_program_is_shown_and_compared(tmp_path, capsys):

@@ -363,6 +363,25 @@ def test_torchaos_quantisation_is_recorded_step_by_step_without_its_patterns():
     assert "eps is 0.1" in step.rewrites[0].warning and len(trace.final_graphs()) == 1
 
 
+@pytest.mark.slow
+def test_a_quantisers_own_search_is_not_passed_off_as_explained():
+    pytest.importorskip("torchao")
+    from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
+    from torchao.quantization.pt2e.quantizer import Quantizer
+
+    class FindsNothing(Quantizer):
+        def annotate(self, gm):
+            return gm
+
+        def validate(self, gm):
+            pass
+
+    with fxlab.record() as trace:
+        prepare_qat_pt2e(torch.export.export(*conv_net()).module(), FindsNothing())
+    for name in (None, "prepare_qat_pt2e"):
+        assert "annotate" in str(trace.explain(name)) and "quantiser's own search" in str(trace.explain(name))
+
+
 def test_a_recording_that_sees_nothing_says_so():
     with pytest.warns(fxlab.FxlabWarning, match=r"No step was recorded.*passes="), fxlab.record():
         sin_to_tan(traced(negated_twice, X))
