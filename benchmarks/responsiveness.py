@@ -30,7 +30,8 @@ from fxlab.lab.lab import Controls
 from fxlab.recording import graphs, record, recorder
 from fxlab.recording.watchers import dynamo, pattern_matcher, plain_edits
 from fxlab.viewer import layout
-from fxlab.viewer.workbench import Request, Workbench
+from fxlab.viewer.widget import Request
+from fxlab.viewer.workbench import Workbench
 
 # Every way into the recorder's own code. Guards and handlers, which are the compiler's work, run outside of these.
 HOOKS = (

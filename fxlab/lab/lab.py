@@ -357,14 +357,14 @@ class Lab:
         return f"<Lab of {self._workload.name}: {before} → {after} nodes; {counts or 'no rewrites'}>"
 
     def _repr_mimebundle_(self, **_: object) -> object:
-        from fxlab.viewer.notebook import bundle
+        from fxlab.viewer.notebook import trace_output
 
-        return bundle(self._trace, Controls(self), repr(self))
+        return trace_output(self._trace, Controls(self), repr(self)).bundle()
 
     def _ipython_display_(self) -> None:
-        from fxlab.viewer.notebook import display_in_cell
+        from fxlab.viewer.notebook import trace_output
 
-        display_in_cell(self._trace, Controls(self), repr(self))
+        trace_output(self._trace, Controls(self), repr(self)).display()
 
 
 def _warn_of_recompiles(trace: Trace) -> None:

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fxlab.errors import UnknownNameError
+from fxlab.trace import display
 from fxlab.trace.diff import code_diff
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.parting import first_parting
@@ -95,8 +96,14 @@ class Comparison:
         """Whether the same patterns fire as often, and the graphs that run are equal."""
         return self.patterns.empty and not self.diff
 
+    def _repr_mimebundle_(self, **_: object) -> object:
+        return display.comparison_bundle(self)
+
+    def _ipython_display_(self) -> None:
+        display.display_comparison(self)
+
     def __repr__(self) -> str:
-        parts = [self._parting_text(), *self._results_text()]
+        parts = [self.parting_text, *self._results_text()]
         if not self.settings.empty:
             parts.append(f"Settings that differ:\n{self.settings.to_string(header=['kind', *self.names])}")
         for name, change in self.patterns.change.items():
@@ -105,7 +112,9 @@ class Comparison:
             parts.append(f"{name} rewrote less in {side}. {self.explanations.get(str(name), unknown)}")
         return "\n\n".join(filter(None, parts))
 
-    def _parting_text(self) -> str:
+    @property
+    def parting_text(self) -> str:
+        """Where the two part, as a sentence. It is empty if they do not."""
         if self.first is None:
             return ""
         ours, theirs = self.parting or (None, None)

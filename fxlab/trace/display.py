@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fxlab.trace.compare import Comparison
     from fxlab.trace.explanation import Explanation
     from fxlab.trace.records import Snapshot
     from fxlab.trace.trace import Trace
@@ -33,15 +34,27 @@ def trace_page(trace: Trace) -> str:
 
 
 def trace_bundle(trace: Trace) -> object:
-    from fxlab.viewer.notebook import bundle
+    from fxlab.viewer.notebook import trace_output
 
-    return bundle(trace, None, repr(trace))
+    return trace_output(trace, None, repr(trace)).bundle()
 
 
 def display_trace(trace: Trace) -> None:
-    from fxlab.viewer.notebook import display_in_cell
+    from fxlab.viewer.notebook import trace_output
 
-    display_in_cell(trace, None, repr(trace))
+    trace_output(trace, None, repr(trace)).display()
+
+
+def comparison_bundle(comparison: Comparison) -> object:
+    from fxlab.viewer.notebook import comparison_output
+
+    return comparison_output(comparison).bundle()
+
+
+def display_comparison(comparison: Comparison) -> None:
+    from fxlab.viewer.notebook import comparison_output
+
+    comparison_output(comparison).display()
 
 
 def dump_trace(trace: Trace, folder: Path) -> Path:

@@ -15,7 +15,7 @@ def first_parting(first: Trace, second: Trace) -> Pair | None:
         ours, theirs = ([step for step in trace.steps if step.graph == label] for trace in (first, second))
         if not ours or not theirs or not _same(ours[0].before, theirs[0].before):
             return next(iter(ours), None), next(iter(theirs), None)
-        for a, b in _aligned(ours, theirs):
+        for a, b in aligned(ours, theirs):
             if _part(a, b):
                 return a, b
     return None
@@ -27,7 +27,7 @@ def _part(a: Step | None, b: Step | None) -> bool:
     return any(step.changed for step in (a, b) if step)
 
 
-def _aligned(ours: list[Step], theirs: list[Step]) -> Iterator[Pair]:
+def aligned(ours: list[Step], theirs: list[Step]) -> Iterator[Pair]:
     """Steps of the same name side by side, and each of the others alone."""
     names = [[(step.stage, step.name) for step in steps] for steps in (ours, theirs)]
     for tag, a, a_end, b, b_end in difflib.SequenceMatcher(None, *names, autojunk=False).get_opcodes():

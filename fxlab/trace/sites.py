@@ -58,6 +58,13 @@ def literals(node: Node) -> str:
     return _WORD.sub(lambda word: "_" if word[0] in inputs else word[0], node.args)
 
 
+def renamed(node: Node, names: Mapping[str, str]) -> Node:
+    """The node as it would be in a graph whose nodes had these other names."""
+    own = {name: names.get(name, name) for name in node.inputs}
+    args = _WORD.sub(lambda word: own.get(word[0], word[0]), node.args)
+    return node._replace(name=names[node.name], args=args, inputs=tuple(own.values()))
+
+
 def is_other_op(old: Node, new: Node) -> bool:
     """Whether the op or its literals differ, and not only the nodes that it reads."""
     return old.target != new.target or (old.args != new.args and literals(old) != literals(new))

@@ -1,11 +1,15 @@
 """The workbench as a cell's output: the live widget, and a picture that outlasts the kernel."""
 
 import base64
+from collections.abc import Callable
 from html import escape
 
+from fxlab.trace.compare import Comparison
 from fxlab.trace.trace import Trace
+from fxlab.viewer.comparison_bench import ComparisonBench
 from fxlab.viewer.controls import LabControls
-from fxlab.viewer.still import trace_svg
+from fxlab.viewer.still import comparison_svg, trace_svg
+from fxlab.viewer.widget import SceneWidget
 from fxlab.viewer.workbench import Workbench
 
 Bundle = dict[str, object]
@@ -27,31 +31,36 @@ def image_html(svg: str, description: str) -> str:
     return f'<img src="{source}" alt="{escape(description)}" style="max-width: 100%">'
 
 
-def _outputs(trace: Trace, controls: LabControls | None, text: str) -> tuple[Workbench, Bundle, Bundle, str]:
-    """The widget, its data and metadata, and the picture, which is empty if it cannot be drawn."""
-    widget, svg = Workbench(trace, controls), ""
-    data, metadata = widget._repr_mimebundle_() or ({}, {})  # in Colab, the metadata names the widget manager
-    with widget.showing_errors():
-        svg = trace_svg(widget.timeline, text.strip("<>"))
-    return widget, data | {"text/plain": text}, metadata, svg
+class CellOutput:
+    def __init__(self, widget: SceneWidget, text: str, heading: str, picture: Callable[[], str]) -> None:
+        self._widget, self._heading, self._svg = widget, heading, ""  # it stays empty if it cannot be drawn
+        data, self._metadata = widget._repr_mimebundle_() or ({}, {})  # in Colab, that names the widget manager
+        self._data: Bundle = data | {"text/plain": text}
+        with widget.showing_errors():
+            self._svg = picture()
+
+    def bundle(self) -> Bundle | tuple[Bundle, Bundle]:
+        """For `_repr_mimebundle_`, which front ends other than IPython's call."""
+        data = self._data | {"image/svg+xml": self._svg} if self._svg else self._data
+        return (data, self._metadata) if self._metadata else data
+
+    def display(self) -> None:
+        """For `_ipython_display_`."""
+        from IPython.display import display
+
+        name = self._widget.saved_picture = f"fx-saved-{self._widget.model_id}"
+        display(self._data, metadata=self._metadata, raw=True)
+        if self._svg:
+            picture = f"{image_html(self._svg, self._heading)}<p>{_SAVED_NOTE}</p>"
+            html = f'<div class="fx-saved {name}"><style>{_SAVED_STYLE}</style>{picture}</div>'
+            display({"text/html": html, "image/svg+xml": self._svg}, raw=True)
 
 
-def bundle(trace: Trace, controls: LabControls | None, text: str) -> Bundle | tuple[Bundle, Bundle]:
-    """For `_repr_mimebundle_`, which front ends other than IPython's call."""
-    _, data, metadata, svg = _outputs(trace, controls, text)
-    if svg:
-        data["image/svg+xml"] = svg
-    return (data, metadata) if metadata else data
+def trace_output(trace: Trace, controls: LabControls | None, text: str) -> CellOutput:
+    widget, heading = Workbench(trace, controls), text.strip("<>")
+    return CellOutput(widget, text, heading, lambda: trace_svg(widget.timeline, heading))
 
 
-def display_in_cell(trace: Trace, controls: LabControls | None, text: str) -> None:
-    """For `_ipython_display_`."""
-    from IPython.display import display
-
-    widget, data, metadata, svg = _outputs(trace, controls, text)
-    widget.saved_picture = f"fx-saved-{widget.model_id}"
-    display(data, metadata=metadata, raw=True)
-    if svg:
-        picture = f"{image_html(svg, text.strip('<>'))}<p>{_SAVED_NOTE}</p>"
-        html = f'<div class="fx-saved {widget.saved_picture}"><style>{_SAVED_STYLE}</style>{picture}</div>'
-        display({"text/html": html, "image/svg+xml": svg}, raw=True)
+def comparison_output(comparison: Comparison) -> CellOutput:
+    widget, heading = ComparisonBench(comparison), " → ".join(comparison.names)
+    return CellOutput(widget, repr(comparison), heading, lambda: comparison_svg(widget.scenes, heading))

@@ -15,7 +15,7 @@ def outline(timeline: Timeline, lab: LabRow | None = None) -> Outline:
         title=trace.title or "Trace",
         sizes=_sizes(timeline),
         headline=_headline(trace),
-        graphs=_graphs(timeline),
+        graphs=graph_rows(timeline),
         steps=_steps(timeline),
         patterns=_patterns(timeline),
         saved_answers=None if _is_live(trace) else [explanation.pattern for explanation in trace.explanations],
@@ -35,7 +35,7 @@ def _sizes(timeline: Timeline) -> str:
     return f"{captured} → {running} nodes"
 
 
-def _graphs(timeline: Timeline) -> list[GraphRow]:
+def graph_rows(timeline: Timeline) -> list[GraphRow]:
     known = {graph.label: graph for graph in timeline.trace.graphs}
     rows = []
     for label in timeline.graphs:
@@ -71,6 +71,7 @@ def _steps(timeline: Timeline) -> list[StepRow]:
                 name=step.name,
                 graph=step.graph,
                 stage=step.stage,
+                within=step.within,
                 on=switch.on if switch else None,
                 doc=switch.doc if switch else "",
                 figure=_figure(step, is_first),

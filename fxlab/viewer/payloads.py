@@ -53,6 +53,7 @@ class StepRow(TypedDict):
     name: str
     graph: str
     stage: str
+    within: tuple[str, ...]  # the passes around it, outermost first
     on: bool | None
     doc: str
     figure: str
@@ -96,6 +97,17 @@ class Outline(TypedDict):
     patterns: list[PatternRow]
     saved_answers: list[str] | None  # the explanations that a saved trace holds; None for a live one
     lab: LabRow | None
+
+
+class ComparedOutline(TypedDict):
+    title: str
+    sizes: str
+    headline: Headline | None
+    graphs: list[GraphRow]
+    steps: list[StepRow]
+    sides: tuple[str, str]
+    settings: list[tuple[str, str, str]]  # a name, and its value in each run
+    rewrites: list[tuple[str, int, int]]  # a pattern, and its count in each run; the greatest loss is first
 
 
 class Status(TypedDict, total=False):

@@ -23,11 +23,12 @@ def change_pictures(site: Site, shading: Shading | None = None) -> tuple[Picture
     edited = _with_role("edited", (old for old, _ in site.edits))
     matched = site.rewrite.matched if site.rewrite else ()
     before = _side(site.before, edited | _with_role("removed", site.removed), matched, None)
+    edited = _with_role("edited", (new for _, new in site.edits))  # in a comparison, under another name
     roles = _with_role("stand-in", site.stand_ins) | edited | _with_role("added", site.added)
     after = _side(site.after, roles, matched, shading)
-    in_arguments = [old.name for old, new in site.edits if old.target == new.target and literals(old) != literals(new)]
-    _show_arguments(before, site.before, in_arguments)
-    _show_arguments(after, site.after, in_arguments)
+    differing = [(old, new) for old, new in site.edits if old.target == new.target and literals(old) != literals(new)]
+    _show_arguments(before, site.before, [old.name for old, _ in differing])
+    _show_arguments(after, site.after, [new.name for _, new in differing])
     return before, after
 
 

@@ -8,6 +8,7 @@ from re import sub
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.records import Snapshot
 from fxlab.viewer.assets import graph_css
+from fxlab.viewer.comparing import ComparedScenes
 from fxlab.viewer.folding import Folding
 from fxlab.viewer.picture import Picture
 from fxlab.viewer.site_pictures import change_pictures, figures, miss_pictures
@@ -15,6 +16,7 @@ from fxlab.viewer.svg import draw
 from fxlab.viewer.timeline import Timeline
 
 _LINE, _GAP, _CHARACTER = 17, 28, 6.6
+_MOST_LINES = 6  # of settings, and of patterns
 
 
 def _still(lines: Sequence[str], panes: dict[str, Picture]) -> str:
@@ -73,3 +75,24 @@ def trace_svg(timeline: Timeline, heading: str) -> str:
     facts = (step.name, f"{change.title} ×{len(change.sites)}", site.module, figures(site))
     before, after = change_pictures(site)
     return _still([*lines, " · ".join(filter(None, facts))], {"before": before, "after": after})
+
+
+def comparison_svg(scenes: ComparedScenes, heading: str) -> str:
+    """What the comparison opens on, under the settings and the rewrites that differ."""
+    comparison = scenes.comparison
+    outline = scenes.steps.outline()
+    lines = [heading, comparison.parting_text or "No step leaves the two with different graphs."]
+    lines += _first_few([f"{name}: {first} → {second}" for name, first, second in outline["settings"]], "settings")
+    rewrites = []
+    for name, first, second in outline["rewrites"]:
+        why = comparison.explanations.get(name)
+        reason = "" if why is None else why.misses[0].headline if why.misses else why.summary
+        rewrites.append(" · ".join(filter(None, (f"{name}: ×{first} → ×{second}", reason))))
+    lines += _first_few(rewrites, "patterns")
+    draft = scenes.draft(scenes.first_address())
+    return _still([*lines, draft.message], {pane.title: pane.picture for pane in draft.panes})
+
+
+def _first_few(lines: list[str], noun: str) -> list[str]:
+    rest = len(lines) - _MOST_LINES
+    return [*lines[:_MOST_LINES], f"… and {rest} more {noun}"] if rest > 1 else lines

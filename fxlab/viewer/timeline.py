@@ -41,7 +41,7 @@ class Row:
     @cached_property
     def site_titles(self) -> list[list[str]]:
         """For each change, where each of its sites is."""
-        return [[_where(site) for site in change.sites] for change in self.changes]
+        return [[where(site) for site in change.sites] for change in self.changes]
 
     @cached_property
     def roles(self) -> dict[str, dict[str, Role]]:
@@ -66,7 +66,7 @@ class Row:
         return Address("change" if self.step.changed and not self.is_partitioned else "whole", self.id)
 
 
-def _where(site: Site) -> str:
+def where(site: Site) -> str:
     return site.module.removeprefix("model.") or next((node.name for node in reversed(site.changed_nodes)), "")
 
 

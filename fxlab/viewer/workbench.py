@@ -1,71 +1,38 @@
-"""The Jupyter widget. The browser sends requests, and the kernel answers by setting traits."""
+"""The Jupyter widget of a trace or a lab."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
-import threading
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal, Required, TypedDict
 
-import anywidget
-import traitlets
-
-from fxlab.errors import FxlabError, brief
-from fxlab.trace.records import SwitchKind
 from fxlab.trace.trace import Trace
-from fxlab.viewer.address import Address, AddressJson
-from fxlab.viewer.assets import script, styles
-from fxlab.viewer.controls import LabControls, Measure
+from fxlab.viewer.address import Address
+from fxlab.viewer.assets import script
+from fxlab.viewer.controls import LabControls
 from fxlab.viewer.following import follow
 from fxlab.viewer.jobs import Jobs, Stopped, threads_reach_the_page
 from fxlab.viewer.outline import outline
-from fxlab.viewer.payloads import LabRow, Scene, SearchEntry, Status
+from fxlab.viewer.payloads import LabRow, Status
 from fxlab.viewer.progress import Throttle
 from fxlab.viewer.scenes import Scenes
 from fxlab.viewer.search import search_index
 from fxlab.viewer.timeline import LabOutputs, Timeline
-
-_log = logging.getLogger(__name__)
-
-
-class Request(TypedDict, total=False):
-    action: Required[
-        Literal["show", "index", "stop", "dismiss", "ping", "switch", "target", "generate", "reproducer"] | Measure
-    ]
-    id: int  # rises with each request, and comes back in `shown` or `done`
-    address: AddressJson
-    kind: SwitchKind
-    name: str
-    on: bool
-    against: list[str]
+from fxlab.viewer.widget import Request, SceneWidget
 
 
-class Workbench(anywidget.AnyWidget):
+class Workbench(SceneWidget):
     _esm = script("widget.js") + "\nexport default { render: entry.render };"
-    _css = styles()
-
-    outline = traitlets.Dict().tag(sync=True)
-    scene = traitlets.Dict().tag(sync=True)
-    status = traitlets.Dict().tag(sync=True)
-    index: traitlets.List[SearchEntry] = traitlets.List().tag(sync=True)  # empty until the first search
-    shown = traitlets.Int().tag(sync=True)
-    done = traitlets.Int().tag(sync=True)
-    saved_picture = traitlets.Unicode().tag(sync=True)  # the class of the output that the live widget hides
 
     def __init__(self, trace: Trace, controls: LabControls | None = None) -> None:
         super().__init__()
         self._controls, self._lab = controls, _lab_row(controls)
         self._scenes = Scenes(Timeline(trace))
-        self._drawing = threading.RLock()  # a job's thread draws too
         self._throttle = Throttle()
         self.jobs = Jobs()
         with self.showing_errors():
             self._publish(outline=outline(self.timeline, self._lab))
             self.show(self._scenes.first_address())
-        self.on_msg(lambda _widget, request, _buffers: self.handle(request))
         if controls:
             controls.listen(self._on_lab_changed)
 
@@ -77,35 +44,8 @@ class Workbench(anywidget.AnyWidget):
     def address(self) -> Address:
         return Address.from_json(self.scene["address"]) if self.scene else Address("timing")
 
-    def _publish(self, **traits: object) -> None:
-        """In one message, so that the browser never draws half of a change."""
-        with self._drawing, self.hold_sync():
-            for name, value in traits.items():
-                setattr(self, name, value)
-
-    @contextlib.contextmanager
-    def showing_errors(self) -> Iterator[None]:
-        """Jupyter would send an error in a callback to a log that nobody has open."""
-        try:
-            yield
-        except KeyboardInterrupt:
-            self._publish(status=Status(notice="Stopped."))
-        except Exception as error:
-            _log.debug("The workbench shows an error", exc_info=True)
-            self._publish(status=Status(error=str(error) if isinstance(error, FxlabError) else brief(error)))
-
     def show(self, address: Address) -> None:
         self._present(address, lambda: self._scenes.render(address)[0])
-
-    def _present(self, address: Address, make: Callable[[], Scene]) -> None:
-        with self._drawing:
-            # This stays if drawing fails, so that no earlier picture passes for the one that was asked for.
-            message = "This view could not be drawn."
-            scene = Scene(address=address.to_json(), content={}, message=message, panes=[], pairs=None)
-            try:
-                scene = make()
-            finally:
-                self._publish(scene=scene)
 
     def _on_lab_changed(self) -> None:
         assert self._controls is not None
@@ -125,11 +65,8 @@ class Workbench(anywidget.AnyWidget):
     def handle(self, request: Request) -> None:
         """Carry out what the user asked for in the browser."""
         action = request["action"]
-        if action == "show":
-            with self._drawing, self.hold_sync():
-                with self.showing_errors():
-                    self.show(Address.from_json(request["address"]))
-                self._publish(shown=request.get("id", 0))
+        if action in ("show", "dismiss", "ping"):
+            super().handle(request)
         elif action == "index":
             with self.showing_errors(), self._drawing:
                 self._publish(index=search_index(self.timeline))
@@ -137,9 +74,7 @@ class Workbench(anywidget.AnyWidget):
             with self._drawing:
                 if self.jobs.stop() and "busy" in self.status:
                     self._publish(status=Status(busy="Stopping after the current step"))
-        elif action == "dismiss":
-            self._publish(status=Status())
-        elif action != "ping" and (controls := self._controls):
+        elif controls := self._controls:
             slow = controls.recompiles or action not in ("switch", "target")
             self.jobs.submit(lambda: self._run(controls, request, slow), slow)
 

@@ -3,14 +3,14 @@ import { tidy } from "./address.js";
 import { asWhole, button, h, message, patch } from "./dom.js";
 import { followTheme, heightGrip } from "./frame.js";
 import { header, statusBanner } from "./header.js";
-import { makeSidebar } from "./sidebar.js";
+import { makeSidebar, traceLines } from "./sidebar.js";
 import { TABS } from "./tabs/index.js";
-
-const tabOf = (address) => TABS.find((tab) => tab.views.includes(address?.view)) ?? TABS[0];
 
 const isSlow = (request) => !["switch", "target"].includes(request.action);
 
-export function mount(el, host) {
+// `parts` are the tabs, and the function that gives the lines on the left.
+export function mount(el, host, parts = { tabs: TABS, lines: traceLines }) {
+  const tabOf = (address) => parts.tabs.find((tab) => tab.views.includes(address?.view)) ?? parts.tabs[0];
   let [scheduled, stepKey, kept] = [false, null, null];
 
   const app = {
@@ -64,7 +64,7 @@ export function mount(el, host) {
   };
 
   const [top, tabs, content, status] = [h(".header"), h(".tabs", { role: "tablist" }), h(".content"), h(".status")];
-  const sidebar = makeSidebar(app);
+  const sidebar = makeSidebar(app, parts.lines);
   const body = h(".body", {}, sidebar.element, h(".main", {}, tabs, content, status));
   // The attribute keeps the notebook's shortcuts from taking keys that are typed in here.
   const root = h(".app", { "data-lm-suppress-shortcuts": true }, top, body);
@@ -79,7 +79,7 @@ export function mount(el, host) {
     root.classList.toggle("fx-waiting", Boolean(host.asked) || (host.actions.length > 0 && !host.status.busy));
     patch(top, header(app));
     sidebar.draw();
-    patch(tabs, [TABS.map((tab) => tabButton(app, tab)), graphName(app, scene)]);
+    patch(tabs, [parts.tabs.map((tab) => tabButton(app, tab)), graphName(app, scene)]);
     const isEmpty = !host.outline.steps.length || !scene.address;
     patch(content, isEmpty ? message("Nothing was compiled, and no pass ran.") : tabOf(scene.address).render(app, scene));
   }

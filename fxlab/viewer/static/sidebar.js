@@ -3,7 +3,9 @@ import { h, link, patch } from "./dom.js";
 import { TABS } from "./tabs/index.js";
 import { noAnswer } from "./tabs/why.js";
 
-export function makeSidebar(app) {
+export const traceLines = (app, lists) => [...stepLines(app, lists), ...patternLines(app, lists)];
+
+export function makeSidebar(app, linesOf) {
   const element = h("nav.side");
   // A row that was once worth showing stays, so that switching to and fro settles the list.
   const lists = { listed: new Set(), unfolded: new Set(), redraw: () => draw(false) };
@@ -11,7 +13,7 @@ export function makeSidebar(app) {
 
   function draw(holdStill) {
     if (!holdStill) noteWhatToList(app, lists.listed);
-    const lines = [...stepLines(app, lists), ...patternLines(app, lists)];
+    const lines = linesOf(app, lists);
     const builders = new Map(lines.map(({ key, build }) => [key, build]));
     if (!holdStill) keys = lines.filter((line) => line.visible).map((line) => line.key);
     const drawn = new Map([...element.children].map((child) => [child.dataset.key, child]));
@@ -36,10 +38,10 @@ function retired(element) {
 
 function noteWhatToList(app, listed) {
   for (const step of app.outline.steps) if (step.notable) listed.add(`step ${step.key}`);
-  for (const pattern of app.outline.patterns) if (pattern.notable) listed.add(`pattern ${pattern.name}`);
+  for (const pattern of app.outline.patterns ?? []) if (pattern.notable) listed.add(`pattern ${pattern.name}`);
 }
 
-const line = (key, build, visible = true) => ({ key, build, visible });
+export const line = (key, build, visible = true) => ({ key, build, visible });
 
 function switchFor(app, kind, row) {
   if (!app.outline.lab || row.on === null) return h("span.no-switch");
@@ -58,7 +60,7 @@ function foldLine({ unfolded, redraw }, key, text, visible) {
   return line(key, () => h(".row.fold", {}, h("span.no-switch"), link(`${text} ${open ? "▾" : "▸"}`, toggle, { "aria-expanded": `${open}` })), visible);
 }
 
-function stepLines(app, lists) {
+export function stepLines(app, lists) {
   const { graphs, steps } = app.outline;
   const severalStages = new Set(steps.map((step) => step.stage)).size > 1;
   const current = app.step;
@@ -69,12 +71,16 @@ function stepLines(app, lists) {
     const foldKey = `fold ${graph.label}`;
     const words = folded.some((step) => step.notable) ? "more" : "unchanged";
     lines.push(line(`graph ${graph.label}`, () => graphHeading(graph), graphs.length > 1 || graph.reasons.length > 0));
-    let stage = null;
+    let [stage, around] = [null, []];
     for (const step of own) {
       const visible = !folded.includes(step) || step === current || lists.unfolded.has(foldKey);
       lines.push(line(`stage ${step.key}`, () => h(".stage", {}, step.stage), visible && severalStages && step.stage !== stage));
+      step.within.forEach((name, depth) => {
+        const isNamedAbove = step.within.slice(0, depth + 1).every((outer, index) => outer === around[index]);
+        lines.push(line(`within ${depth} ${step.key}`, () => outerRow(app, own, name, depth), visible && !isNamedAbove));
+      });
       lines.push(line(`step ${step.key}`, () => stepRow(app, step, step === current), visible));
-      if (visible) stage = step.stage;
+      if (visible) [stage, around] = [step.stage, [...step.within, step.name]];
     }
     lines.push(foldLine(lists, foldKey, `${folded.length} ${words}`, folded.length > 0));
   }
@@ -86,6 +92,15 @@ function graphHeading({ label, origin, reasons }) {
   return h(".graph-name", {}, h("b", {}, label), notes);
 }
 
+const indent = (depth) => depth > 0 && h("span.indent", { style: `--fx-depth: ${depth}` });
+
+// A pass with others inside it is recorded only when it ends, so this row stands above them.
+function outerRow(app, steps, name, depth) {
+  const on = steps.find((step) => step.name === name)?.on ?? null;
+  const cells = [switchFor(app, "pass", { name, on }), h("span.number"), indent(depth), h("span.name", { title: name }, name)];
+  return h(".row.quiet", { "data-outer": name }, cells);
+}
+
 function stepRow(app, step, isChosen) {
   const open = () => app.go((app.tab.showsSteps ? app.tab : TABS[0]).open(app, step));
   return h(
@@ -93,7 +108,8 @@ function stepRow(app, step, isChosen) {
     { "data-pass": step.name },
     switchFor(app, "pass", step),
     h("span.number", { title: step.number === null ? null : `trace.steps[${step.number}]` }, step.number),
-    link(step.name, open, { title: `${step.name}\n\n${step.doc}`.trim() }),
+    indent(step.within.length),
+    link(step.name, open, { title: `${[...step.within, step.name].join(" › ")}\n\n${step.doc}`.trim() }),
     h(`span.figure.${step.error ? "bad" : ""}`, {}, step.on === false ? "off" : step.figure),
   );
 }

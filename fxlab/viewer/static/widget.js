@@ -5,7 +5,7 @@ const TRAITS = ["outline", "scene", "status", "index", "shown", "done", "saved_p
 const PATIENCE_MS = 8000;
 const CHECK_MS = 3000;
 
-export function render({ model, el }) {
+export function render({ model, el }, parts) {
   let lastId = 0;
   let asked = null; // the request for a view that is not answered yet
   let actions = []; // the other requests that are not carried out yet
@@ -78,7 +78,7 @@ export function render({ model, el }) {
 
   const hidden = document.createElement("style");
   el.append(hidden);
-  const app = mount(el, host);
+  const app = mount(el, host, parts);
   const checks = setInterval(checkKernel, CHECK_MS);
   const listeners = [...TRAITS.map((name) => [`change:${name}`, onAnswer]), ["comm_live_update", app.draw], ["comm:close", onClose]];
   listeners.forEach(([event, listener]) => model.on(event, listener));

@@ -30,9 +30,12 @@ def _code(timeline: Timeline, address: Address) -> Draft:
     # A diff across a new trace would pair lines that only share a name.
     diff = code_diff(step.before, step.after) if step.changed and not step.retraced else []
     lines = diff or [_line(node, step.retraced) for node in step.after.nodes]
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES:] = [f"@@ {len(lines) - _MOST_LINES} more lines: trace.dump(folder) writes them all"]
-    return Draft(address, CodeContent(lines=lines, is_diff=bool(diff)))
+    return Draft(address, CodeContent(lines=shortened(lines), is_diff=bool(diff)))
+
+
+def shortened(lines: list[str]) -> list[str]:
+    rest = len(lines) - _MOST_LINES
+    return [*lines[:_MOST_LINES], f"@@ {rest} more lines: trace.dump(folder) writes them all"] if rest > 0 else lines
 
 
 def _generated(timeline: Timeline, address: Address) -> Draft:

@@ -119,7 +119,7 @@ def _nesting(foldings: list[Folding], scope: str) -> Nesting | None:
     return next((folding.scopes[scope] for folding in reversed(foldings) if scope in folding.scopes), None)
 
 
-def _crumbs(foldings: list[Folding], scope: str) -> list[Crumb]:
+def crumbs_to(foldings: list[Folding], scope: str) -> list[Crumb]:
     """The way in to `scope`, or to the nearest module around it that this graph has."""
     while scope and not _nesting(foldings, scope):
         scope = scope.rpartition(".")[0]
@@ -134,7 +134,7 @@ def _whole(timeline: Timeline, address: Address, caption: str = "") -> Draft:
     row = timeline.row(address)
     shading = _shading(timeline, row, address.shading)
     foldings = {side: timeline.folding(snapshot) for side, snapshot in _sides(row, shading).items()}
-    crumbs = _crumbs(list(foldings.values()), address.scope)
+    crumbs = crumbs_to(list(foldings.values()), address.scope)
     scope = crumbs[-1]["scope"] if crumbs else ""
     pages = max(folding.pages(scope) for folding in foldings.values())
     page = clamped(address.page, pages)

@@ -27,7 +27,9 @@ function render(app, scene) {
 
 function graphCode(app, scene, modes) {
   const step = app.outline.steps.find((row) => row.id === scene.address.step);
-  const caption = scene.content.is_diff ? `what ${step.name} changed` : `${step.graph} after ${step.name}`;
+  const { sides } = app.outline;
+  const diffCaption = sides ? `after ${step.name}: − is “${sides[0]}”, + is “${sides[1]}”` : `what ${step.name} changed`;
+  const caption = scene.content.is_diff ? diffCaption : `${step.graph} after ${step.name}`;
   const lines = () => scene.content.lines.map((line) => h(`.${LINE_STYLES[line[0]] ?? ""}`, {}, line));
   return [h(".toolbar", {}, modes, h("span.soft", {}, caption)), app.once(scene, () => ({ element: h(".code", {}, h("div", {}, lines())) }))];
 }

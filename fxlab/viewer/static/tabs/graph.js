@@ -23,7 +23,7 @@ function render(app, scene) {
   const caption = [app.state.remark, content.caption, step.summary && `${step.name}: ${step.summary}`].filter(Boolean).join("  ·  ");
   const untitled = step.number === null || step.name === "capture" ? `${step.graph} as captured` : `${step.graph} after ${step.name}`;
   return [
-    h(".toolbar", {}, modes(app, step, isWhole), isWhole ? crumbs(app, address, content) : changeStepper(app, address, content), searchBox(app)),
+    h(".toolbar", {}, modes(app, step, isWhole), isWhole ? crumbs(app, address, content) : changeStepper(app, address, content), !app.outline.sides && searchBox(app)),
     h(".subbar", {}, isWhole ? wholeControls(app, address, content) : siteStepper(app, address, content), h(".caption", { title: caption }, caption)),
     step.error && h(".banner.bad", { role: "alert" }, `${step.name} failed: ${step.error}`),
     scene.message ? message(scene.message) : picturePanes(app, scene, { untitled, doc: content.doc || step.doc }),
@@ -38,7 +38,7 @@ function modes(app, step, isWhole) {
   return h(
     ".modes",
     {},
-    button("changes", choose("change"), { "aria-pressed": `${!isWhole}`, disabled: !step.changed }),
+    button(app.outline.sides ? "differences" : "changes", choose("change"), { "aria-pressed": `${!isWhole}`, disabled: !step.changed }),
     button("whole graph", choose("whole"), { "aria-pressed": `${isWhole}` }),
   );
 }

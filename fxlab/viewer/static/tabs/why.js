@@ -75,7 +75,7 @@ function suggestions(app, lead, names) {
   return offered.length > 0 && h(".suggestions", {}, h("span.soft", {}, lead), offered.map(({ name, why }) => link(name, () => app.go(why))));
 }
 
-function account({ summary, warnings, differences = [], verified, proof }) {
+export function account({ summary, warnings, differences = [], verified, proof }) {
   const advice = [...new Set(differences.map((difference) => difference.advice))].filter(Boolean).join(" ");
   return [
     summary && h("div", {}, summary),
