@@ -18,6 +18,10 @@ def capped(q, k, v):
     return torch.softmax(scores, dim=-1) @ v
 """
 LLAMA = "lab = fxlab.explore(model, args)\nlab"
+COMPARED = """lab = fxlab.explore(model, args)
+fused = lab.trace
+lab.patterns["rope"] = False
+fxlab.compare(fused, lab)"""
 SOFT_CAPPED = "fxlab.explore(capped, tuple(torch.randn(3, 2, 4, 16, 8)))"
 
 
@@ -132,6 +136,28 @@ def test_from_a_zero_count_to_the_marked_node_in_notebook_7(page, served):
     tab(page, "Timing").click()
     button(page, "Verify").click()
     expect(page.locator("[data-kind=verify]")).to_contain_text("equal eager's")
+
+
+def test_a_comparison_shows_the_two_side_by_side(page, served):
+    folder, address = served
+    jupyter.write_notebook(folder / "shared.ipynb", SETUP, COMPARED)
+    jupyter.open_and_run(page, address("notebooks/shared.ipynb"))
+    left, right = page.locator("[data-title='rope on']"), page.locator("[data-title='rope off']")
+    left.locator(".fx-removed", has_text="fxlab.rope").first.click()
+    expect(right.locator(".fx-added", has_text="neg").first).to_be_visible()
+    expect(page.locator(".fx-current")).to_contain_text("fuse")
+    expect(page.locator("[data-setting=rope]")).to_contain_text("on → off")
+    expect(page.locator(".fx-details")).to_contain_text("fxlab.rope")
+    shoot(page, "compared")
+    button(page, "whole graph").click()
+    left.locator(".fx-repeated").click()
+    expect(right).to_contain_text("mlp")
+    tab(page, "Code").click()
+    expect(page.locator(".fx-minus", has_text="fxlab.rope").first).to_be_visible()
+    page.get_by_text("×8 → ×0 why?").click()
+    expect(page.locator(".fx-account")).to_contain_text(re.compile("rope rewrote less in “rope off”.*not_run"))
+    tab(page, "Summary").click()
+    expect(page.locator(".fx-cards")).to_contain_text(re.compile("The two part at fuse.*fxlab.rope"))
 
 
 def expect_the_saved_picture(page):
