@@ -14,7 +14,7 @@ from torch._dynamo.backends import registry
 from torch._dynamo.backends.common import AotAutograd, aot_autograd
 from torch._dynamo.backends.registry import list_backends
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
-from torch._dynamo.exc import RestartAnalysis, TensorifyScalarRestartAnalysis
+from torch._dynamo.exc import RestartAnalysis, TensorifyScalarRestartAnalysis, Unsupported, UserError
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as functorch_config
@@ -28,6 +28,8 @@ __all__ = [
     "AotAutograd",
     "OutputGraph",
     "RestartAnalysis",
+    "Unsupported",
+    "UserError",
     "aot_autograd",
     "list_backends",
     "make_boxed_func",
@@ -144,6 +146,30 @@ class PrivateCompile:
             if self._captured:
                 self._captured = False
                 _make_room()
+
+
+def refusing_graph_breaks(model: Callable[..., object], dynamic: bool | None) -> Callable[..., object]:
+    """The model, captured anew and run as captured. Unlike `fullgraph=True`, this changes nothing that is traced."""
+
+    def whole(*args: object, **kwargs: object) -> object:
+        return model(*args, **kwargs)  # inlined, so that Dynamo does not skip a frame that it has given up on before
+
+    compiled = PrivateCompile(whole, lambda gm, _: gm.forward, dynamic)
+
+    def call(*args: object, **kwargs: object) -> object:
+        try:
+            with compiled.settings(), torch._dynamo.error_on_graph_break(True):
+                return compiled.function(*args, **kwargs)
+        finally:
+            reset_code(whole.__code__)
+
+    return call
+
+
+def graph_break_of(error: Exception) -> tuple[tuple[str, int] | None, str]:
+    """The file and line of the graph break that Dynamo raised, and its reason."""
+    places = [(frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()]
+    return (places[-1] if places else None), str(error).strip().partition("\n")[0]
 
 
 def _make_room() -> None:

@@ -25,6 +25,11 @@ def expr_of(size: object) -> sympy.Expr:
     return size.node.expr if isinstance(size, SYMBOLIC) else sympy.sympify(size)
 
 
+def is_symbolic(size: Size) -> bool:
+    """Whether a size can differ from call to call. A symbol that a guard has fixed cannot."""
+    return not expr_of(size).is_number
+
+
 def same_size(a: Size, b: Size) -> bool:
     """True only if the sizes are equal for every input."""
     if type(a) is int and type(b) is int:

@@ -10,9 +10,11 @@ from torch import fx
 
 from fxlab.compiler.capture import Capturer
 from fxlab.compiler.captured import CapturedGraph
+from fxlab.compiler.in_inductor import InductorPass
 from fxlab.compiler.settings import Patterns, Settings
 from fxlab.distributed.peers import Peers
 from fxlab.errors import UsageError, unknown_name
+from fxlab.evidence.history import History
 from fxlab.passes.pipeline import Pipeline
 from fxlab.patterns.user import DecompositionsArgument
 from fxlab.recording.traces import trace_of
@@ -29,17 +31,29 @@ class Backend:
         self._settings, self._checks_ranks = settings, checks_ranks
         self._capturer = Capturer(settings.decompositions, lambda: self._run, lambda graph: graph.replay(settings))
         self._checked: set[object] = set()  # graphs, and the process groups in them
+        self._in_inductor: list[History] = []
 
     @property
     def trace(self) -> Trace:
         """The passes on every graph that this backend has compiled so far."""
         histories = [graph.history(self._settings) for graph in self._capturer.graphs]
-        return trace_of(histories, "", self._settings.switches)
+        return trace_of([*histories, *self._in_inductor], "", self._settings.switches)
 
     def refresh(self) -> None:
         """Freeze the weights anew, after a write that torch does not count. See `Lab.refresh`."""
         for graph in self._capturer.graphs:
             graph.refresh(only_if_changed=False)
+
+    def inductor_pass(self) -> InductorPass:
+        """Make this backend's patterns and passes one pass of stock Inductor, for inference.
+
+        Returns:
+            The value for Inductor's setting `pre_grad_custom_pass`. This backend's `.trace` shows what it rewrites.
+
+        Raises:
+            FxlabError: If the backend freezes weights, which inside Inductor only Inductor can do.
+        """
+        return InductorPass(self._settings.for_another_compiler, self._in_inductor)
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
         return self._capturer(gm, example_inputs)
@@ -67,6 +81,7 @@ def backend(
     cuda_graphs: bool = False,
     decompositions: DecompositionsArgument = None,
     observers: Iterable[object] = (),
+    disable: str | Iterable[str] = (),
 ) -> Backend:
     """Make fxlab's pipeline a backend for `torch.compile`. In gradients and dynamic sizes it follows its caller.
 
@@ -78,6 +93,7 @@ def backend(
         cuda_graphs: Capture a CUDA graph for each input shape, and replay it.
         decompositions: Ops to split while capturing: a list of ops to split as torch does, or `{op: function}`.
         observers: Objects with any of the methods `before_pass`, `after_pass` and `pass_failed`.
+        disable: The names of passes and patterns to switch off.
 
     Returns:
         The backend. Its `.trace` has the passes on every graph that it has compiled.
@@ -91,7 +107,8 @@ def backend(
         >>> backend.trace.rewrite_counts()
         Counter({'mul_add': 1})
     """
-    return Backend(Settings.of(patterns, pipeline, target, freeze, cuda_graphs, decompositions, observers))
+    settings = Settings.of(patterns, pipeline, target, freeze, cuda_graphs, decompositions, observers)
+    return Backend(settings.without(disable))
 
 
 def named_backend(
@@ -113,4 +130,5 @@ def named_backend(
             raise unknown_name("option", name, [*own, *known])
         chosen["target"] = Lowering(others.pop("engine", chosen.get("target", "tensorrt")), **others)
     # This backend serves one capture, and the other ranks may not be capturing.
-    return Backend(Settings.of(**chosen), checks_ranks=False)(gm, example_inputs)
+    disable = chosen.pop("disable", ())
+    return Backend(Settings.of(**chosen).without(disable), checks_ranks=False)(gm, example_inputs)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fxlab._torch.matcher import PatternMatcherPass
-from fxlab.errors import UsageError, WrongTypeError
+from fxlab.errors import UsageError, WrongTypeError, unknown_name
 from fxlab.passes.base import Pass
 from fxlab.passes.clean_up import clean_up
 from fxlab.passes.pipeline import Pipeline
@@ -71,6 +71,20 @@ class Settings:
 
     def switched(self, kind: SwitchKind, name: str, on: bool) -> Settings:
         return replace(self, off=self.off - {(kind, name)} if on else self.off | {(kind, name)})
+
+    def without(self, names: object) -> Settings:
+        """With these passes or patterns off. A name that both have means the pass."""
+        settings, kinds = self, {switch.name: switch.kind for switch in reversed(self.switches)}
+        for name in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
+            if not isinstance(name, str) or name not in kinds:
+                raise unknown_name("pass or pattern", name, kinds)
+            settings = settings.switched(kinds[name], name, False)
+        return settings
+
+    @cached_property
+    def for_another_compiler(self) -> Settings:
+        """The same rewrites, without a target's own passes, and with memory left for that compiler to plan."""
+        return replace(self, target=resolve_target("aten"), cuda_graphs=False).switched("pass", "reinplace", False)
 
     def names_off(self, kind: SwitchKind) -> frozenset[str]:
         return frozenset(name for its_kind, name in self.off if its_kind == kind)

@@ -19,6 +19,7 @@ from fxlab.compiler.settings import OnePattern, Settings
 from fxlab.distributed.peers import Peers
 from fxlab.distributed.simulation import NOT_REAL, is_simulating
 from fxlab.errors import FxlabWarning, NoSuchAttributeError, RunError, UsageError
+from fxlab.lab.backend_code import backend_code, backend_of
 from fxlab.lab.cells import between_cells
 from fxlab.lab.switches import Switches
 from fxlab.measure.bench import Bench
@@ -38,6 +39,7 @@ from fxlab.workload.workload import Workload
 
 if TYPE_CHECKING:
     import pandas as pd
+    from torch.export import ExportedProgram
 
     from fxlab.measure.benchmark import Against, Sweep
     from fxlab.measure.results import Profile, Result, Verification
@@ -269,6 +271,45 @@ class Lab:
 
         return partition_table(self._trace)
 
+    def export(self) -> ExportedProgram:
+        """Export the rewritten graph, to save, load and compile with AOTInductor where fxlab is not installed.
+
+        Each fused op becomes the plain torch ops that define it. The target's own passes are left out.
+
+        Returns:
+            An `ExportedProgram` that is called as the model was in `explore`. Sizes that are dynamic here stay so.
+
+        Raises:
+            FxlabError: If the model has graph breaks, which the error names; if it takes or returns an object that
+                `torch.export` does not know; or if the lab has no weights, trains, or explores a `backend`.
+
+        Example:
+            >>> lab = fxlab.explore(lambda x, y: x * 2.0 + y, (torch.ones(3), torch.ones(3)), dynamic=True)
+            >>> lab.export().module()(torch.ones(4), torch.ones(4))
+            tensor([3., 3., 3., 3.])
+        """
+        from fxlab.compiler.exporting.program import export_program
+
+        compiler = self._compiler.own_pipeline("export()")
+        self._require_values("export")
+        with self._running():
+            return export_program(compiler, self._workload, self._settings)
+
+    def backend(self) -> Callable[..., Any]:
+        """Make a `torch.compile` backend with the patterns, passes, switches and target that this lab has now.
+
+        Returns:
+            The backend. Later toggles do not change it. In gradients and dynamic sizes it follows its caller.
+
+        Example:
+            >>> lab = fxlab.explore(lambda x, y: x * 2.0 + y, (torch.ones(3), torch.ones(3)))
+            >>> backend = lab.backend()
+            >>> _ = torch.compile(lambda x: x * 0.5 + x.sin(), backend=backend)(torch.ones(4))
+            >>> backend.trace.rewrite_counts()
+            Counter({'mul_add': 1})
+        """
+        return backend_of(self._compiler, self._settings)
+
     def _require_values(self, call: str) -> None:
         if self._simulated:
             raise RunError(NOT_REAL)
@@ -414,6 +455,9 @@ class Controls:
 
     def generated_code(self) -> dict[str, str]:
         return between_cells(self.lab.generated_code)
+
+    def backend_code(self) -> str:
+        return backend_code(self.lab._compiler, self.lab._settings, self.lab._workload.grad)
 
     def write_reproducer(self, path: Path) -> Path:
         return between_cells(lambda: self.lab.verify().reproducer(path))

@@ -33,6 +33,7 @@ class Rule:
 
     identity: Identity
     entries: tuple[matcher.PatternEntry, ...]
+    code: Callable[[], str] | None = None  # the source of the `Pattern` that it was traced from
 
     @property
     def name(self) -> str:

@@ -193,7 +193,7 @@ class Pattern:
         patterns = matcher.PatternMatcherPass()
         for clean_up in (tidy, None):
             self._register(patterns, tracing.LikeCapture(decompositions, clean_up, self._replace))
-        return Rule(self._identity, tuple(matcher.entries_of(patterns.patterns)))
+        return Rule(self._identity, tuple(matcher.entries_of(patterns.patterns)), lambda: self.code)
 
     def _register(self, patterns: matcher.PatternMatcherPass, trace: tracing.Trace) -> None:
         known = {id(entry) for entry in matcher.entries_of(patterns.patterns)}

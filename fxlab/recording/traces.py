@@ -48,13 +48,13 @@ def _info(history: History) -> GraphInfo:
     return GraphInfo(
         history.label,
         function=origin.function_name,
-        source=_place(origin.start),
+        source=place_text(origin.start),
         graph_break=without_paths(origin.graph_break),
-        break_source=_place(origin.break_place),
+        break_source=place_text(origin.break_place),
         recompile=without_paths(origin.recompile),
         part_of=history.part_of,
     )
 
 
-def _place(place: tuple[str, int] | None) -> str:
+def place_text(place: tuple[str, int] | None) -> str:
     return f"{relative_path(place[0])}:{place[1]}" if place else ""

@@ -37,4 +37,7 @@ class LabControls(Protocol):
 
     def generated_code(self) -> dict[str, str]: ...
 
+    def backend_code(self) -> str:
+        """The lines of Python that make a `torch.compile` backend of the lab as it is now."""
+
     def write_reproducer(self, path: Path) -> Path: ...

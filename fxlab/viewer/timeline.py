@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -82,6 +83,7 @@ class LabOutputs:
 class Timeline:
     trace: Trace
     outputs: LabOutputs = field(default_factory=LabOutputs)
+    backend_code: Callable[[], str] | None = None  # a lab has it, and a trace alone does not
     _foldings: dict[int, Folding] = field(default_factory=dict)
 
     @cached_property

@@ -27,7 +27,7 @@ class Workbench(SceneWidget):
     def __init__(self, trace: Trace, controls: LabControls | None = None) -> None:
         super().__init__()
         self._controls, self._lab = controls, _lab_row(controls)
-        self._scenes = Scenes(Timeline(trace))
+        self._scenes = Scenes(Timeline(trace, backend_code=controls.backend_code if controls else None))
         self._throttle = Throttle()
         self.jobs = Jobs()
         with self.showing_errors():
@@ -58,7 +58,8 @@ class Workbench(SceneWidget):
                 self._lab,
             )
             self._lab = lab
-            self._scenes = Scenes(Timeline(trace, before.outputs if is_same_program else LabOutputs()))
+            outputs = before.outputs if is_same_program else LabOutputs()
+            self._scenes = Scenes(Timeline(trace, outputs, before.backend_code))
             self._publish(outline=outline(self.timeline, lab), index=[])
             self._present(address, lambda: follow(address, before, self._scenes))
 

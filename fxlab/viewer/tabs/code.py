@@ -1,4 +1,4 @@
-"""The Code tab: a step as a diff, and the code that a lab generates."""
+"""The Code tab: a step as a diff, the code that a lab generates, and the lines that make its backend."""
 
 from collections.abc import Iterator
 from typing import TypedDict
@@ -19,6 +19,10 @@ class CodeContent(TypedDict):
 
 class GeneratedContent(TypedDict):
     code: dict[str, str] | None  # None until it is generated for the present switches
+
+
+class BackendContent(TypedDict):
+    code: str
 
 
 def _line(node: Node, with_origins: bool) -> str:
@@ -42,8 +46,14 @@ def _generated(timeline: Timeline, address: Address) -> Draft:
     return Draft(address, GeneratedContent(code=timeline.outputs.code))
 
 
+def _backend(timeline: Timeline, address: Address) -> Draft:
+    if timeline.backend_code is None:
+        return Draft(address, message="Only a live lab has a backend.")
+    return Draft(address, BackendContent(code=timeline.backend_code()))
+
+
 def _addresses(timeline: Timeline) -> Iterator[Address]:
     return (Address("code", row.id) for row in timeline.distinct_rows())
 
 
-TAB = Tab({"code": _code, "generated": _generated}, _addresses)
+TAB = Tab({"code": _code, "generated": _generated, "backend": _backend}, _addresses)

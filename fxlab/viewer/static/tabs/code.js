@@ -1,9 +1,9 @@
-// The Code tab: a step as a diff, and the code that a lab generates.
+// The Code tab: a step as a diff, the code that a lab generates, and the lines that make its backend.
 import { button, dropdown, h, message } from "../dom.js";
 
 const LINE_STYLES = { "+": "plus", "-": "minus", "@": "hunk" };
 
-export const codeTab = { title: "Code", views: ["code", "generated"], showsSteps: true, open, render };
+export const codeTab = { title: "Code", views: ["code", "generated", "backend"], showsSteps: true, open, render };
 
 function open(app, step) {
   return { view: "code", step: step.id };
@@ -11,6 +11,7 @@ function open(app, step) {
 
 function render(app, scene) {
   const isGenerated = scene.address.view === "generated";
+  const isBackend = scene.address.view === "backend";
   const generate = () => {
     app.go({ view: "generated" });
     app.act({ action: "generate" });
@@ -18,10 +19,15 @@ function render(app, scene) {
   const modes = h(
     ".modes",
     {},
-    button("graph", () => app.go(open(app, app.step)), { "aria-pressed": `${!isGenerated}` }),
+    button("graph", () => app.go(open(app, app.step)), { "aria-pressed": `${!isGenerated && !isBackend}` }),
     app.outline.lab && button("generated code", generate, { "aria-pressed": `${isGenerated}`, disabled: app.busy }),
+    app.outline.lab && button("backend", () => app.go({ view: "backend" }), { "aria-pressed": `${isBackend}` }),
   );
   if (scene.message) return [h(".toolbar", {}, modes), message(scene.message)];
+  if (isBackend) {
+    const caption = h("span.soft", {}, "this lab as it is now, for your own script");
+    return [h(".toolbar", {}, modes, caption), h(".code", {}, scene.content.code)];
+  }
   return isGenerated ? generatedCode(app, scene, modes, generate) : graphCode(app, scene, modes);
 }
 

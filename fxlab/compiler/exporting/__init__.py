@@ -1,0 +1,1 @@
+"""`Lab.export`: the rewritten graph as an `ExportedProgram` that needs only torch."""

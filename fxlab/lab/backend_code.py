@@ -1,0 +1,178 @@
+"""A lab's `torch.compile` backend, and the lines of Python that make it in a script that has no lab."""
+
+import dataclasses
+import keyword
+import re
+import textwrap
+from collections.abc import Sequence
+
+import torch
+
+from fxlab._torch import dynamo, graphs
+from fxlab.compiler.backend import Backend
+from fxlab.compiler.other import OtherBackend
+from fxlab.compiler.protocol import Compiler
+from fxlab.compiler.settings import Settings
+from fxlab.compiler.switched import switched_backend
+from fxlab.evidence.names import name_of
+from fxlab.passes.base import Pass
+from fxlab.passes.pipeline import Pipeline
+from fxlab.patterns.fusion import Rule
+from fxlab.patterns.library import LIBRARY
+from fxlab.targets.aten import Aten
+from fxlab.targets.base import Target
+from fxlab.targets.inductor import Inductor
+
+_WIDTH = 76
+
+
+def backend_of(compiler: Compiler, settings: Settings) -> dynamo.Backend:
+    if isinstance(compiler, OtherBackend):
+        return switched_backend(compiler.backend, compiler.passes, settings.off)
+    return Backend(settings)
+
+
+def backend_code(compiler: Compiler, settings: Settings, grad: bool) -> str:
+    if isinstance(compiler, OtherBackend):
+        return _other_code(compiler.name, isinstance(compiler.backend, str), settings, compiler.dynamic, grad)
+    return _own_code(settings, compiler.dynamic, grad)
+
+
+def _own_code(settings: Settings, dynamic: bool | None, grad: bool) -> str:
+    script = _BackendScript()
+    passes = {item.name for item in settings.passes}
+    off = sorted(settings.names_off("pass") & passes - {"freeze"})
+    arguments = {}
+    if settings.rules == LIBRARY and not settings.names_off("pattern") & passes:
+        off += sorted(settings.names_off("pattern"))
+    else:
+        rules = [rule for rule in settings.rules if rule.name not in settings.names_off("pattern")]
+        arguments["patterns"] = _listed(list(dict.fromkeys(map(script.pattern, rules))))
+    arguments |= {
+        "pipeline": script.pipeline(list(settings.pipeline)),
+        "target": script.target(settings.target),
+        "disable": _listed(list(map(repr, off))) if off else "",
+        "freeze": "True" if settings.freezes else "",
+        "cuda_graphs": "True" if settings.cuda_graphs else "",
+        "decompositions": script.decompositions(settings),
+    }
+    call = _call("backend = fxlab.backend", [f"{name}={value}" for name, value in arguments.items() if value])
+    return script.text(f"{call}\n{_use(dynamic, grad)}")
+
+
+def _other_code(name: str, is_registered: bool, settings: Settings, dynamic: bool | None, grad: bool) -> str:
+    script = _BackendScript()
+    if not settings.off:
+        backend = repr(name) if is_registered else script.users_own(name, "the backend that this lab explores")
+        return script.text(f"backend = {backend}\n{_use(dynamic, grad)}")
+    script.users_own("lab", "this lab")
+    off = "".join(f"# The {kind} {name!r} is off.\n" for kind, name in sorted(settings.off))
+    return script.text(f"{off}backend = lab.backend()\n{_use(dynamic, grad)}")
+
+
+def _use(dynamic: bool | None, grad: bool) -> str:
+    call = "compiled(*args, **kwargs)"
+    sizes = "" if dynamic is None else f", dynamic={dynamic}"
+    run = call if grad else f"with torch.no_grad():\n    {call}"
+    return f"compiled = torch.compile(model, backend=backend{sizes})\n{run}\n"
+
+
+def _listed(items: Sequence[str]) -> str:
+    if len(line := f"[{', '.join(items)}]") <= _WIDTH - len("    patterns=,"):
+        return line
+    return "[\n" + textwrap.indent("".join(f"{item},\n" for item in items), "    ") + "]"
+
+
+def _call(function: str, arguments: Sequence[str]) -> str:
+    if len(line := f"{function}({', '.join(arguments)})") <= _WIDTH:
+        return line
+    return f"{function}(\n" + textwrap.indent("".join(f"{argument},\n" for argument in arguments), "    ") + ")"
+
+
+class _BackendScript:
+    """What has no source text gets a name, and a comment that says what the user is to bind to it."""
+
+    def __init__(self) -> None:
+        self._definitions: list[str] = []
+        self._needed: dict[str, str] = {}
+        self._taken = {"torch", "fxlab", "model", "args", "kwargs", "backend", "compiled", "default", "pipeline"}
+
+    def text(self, ending: str) -> str:
+        needed = "".join(f"# {name}: {what}\n" for name, what in self._needed.items())
+        blocks = ["import torch\nimport fxlab\n", needed and f"# Define these first.\n{needed}", *self._definitions]
+        return "\n".join([*filter(None, blocks), ending])
+
+    def _name(self, wanted: str) -> str:
+        name = re.sub(r"\W+", "_", wanted).strip("_")
+        while not name.isidentifier() or keyword.iskeyword(name) or name in self._taken:
+            name = f"my_{name}"
+        self._taken.add(name)
+        return name
+
+    def users_own(self, wanted: str, what: str) -> str:
+        name = self._name(wanted)
+        self._needed[name] = what
+        return name
+
+    def pattern(self, rule: Rule) -> str:
+        if rule in LIBRARY:
+            return repr(rule.name)
+        if rule.code is None:
+            return self.users_own(rule.name, f"a PatternMatcherPass with only your pattern {rule.name!r}")
+        # In a function, as two patterns may have helpers of one name.
+        name, code = self._name(f"{rule.name}_pattern"), rule.code()
+        lines = [line for line in code.splitlines() if line not in ("import torch", "import fxlab")]
+        while lines[-1].startswith("#"):  # on how to register it elsewhere
+            lines.pop()
+        body = re.sub(r"\n{3,}", "\n\n", "\n".join(lines).strip())
+        self._definitions.append(f"def {name}():\n{textwrap.indent(body, '    ')}\n    return pattern\n")
+        return f"{name}()"
+
+    def pipeline(self, passes: list[Pass]) -> str:
+        default = Pipeline.default()
+        stock = {(item.name, item.run) for item in default}
+        kept = [item.name for item in passes if (item.name, item.run) in stock]
+        if kept == list(default.names) and len(kept) == len(passes):
+            return ""
+        if kept == [name for name in default.names if name in kept]:
+            dropped = [repr(name) for name in default.names if name not in kept]
+            lines = [_call("pipeline = default.without", dropped) if dropped else "pipeline = default"]
+        else:
+            lines = [f"pipeline = fxlab.Pipeline({_listed([f'default[{name!r}]' for name in kept])})"]
+        for index, item in enumerate(passes):
+            if item.name in kept:
+                continue
+            twin = next((other.name for other in default if other.run is item.run), None)
+            value = f"default[{twin!r}]" if twin else self.users_own(item.name, f"your pass {item.name!r}")
+            if index == 0:  # there may be no pass yet to insert it before
+                named = f"default.insert_before({default.names[0]!r}, {value}, name={item.name!r})[{item.name!r}]"
+                lines.append(f"pipeline = fxlab.Pipeline([{value if value == item.name else named}, *pipeline])")
+            else:
+                arguments = [repr(passes[index - 1].name), value, f"name={item.name!r}"]
+                lines.append(_call("pipeline = pipeline.insert_after", arguments))
+        self._definitions.append("\n".join(["default = fxlab.Pipeline.default()", *lines, ""]))
+        return "pipeline"
+
+    def target(self, target: Target) -> str:
+        if isinstance(target, Aten | Inductor):
+            return "" if isinstance(target, Aten) else repr(target.name)
+        from fxlab.targets.engines.settings import Lowering
+
+        if isinstance(target, Lowering) and isinstance(target.engine, str):
+            plain = Lowering(target.engine)
+            values = {field.name: getattr(target, field.name) for field in dataclasses.fields(target)}
+            changed = {name: value for name, value in values.items() if value != getattr(plain, name)}
+            if "keep_in_torch" in changed:
+                changed["keep_in_torch"] = sorted(changed["keep_in_torch"])
+            if all(isinstance(value, str | int | float | list | torch.dtype) for value in changed.values()):
+                options = [f"{name}={value!r}" for name, value in changed.items()]
+                return _call("fxlab.Lowering", [repr(target.engine), *options]) if options else repr(target.engine)
+        return self.users_own("target", f"your target for {target.name}")
+
+    def decompositions(self, settings: Settings) -> str:
+        items = []
+        for op, function in settings.decompositions.items():
+            is_torchs = graphs.get_decompositions([op]).get(op) is function
+            value = "None" if is_torchs else self.users_own(name_of(function), f"your decomposition of {op}")
+            items.append(f"torch.ops.{op}: {value}")
+        return f"{{{_listed(items)[1:-1]}}}" if items else ""
