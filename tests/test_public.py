@@ -14,6 +14,7 @@ from fxlab.cli.commands import _parser
 from fxlab.compiler.backend import Backend
 from fxlab.errors import FxlabError
 from fxlab.lab.switches import Switches
+from fxlab.measure.opportunities import Opportunities
 from fxlab.measure.results import Profile, Result, Verification
 from fxlab.patterns.library import LIBRARY
 from fxlab.trace.compare import Comparison
@@ -112,7 +113,9 @@ def public_objects():
     """Each public class and function, and each method and property that fxlab gives those classes."""
     modules = (fxlab, fxlab.examples, fxlab.distributed)
     found = {name: getattr(module, name) for module in modules for name in module.__all__}
-    found |= {cls.__name__: cls for cls in (Result, Verification, Profile, Comparison, Backend, Switches)}
+    found |= {
+        cls.__name__: cls for cls in (Result, Verification, Profile, Comparison, Backend, Switches, Opportunities)
+    }
     for name, value in found.items():
         if not inspect.ismodule(value):
             yield name, value

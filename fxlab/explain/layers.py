@@ -35,7 +35,15 @@ class EqualLayers:
         """For each node that is left out, the kept node that its readers get instead."""
         members = self._members.get(id(state), {})
         pairs = (zip(members.get(a, ()), members.get(b, ()), strict=True) for a, b in self._stand_ins.items())
-        return dict(itertools.chain.from_iterable(pairs))
+        stand_ins = dict(itertools.chain.from_iterable(pairs))
+        if stand_ins:
+            # Their weights go too. No reader is left to care what stands in for those.
+            nodes = state.snapshot.nodes
+            read = {name for node in nodes if node.name not in stand_ins for name in node.inputs}
+            kept = next(node.name for node in nodes if node.name in read and node.name not in stand_ins)
+            unread = (n for n in nodes if n.kind in ("input", "constant") and n.dtype and n.name not in read)
+            stand_ins |= dict.fromkeys((node.name for node in unread), kept)
+        return stand_ins
 
     def _layer(self, module: str) -> str:
         if module not in self._layer_of_module:

@@ -13,30 +13,11 @@ def is_next_piece(pieces: list[Subject], subject: Subject) -> bool:
     """Whether a graph is another piece of the graph that `pieces` come from, and no later state of one of them."""
     if any(word in part.label for part in (pieces[-1], subject) for word in ("backward", "subgraph")):
         return False
-    if _reads_a_result(pieces, subject):
+    if any(id(graphs.value_of(node)) in subject.input_ids for piece in pieces for node in piece.results):
         return True
     origin = subject.state.describer.origin
-    if not origin.function or origin is not pieces[-1].state.describer.origin:
-        return False
-    return not {id(value) for value in _inputs(subject)} <= {id(value) for value in _inputs(pieces[-1])}
-
-
-def _reads_a_result(pieces: list[Subject], subject: Subject) -> bool:
-    results = {id(graphs.value_of(node)) for piece in pieces for node in _results(piece)}
-    return any(id(value) in results for value in _inputs(subject))
-
-
-def _graph(subject: Subject) -> fx.Graph:
-    return next(iter(subject.nodes.values())).graph
-
-
-def _inputs(subject: Subject) -> list[object]:
-    values = map(graphs.value_of, _graph(subject).find_nodes(op="placeholder"))
-    return [value for value in values if isinstance(value, graphs.FakeTensor)]
-
-
-def _results(subject: Subject) -> list[fx.Node]:
-    return [node for node in _graph(subject).output_node().all_input_nodes if node.op != "placeholder"]
+    is_same_capture = bool(origin.function) and origin is pieces[-1].state.describer.origin
+    return is_same_capture and not subject.input_ids <= pieces[-1].input_ids
 
 
 class CutSubject(JoinedSubject):
@@ -48,7 +29,7 @@ class CutSubject(JoinedSubject):
         bridges: dict[fx.Node, list[fx.Node]] = {}
         earlier: list[tuple[fx.Node, object]] = []  # results and inputs, with their values before the join
         for primes, part in self._parts.items():
-            inputs = [node for node in _graph(part).find_nodes(op="placeholder") if part.record(node).dtype]
+            inputs = [node for node in part.graph.find_nodes(op="placeholder") if part.record(node).dtype]
             for node in inputs:
                 record, value = part.record(node), graphs.value_of(node)
                 same = [old for old, old_value in earlier if old_value is value]
@@ -56,5 +37,5 @@ class CutSubject(JoinedSubject):
                 shares_values = any(old_value is graphs.value_of(other) for _, old_value in earlier for other in inputs)
                 if sources := same if shares_values else alike:
                     bridges[self.nodes[node.name + primes]] = sources[::-1]
-            earlier += [(self.nodes[node.name + primes], graphs.value_of(node)) for node in (*inputs, *_results(part))]
+            earlier += [(self.nodes[node.name + primes], graphs.value_of(node)) for node in (*inputs, *part.results)]
         return bridges

@@ -44,8 +44,32 @@ class Subject:
         return {node.name: node for node in graph.nodes}
 
     def _fill(self, graph: fx.Graph) -> dict[str, Any]:
-        self.state.copy_into(graph, self.layers.stand_ins(self.state))
-        return self.state.attributes()
+        self._distinct.copy_into(graph)
+        return self._distinct.attributes()
+
+    @cached_property
+    def _distinct(self) -> GraphState:
+        """The state without the layers that equal others."""
+        if not (stand_ins := self.layers.stand_ins(self.state)):
+            return self.state
+        graph = fx.Graph()
+        self.state.copy_into(graph, stand_ins)
+        graphs.lazy_module(self.state.attributes(), graph)
+        return GraphState.of(graph, self.state.describer)
+
+    @property
+    def graph(self) -> fx.Graph:
+        return next(iter(self.nodes.values())).graph
+
+    @cached_property
+    def input_ids(self) -> set[int]:
+        """The identities of the fake tensors that go in. Copies and pieces of a graph keep them."""
+        values = map(graphs.value_of, self.graph.find_nodes(op="placeholder"))
+        return {id(value) for value in values if isinstance(value, graphs.FakeTensor)}
+
+    @cached_property
+    def results(self) -> list[fx.Node]:
+        return [node for node in self.graph.output_node().all_input_nodes if node.op != "placeholder"]
 
     @cached_property
     def nodes(self) -> dict[str, fx.Node]:
@@ -53,7 +77,7 @@ class Subject:
 
     @cached_property
     def fake_mode(self) -> graphs.FakeTensorMode | None:
-        return graphs.fake_mode_of(next(iter(self.nodes.values())).graph)
+        return graphs.fake_mode_of(self.graph)
 
     @cached_property
     def calls(self) -> dict[Any, list[fx.Node]]:

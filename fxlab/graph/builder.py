@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import math
 import operator
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from torch.fx.node import Argument, Target
 from fxlab._torch import graphs
 from fxlab._torch.graphs import FakeTensorMode, TensorLayout
 from fxlab._torch.graphs import value_of as val
-from fxlab._torch.shapes import same_shape, size_hint, size_terms
+from fxlab._torch.shapes import same_shape, same_size, size_hint, size_terms
 from fxlab.graph.constants import add_constant, shared_constant
 from fxlab.graph.memory import sees_memory
 from fxlab.graph.nodes import RESHAPES, aten, calls, is_pure, is_tensor, namespace_of, reshapes_behind, same_layout
@@ -150,7 +151,7 @@ class Builder:
         queue = sorted(changed.users)
         while queue:
             node = heapq.heappop(queue)
-            if not is_pure(node):
+            if not (is_pure(node) or _takes_any_strides(node)):
                 continue
             old = val(node)
             self._update_value(node)
@@ -172,7 +173,8 @@ class Builder:
 
     def with_layout_of(self, node: fx.Node, like: torch.Tensor) -> fx.Node:
         """A dense copy of `node`, whose dims lie in memory in the same order as those of `like`."""
-        order = sorted(range(like.dim()), key=lambda dim: -size_hint(like.stride()[dim]))
+        # A broadcast dim goes outermost, so that the dim which had a stride of 1 keeps it.
+        order = sorted(range(like.dim()), key=lambda dim: -(size_hint(like.stride()[dim]) or math.inf))
         if order == sorted(order):
             return self(aten.clone.default, node, memory_format=torch.contiguous_format)
         dense = self(aten.clone.default, self(aten.permute.default, node, order), memory_format=torch.contiguous_format)
@@ -200,11 +202,19 @@ def _restore_layout(node: fx.Node, was: torch.Tensor) -> None:
 
     They all get the same copy, so that views which shared memory still do.
     """
-    users = [user for user in node.users if sees_memory(user, node) or not (is_pure(user) or calls(user, _SDPA))]
+    careless = [user for user in node.users if is_pure(user) or calls(user, _SDPA) or _takes_any_strides(user)]
+    users = [user for user in node.users if sees_memory(user, node) or user not in careless]
     if users:
         restored = Builder(min(users)).with_layout_of(node, was)
         for user in users:
             user.replace_input_with(node, restored)
+
+
+def _takes_any_strides(node: fx.Node) -> bool:
+    """The CPU's attention kernel counts as random, but has no dropout. It needs only that each row is dense."""
+    if not calls(node, aten._scaled_dot_product_flash_attention_for_cpu.default):
+        return False
+    return all(same_size(val(operand).stride(-1), 1) for operand in node.args[:3])
 
 
 def _is_size(node: fx.Node) -> bool:

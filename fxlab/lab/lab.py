@@ -7,7 +7,7 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -26,6 +26,7 @@ from fxlab.measure.bench import Bench
 from fxlab.measure.progress import report, reporting_to, showing_progress
 from fxlab.passes.freeze import NEEDS_VALUES
 from fxlab.patterns.library import resolve
+from fxlab.patterns.user import Pattern
 from fxlab.recording.selection import only_lab_switches
 from fxlab.targets.base import Target
 from fxlab.targets.choice import NAMES, resolve_target
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from fxlab.measure.benchmark import Against, Sweep
+    from fxlab.measure.opportunities import Opportunities
     from fxlab.measure.results import Profile, Result, Verification
 
 Outcome = TypeVar("Outcome", bound="Result")
@@ -230,6 +232,54 @@ class Lab:
         from fxlab.measure.profile import profile
 
         return self._measure("profile", profile)
+
+    def opportunities(self) -> Opportunities:
+        """Find the chains of ops that still pass their values through memory, and make a pattern for each kind.
+
+        Returns:
+            A result whose `.table` has a row for each kind, best first: its `ops`, how many `sites` it has, the
+            `bytes_saved` by fusing them, the `ms` that they take now, whether Inductor would fuse them anyway
+            (`inductor_fuses`), and a `pattern` for `add`. Its `.notes` name the rewrites that made the graph worse.
+
+        Raises:
+            FxlabError: If the lab explores a `backend`, or none of its passes applies patterns.
+
+        Example:
+            >>> lab = fxlab.explore(lambda x, y: x.tanh() * y, (torch.ones(256), torch.ones(256)))
+            >>> lab.opportunities().table[["ops", "sites", "bytes_saved"]]
+                     ops  sites  bytes_saved
+            0  tanh, mul      1         2048
+        """
+        from fxlab.measure.opportunities import opportunities
+
+        if can_run := not (self._weightless or self._simulated):
+            self._require_values("opportunities")
+        with self._running(), showing_progress():
+            return opportunities(self._bench(), can_run)
+
+    def pattern_from(self, nodes: Iterable[str], *, graph: str | None = None) -> Pattern:
+        """Make a pattern that replaces these nodes, and all equal sites, with one generated kernel.
+
+        Args:
+            nodes: The names of ops in the graph as the last pass leaves it. The views between them need no naming.
+            graph: The graph's label, if the model has several. By default it is the last one that has these names.
+
+        Returns:
+            A `Pattern` that has been seen to fire there. Pass it to `add`, or paste its `code`.
+
+        Raises:
+            FxlabError: If a name is unknown, or the nodes cannot run as one op. The message says why.
+
+        Example:
+            >>> lab = fxlab.explore(lambda x, y: x.tanh() * y, (torch.ones(8), torch.ones(8)))
+            >>> lab.add(lab.pattern_from(["tanh", "mul"]))
+            >>> lab.trace.rewrite_counts()
+            Counter({'fused_tanh_mul': 1})
+        """
+        from fxlab.measure.new_patterns import pattern_from
+
+        with self._lock, only_lab_switches():
+            return pattern_from(self._compiler.own_pipeline("pattern_from()"), self._settings, nodes, graph)
 
     @property
     def timings(self) -> pd.DataFrame:

@@ -45,7 +45,7 @@ def profile(bench: Bench) -> Profile:
             # A node that one rewrite made and the next removed runs only in a graph between the two.
             for back in reversed(range(max(len(_states(graph, bench)) for graph in own.graphs))):
                 bench.progress("Profiling" if back == 0 else "Profiling the graph before a round of rewrites")
-                times |= _node_times(bench, own, sandbox, back)
+                times |= node_times(bench, own, sandbox, back)
         if by_node:
             rows = _node_rows(bench, times)
         else:
@@ -132,7 +132,7 @@ class _Marking(fx.Interpreter):
             return function_of(node)(*args, **kwargs)
 
 
-def _node_times(bench: Bench, compiler: OwnPipeline, sandbox: Sandbox, back: int) -> NodeTimes:
+def node_times(bench: Bench, compiler: OwnPipeline, sandbox: Sandbox, back: int = 0) -> NodeTimes:
     """Milliseconds per node, in each graph's state that lies `back` from its last."""
     interpreters: dict[tuple[CapturedGraph, int], _Marking] = {}
     marks: dict[str, tuple[str, str]] = {}

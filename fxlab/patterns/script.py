@@ -14,6 +14,7 @@ import torch
 
 from fxlab._torch.matcher import function_behind
 from fxlab._torch.shapes import size_hint
+from fxlab.patterns.generated import GeneratedKernel
 from fxlab.patterns.writing import Function, fresh_name, function_text, graph_of_function, known_expression
 
 _log = logging.getLogger(__name__)
@@ -110,6 +111,9 @@ class _Script:
     def expression(self, value: object, role: str = "helper") -> str:
         if isinstance(value, types.ModuleType):
             return self._module(value)
+        if isinstance(value, GeneratedKernel):
+            parameters = list(inspect.signature(value).parameters)
+            return f"fxlab.Pattern.kernel({self.function(value.function, 'search', parameters)})"
         if known := known_expression(value):
             return known
         if type(value) in (list, tuple) and isinstance(value, list | tuple):

@@ -18,6 +18,7 @@ from fxlab.evidence.entries import EntryInfo, set_info
 from fxlab.evidence.names import identity_of_function, name_of
 from fxlab.patterns import functions, tracing
 from fxlab.patterns.fusion import Rule
+from fxlab.patterns.generated import GeneratedKernel
 from fxlab.patterns.script import script_of
 from fxlab.patterns.site_checks import SiteChecks
 from fxlab.patterns.tracing import Decompositions
@@ -96,6 +97,28 @@ class Pattern:
         return script_of(
             self.name, self._variants, self._replace, self._examples, self._guard, self._scalars, self._usage()
         )
+
+    @staticmethod
+    def kernel(function: Function) -> Function:
+        """Make a replacement that computes `function` as one op, with a kernel that Inductor generates from it.
+
+        Args:
+            function: A function of tensors that returns new tensors. It is usually the search function itself.
+
+        Returns:
+            A function with the same parameters. Its kernel is compiled at the first call with each layout.
+
+        Raises:
+            UsageError: If `function` branches on its arguments, or uses a tensor from outside.
+
+        Example:
+            >>> def gate(x, y):
+            ...     return x.tanh() * y
+            >>> pattern = fxlab.Pattern(gate, fxlab.Pattern.kernel(gate), [torch.ones(2), torch.ones(2)])
+            >>> fxlab.explore(gate, (torch.ones(8), torch.ones(8)), patterns=[pattern]).trace.rewrite_counts()
+            Counter({'gate': 1})
+        """
+        return GeneratedKernel(function)
 
     def _usage(self) -> list[str]:
         return ["pattern.register(my_pass)"]

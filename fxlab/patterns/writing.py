@@ -31,6 +31,18 @@ _BINARY: dict[object, ast.operator] = {
     operator.mod: ast.Mod(),
     operator.pow: ast.Pow(),
     operator.matmul: ast.MatMult(),
+    operator.and_: ast.BitAnd(),
+    operator.or_: ast.BitOr(),
+    operator.xor: ast.BitXor(),
+}
+_UNARY: dict[object, ast.unaryop] = {operator.neg: ast.USub(), operator.invert: ast.Invert()}
+_COMPARISONS: dict[object, ast.cmpop] = {
+    operator.eq: ast.Eq(),
+    operator.ne: ast.NotEq(),
+    operator.lt: ast.Lt(),
+    operator.le: ast.LtE(),
+    operator.gt: ast.Gt(),
+    operator.ge: ast.GtE(),
 }
 # Python's operators and these methods trace to exactly these ops again.
 _AS_OPERATOR: dict[object, Function] = {
@@ -146,8 +158,10 @@ def _call(node: fx.Node, written: Callable[[object], ast.expr], exact: bool) -> 
         return ast.Call(ast.Attribute(operands[0], method), operands[1:], keywords)
     if target in _BINARY:
         return ast.BinOp(operands[0], _BINARY[target], operands[1])
-    if target is operator.neg:
-        return ast.UnaryOp(ast.USub(), operands[0])
+    if target in _COMPARISONS:
+        return ast.Compare(operands[0], [_COMPARISONS[target]], [operands[1]])
+    if target in _UNARY:
+        return ast.UnaryOp(_UNARY[target], operands[0])
     if target is operator.getitem:
         return ast.Subscript(operands[0], operands[1])
     if target is getattr:

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from fxlab.trace.records import Node, Rewrite
+from fxlab.trace.records import Node, Rewrite, Step
+
+_INDUCTORS_STAGES = ("pre-grad", "joint", "post-grad")
 
 
 class Cost(NamedTuple):
@@ -22,6 +24,35 @@ def predicted(rewrite: Rewrite) -> tuple[Cost, Cost]:
     """The cost of the nodes that a rewrite removed, and of those that it added."""
     by_name = {node.name: node for node in rewrite.before + rewrite.after}
     return cost_of(rewrite.removed, by_name), cost_of(rewrite.added, by_name)
+
+
+def worsening(step: Step, rewrite: Rewrite) -> str:
+    """The figures of a rewrite that adds kernels or bytes, and saves neither. For any other they are empty.
+
+    The count says nothing where Inductor goes on to fuse the ops, or where data crosses a network.
+    """
+    changed = (*rewrite.removed, *rewrite.added)
+    if step.stage in _INDUCTORS_STAGES or any(node.kind == "collective" for node in changed):
+        return ""
+    before, after = predicted(rewrite)
+    if after == before or after.kernels < before.kernels or after.nbytes < before.nbytes:
+        return ""
+    moved = f", {format_bytes(before.nbytes)} → {format_bytes(after.nbytes)} moved" if before.nbytes else ""
+    return f"{before.kernels} → {after.kernels} kernels{moved}"
+
+
+def worsenings(steps: Iterable[Step]) -> list[str]:
+    """A sentence for each pattern that made some site worse."""
+    found: dict[str, list[str]] = {}
+    for step in steps:
+        for rewrite in step.rewrites:
+            if figures := worsening(step, rewrite):
+                found.setdefault(rewrite.pattern, []).append(figures)
+    return [
+        f"{pattern} made {len(sites)} site{'s' if len(sites) > 1 else ''} worse by count ({sites[0]}). "
+        "lab.ablate() measures whether it is slower."
+        for pattern, sites in found.items()
+    ]
 
 
 def format_bytes(count: float) -> str:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from fxlab.errors import UnknownNameError, unknown_name
 from fxlab.plumbing.files import PathLike, as_path, write_atomically
 from fxlab.trace import display, file
+from fxlab.trace.cost import worsening
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.records import GraphInfo, Measurement, Snapshot, Step, Switch
 
@@ -112,15 +113,18 @@ class Trace:
 
         Returns:
             A row for each pattern and step. `matched` counts its handler's runs, and `rewrote` those that changed the
-            graph.
+            graph. `worse` counts the rewrites that added kernels or bytes to move, and saved neither.
         """
         import pandas as pd
 
         rows = []
         for step in self.steps:
             rewrote = Counter(rewrite.pattern for rewrite in step.rewrites)
-            rows += [(name, step.name, count, rewrote[name], step.graph, step.stage) for name, count in step.matched]
-        table = pd.DataFrame(rows, columns=["pattern", "step", "matched", "rewrote", "graph", "stage"])
+            worse = Counter(rewrite.pattern for rewrite in step.rewrites if worsening(step, rewrite))
+            rows += [
+                (name, step.name, n, rewrote[name], step.graph, step.stage, worse[name]) for name, n in step.matched
+            ]
+        table = pd.DataFrame(rows, columns=["pattern", "step", "matched", "rewrote", "graph", "stage", "worse"])
         return table.sort_values(["rewrote", "matched"], ascending=False, kind="stable", ignore_index=True)
 
     def explain(self, name: str | None = None) -> Explanation:

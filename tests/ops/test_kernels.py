@@ -4,6 +4,7 @@ from support.graphs import explored
 
 import fxlab
 from fxlab.ops.kernels import Kernel, kernel_of, reference_of
+from fxlab.patterns.generated import without_digest
 
 ops = torch.ops.fxlab
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -27,7 +28,8 @@ def arguments(name, device="cpu", grad=False):
 
 
 def test_every_op_is_listed_here():
-    assert set(ops) == set(CALLS)
+    built_in = {name for name in ops if without_digest(name) == name}  # other tests generate more
+    assert built_in == set(CALLS)
 
 
 @pytest.mark.parametrize("name", CALLS)

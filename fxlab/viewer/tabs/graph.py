@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypedDict
 
+from fxlab.trace.cost import worsening
 from fxlab.trace.diff import moved
 from fxlab.trace.records import Snapshot
 from fxlab.viewer.address import NO_SHADING, Address
@@ -62,10 +63,11 @@ def _change(timeline: Timeline, address: Address) -> Draft:
     before, after = change_pictures(site, shading)
     switches = (switch for switch in timeline.trace.switches if (switch.kind, switch.name) == ("pattern", site.pattern))
     source = site.rewrite.source.rpartition("/")[2] if site.rewrite else ""
+    is_worse = site.rewrite is not None and worsening(row.step, site.rewrite)
     content = GraphContent(
         changes=row.change_titles,
         sites=row.site_titles[number],
-        caption=" · ".join(filter(None, (figures(site), source))),
+        caption=" · ".join(filter(None, ("⚠ worse by count" if is_worse else "", figures(site), source))),
         doc=next((switch.doc for switch in switches), "") if site.pattern else "",
         legend=_legend(shading),
     )

@@ -1,0 +1,188 @@
+"""Making a pattern of some nodes of a lab's graph, and running the passes with it to see that it fires."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import fx
+
+from fxlab.compiler.own import OwnPipeline
+from fxlab.compiler.settings import Settings
+from fxlab.errors import FxlabError, UsageError, WrongTypeError, brief, unknown_name
+from fxlab.evidence.history import History
+from fxlab.graph.nodes import op_name, tensor_of
+from fxlab.graph.region import Region
+from fxlab.patterns.chains import is_free
+from fxlab.patterns.from_nodes import WrittenPattern, parameter_names, search_function
+from fxlab.patterns.generated import GeneratedKernel, without_digest
+from fxlab.patterns.selection import refusal, selected_region
+from fxlab.patterns.user import Pattern
+from fxlab.patterns.writing import Function, function_from_text
+from fxlab.trace.cost import cost_of
+from fxlab.trace.records import Node, Step
+
+_log = logging.getLogger(__name__)
+
+_MOST_WORDS = 4  # of a pattern's name
+
+
+@dataclass(frozen=True)
+class Fused:
+    """A graph as the patterns leave it. A new pattern meets these nodes, and not those that later passes make."""
+
+    history: History
+    step: Step
+
+    @cached_property
+    def graph(self) -> fx.Graph:
+        return self.history.state_of(self.step.after).module().graph
+
+    @cached_property
+    def nodes(self) -> dict[str, fx.Node]:
+        return {node.name: node for node in self.graph.nodes}
+
+    @cached_property
+    def final_names(self) -> dict[str, str]:
+        """What each node that is still there at the end is called then. An in-place op has taken another name."""
+        final, names = self.history.state.snapshot, self.step.after.by_name
+        found = {name: name for name in names if name in final.by_name}
+        for made in (node for node in final.nodes if node.name not in names and node.label.endswith("_")):
+            gone = (old for old in self.step.after.nodes if old.name not in found and f"{old.label}_" == made.label)
+            if old := next((old for old in gone if (old.module, old.source) == (made.module, made.source)), None):
+                found[old.name] = made.name
+        return found
+
+    def records(self, region: Region) -> list[Node]:
+        return [self.step.after.by_name[node.name] for node in region.nodes]
+
+
+def fused_graphs(compiler: OwnPipeline, settings: Settings) -> list[Fused]:
+    applying = {item.name for item in settings.passes if item.applies_patterns}
+    found = []
+    for history in compiler.histories(settings):
+        if steps := [step for step in history.steps if step.name in applying and not step.skipped]:
+            found.append(Fused(history, steps[-1]))
+    if not found:
+        raise UsageError("No pass of this lab applies patterns, so a new one could not fire. Switch `fuse` on.")
+    return found
+
+
+class Proven(NamedTuple):
+    """A pattern, and what adding it does to the lab's graphs."""
+
+    pattern: Pattern
+    sites: int
+    bytes_saved: int
+    displaces: bool  # whether other patterns rewrite less with it
+
+
+class PatternMaker:
+    def __init__(self, compiler: OwnPipeline, settings: Settings) -> None:
+        self._compiler, self._settings = compiler, settings
+        self._names = {rule.name for rule in settings.rules}
+        self._counts, self._bytes, _ = self._outcome(settings, "")
+
+    def make(self, sites: Sequence[tuple[Fused, Region]], only_these: bool) -> Proven:
+        """`sites` are equal. With `only_these`, the pattern is kept from sites of other shapes, if it has any."""
+        region, problem = sites[0][1], "torch's matcher does not find them by the function that is written from them"
+        name, names = self._name_for(region), parameter_names(region, {})
+        for style in ("plain", "exact"):
+            try:
+                search, _ = search_function(name.removeprefix("fused_"), region, names, {}, style)
+                for found in self._attempts(name, search, sites, only_these):
+                    self._names.add(name)
+                    return found
+            except FxlabError as error:
+                _log.debug("A pattern cannot be made in the %s style", style, exc_info=True)
+                problem = brief(error.__cause__) if error.__cause__ else str(error).rstrip(".")
+        symbolic = any(isinstance(size, str) for node in sites[0][0].records(region) for size in node.shape or ())
+        raise refusal(
+            problem, "Explore with dynamic=False, or select fewer nodes" if symbolic else "Select fewer nodes"
+        )
+
+    def _attempts(
+        self, name: str, search: Function, sites: Sequence[tuple[Fused, Region]], only_these: bool
+    ) -> Iterator[Proven]:
+        """The best first."""
+        examples = [tensor_of(node) for node in parameter_names(sites[0][1], {})]
+
+        def tried(guard: Function | None) -> Proven | None:
+            pattern = WrittenPattern(search, GeneratedKernel(search), examples, name=name, guard=guard)
+            counts, moved, matched = self._outcome(self._settings.adding([pattern], first=True), name)
+            if not any(_was_taken(region, matched[fused.history.label]) for fused, region in sites):
+                return None
+            return Proven(pattern, counts[name], self._bytes - moved, bool(self._counts - counts))
+
+        if free := tried(None):
+            if free.displaces or (only_these and free.sites > len(sites)):
+                yield from filter(None, [tried(_shape_guard([region for _, region in sites]))])
+            yield free
+
+    def _outcome(self, settings: Settings, name: str) -> tuple[Counter[str], int, dict[str, set[str]]]:
+        """Each pattern's rewrites, the bytes that the graphs move, and in each graph the nodes that `name` took."""
+        trace, histories = self._compiler.trace(settings), self._compiler.histories(settings)
+        moved = sum(cost_of(graph.nodes, graph.by_name).nbytes for graph in trace.running_graphs().values())
+        return trace.rewrite_counts(), moved, {h.label: h.rewritten.get(name, set()) for h in histories}
+
+    def _name_for(self, region: Region) -> str:
+        words = dict.fromkeys(without_digest(op_name(node)).strip("_") for node in region.nodes if not is_free(node))
+        stem = "_".join(["fused", *list(words)[:_MOST_WORDS]])
+        numbered = (f"{stem}_{number}" for number in range(2, len(self._names) + 3))
+        return next(name for name in (stem, *numbered) if name not in self._names)
+
+
+def _was_taken(region: Region, matched: set[str]) -> bool:
+    """A node that another pattern made gets its name by a count, which a new pattern can shift."""
+    return any(node.name in matched for node in region.nodes)
+
+
+def _shape_guard(regions: Iterable[Region]) -> Function:
+    """A guard for inputs with the shapes of these sites. A symbolic size stands as None."""
+    shapes = [
+        [[size if isinstance(size, int) else None for size in tensor_of(node).shape] for node in parameter_names(r, {})]
+        for r in regions
+    ]
+    names = list(parameter_names(next(iter(regions)), {}).values())
+    lines = [
+        "def guard(match):",
+        f"    inputs = [match.kwargs[name].meta['val'] for name in {names!r}]",
+        "    shapes = [[size if isinstance(size, int) else None for size in x.shape] for x in inputs]",
+        f"    return shapes in {[shape for at, shape in enumerate(shapes) if shape not in shapes[:at]]!r}",
+    ]
+    return function_from_text("guard", "\n".join(lines) + "\n", {})
+
+
+def pattern_from(compiler: OwnPipeline, settings: Settings, names: Iterable[str], label: str | None) -> Pattern:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise WrongTypeError(f"pattern_from takes a list of node names, such as ['gelu', 'mul_3'], not {names!r}.")
+    wanted = [name.name if isinstance(name, Node) else name for name in names]
+    if not wanted or not all(isinstance(name, str) for name in wanted):
+        raise WrongTypeError(f"pattern_from takes one node name or more, such as ['gelu', 'mul_3'], not {wanted!r}.")
+    graphs = {fused.history.label: fused for fused in fused_graphs(compiler, settings)}
+    if label is not None and label not in graphs:
+        raise unknown_name("graph that patterns run on", label, graphs)
+
+    def known(fused: Fused) -> int:
+        return sum(name in fused.history.state.snapshot.by_name or name in fused.nodes for name in wanted)
+
+    fused = max(reversed(graphs.values()), key=known) if label is None else graphs[label]
+    region = selected_region(_node_called(name, fused) for name in wanted)
+    return PatternMaker(compiler, settings).make([(fused, region)], only_these=False).pattern
+
+
+def _node_called(name: str, fused: Fused) -> fx.Node:
+    earlier = next((old for old, new in fused.final_names.items() if new == name), None)
+    if earlier or name in fused.nodes:
+        return fused.nodes[earlier or name]
+    history = fused.history
+    if taker := next((pattern for pattern, taken in history.rewritten.items() if name in taken), None):
+        raise refusal(f"the pattern {taker} has rewritten {name}", f"Switch {taker} off, or select what it made")
+    for step in history.steps:
+        if name in step.before.by_name and name not in step.after.by_name:
+            raise refusal(f"the pass {step.name} removes {name}", "Select nodes of the last graph")
+        if name in step.after.by_name and name not in step.before.by_name:
+            raise refusal(f"the pass {step.name} makes {name} after the patterns have run", "Leave it out")
+    raise unknown_name(f"node of {history.label}", name, history.state.snapshot.by_name)

@@ -1,0 +1,111 @@
+"""Chains of ops that one generated kernel could compute, and that now pass their values through memory."""
+
+import operator
+from collections.abc import Callable, Container, Iterable
+
+import torch
+from torch import fx
+
+from fxlab._torch import graphs
+from fxlab._torch.shapes import size_hint
+from fxlab.graph import nodes
+from fxlab.graph.region import Region
+from fxlab.ops.kernels import kernel_of
+
+# Beside pointwise ops, those for which Inductor generates loops: copies, reductions and normalisations.
+_LOOPS = frozenset(
+    {
+        *("_to_copy", "convert_element_type", "clone", "cat", "stack", "constant_pad_nd", "masked_fill", "glu"),
+        *("sum", "mean", "amax", "amin", "var", "var_mean", "std", "linalg_vector_norm", "logsumexp"),
+        *("_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
+        *("native_layer_norm", "native_group_norm", "_native_batch_norm_legit_no_training"),
+        *("hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "elu", "mish", "softplus", "gelu", "gelu_backward"),
+    }
+)
+
+
+def is_free(node: fx.Node) -> bool:
+    """Whether a node moves no data: a view, or an item of a tuple."""
+    return node.op == "call_function" and (node.target is operator.getitem or graphs.is_view(node.target))
+
+
+def is_loop(node: fx.Node) -> bool:
+    """Whether a node is work that Inductor would generate a loop for, and not leave to a library."""
+    if not nodes.is_pure(node) or is_free(node):
+        return False
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise or bool(kernel_of(node.target)) or nodes.op_name(node) in _LOOPS
+
+
+def items_of(node: fx.Node) -> list[fx.Node]:
+    """The nodes that take a node's tuple apart."""
+    return [user for user in node.users if user.target is operator.getitem]
+
+
+def without_outer_views(members: Iterable[fx.Node]) -> set[fx.Node]:
+    """A view at the edge costs nothing where it is, and would tie a pattern to shapes. A tuple keeps its items."""
+    kept = set(members)
+    for node in sorted(kept):
+        if is_free(node) and node.args[0] not in kept:
+            kept.remove(node)
+    for node in sorted(kept, reverse=True):
+        is_result = node.target is operator.getitem and not is_free(nodes.node_arg(node))
+        if is_free(node) and not is_result and kept.isdisjoint(node.users):
+            kept.remove(node)
+    return kept | {item for node in kept for item in items_of(node)}
+
+
+def region_of(members: set[fx.Node]) -> Region:
+    """The last result comes first, as torch's matcher starts from a pattern's first output."""
+    region = Region.of(members)
+    last = max(region.outputs, default=None)
+    if last is None or last.target is operator.getitem:
+        items = sorted(items_of(nodes.node_arg(last)), key=lambda item: nodes.int_arg(item, 1)) if last else []
+        return Region.of(members, (item for item in items if item in region.outputs))
+    return Region.of(members, [last])
+
+
+def find_chains(graph: fx.Graph, running: Container[str]) -> list[Region]:
+    """Chains of two loops or more, which share no node. `running` names those that later passes leave."""
+    taken: set[fx.Node] = set()
+    chains = []
+
+    def is_available(node: fx.Node) -> bool:
+        return node not in taken and node.name in running
+
+    for root in reversed(graph.nodes):
+        if is_loop(root) and is_available(root):
+            members = without_outer_views(_grown(root, is_available))
+            if sum(map(is_loop, members)) > 1:
+                taken |= members
+                chains.append(region_of(members))
+    return chains[::-1]
+
+
+def _grown(root: fx.Node, is_available: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    """The kernel will run where `root` is, so a node can join only if nothing outside needs it before then."""
+    members = {root, *items_of(root)}
+    pending = set(root.all_input_nodes)
+    while pending:
+        pending.remove(node := max(pending))  # so each is judged after all of its users
+        if not (is_free(node) or (is_loop(node) and is_available(node))) or _reads_a_computed_size(node):
+            continue
+        results = items_of(node) or [node]
+        outside = [user for result in results for user in result.users if user not in members]
+        is_item = node.target is operator.getitem  # which stays only if its tuple joins too
+        if is_item or not outside or (not is_free(node) and min(outside) > root and _size(node) >= _size(root)):
+            members.update([node, *results])
+            pending.update(node.all_input_nodes)
+    return members
+
+
+def _reads_a_computed_size(node: fx.Node) -> bool:
+    """No pattern matches `view(x, [batch * length, -1])`, as tracing it again leaves the product elsewhere."""
+    sizes = (used for used in node.all_input_nodes if isinstance(graphs.value_of(used), torch.SymInt))
+    return any(size.op != "placeholder" for size in sizes)
+
+
+def _size(node: fx.Node) -> int:
+    """A small value that others read too, such as a mask or a table of angles, is better computed once."""
+    tensors = graphs.pytree.tree_leaves(graphs.value_of(node))
+    return max((size_hint(tensor.numel()) for tensor in tensors if isinstance(tensor, torch.Tensor)), default=0)
