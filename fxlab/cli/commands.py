@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import fnmatch
 import json
 import os
 import shutil
@@ -10,11 +11,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fxlab.cli.job import Job, say
-from fxlab.errors import FxlabError, MissingFileError, PathError, UsageError
+from fxlab.errors import FxlabError, MissingFileError, PathError, UsageError, unknown_name
 from fxlab.lab.compare import as_trace, compare
 from fxlab.plumbing.files import as_path
 from fxlab.plumbing.version import VERSION
 from fxlab.trace.file import is_trace
+from fxlab.trace.trace import Trace
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,6 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     html.add_argument("-o", "--output", type=Path, help="default: beside the trace")
     comparing.add_argument("other", type=Path)
     comparing.add_argument("--check", action="store_true", help="exit with 1 if the other trace has lost a fusion")
+    comparing.add_argument(
+        "--only", action="append", default=[], metavar="NAME", help="check only this pattern, or those of a glob"
+    )
     return parser
 
 
@@ -103,10 +108,13 @@ def _show(options: argparse.Namespace) -> None:
     print(repr(trace).strip("<>"))
     if len(trace.steps) == 1 and not trace.steps[0].changed:  # such as an exported program
         print(f"\n{trace.steps[0].after.code}", end="")
+    steps["name"] = [" > ".join((*step.within, step.name)) for step in trace.steps]
     steps = steps.rename_axis("step").reset_index()  # numbered as in the viewer
     for table in (steps if options.all else steps[steps.changed.astype(bool)], matches[matches.matched > 0]):
         if not table.empty:
             print(f"\n{table.to_string(index=False, float_format='{:.4f}'.format)}")
+    for warning in dict.fromkeys(each.warning for step in trace.steps for each in step.rewrites if each.warning):
+        print(f"\nWarning: {warning}")
     for step in (step for step in trace.steps if step.error):
         print(f"\n{step.name} failed: {step.error}")
 
@@ -128,15 +136,29 @@ def _html(options: argparse.Namespace) -> None:
 
 
 def _compare(options: argparse.Namespace) -> int:
+    if options.only and not options.check:
+        raise UsageError("--only chooses the patterns that --check looks at. Pass --check too.")
     comparison = compare(options.trace, options.other)
-    if options.check and not comparison.traces[0].steps:
-        raise UsageError(
-            f"{options.trace} has no steps, so the check could never fail. After a launcher, name a worker's file."
-        )
+    checked = _checked_patterns(comparison.traces[0], options.trace, options.only) if options.check else set()
     tables = {name: getattr(comparison, name).reset_index().to_dict("records") for name in ("patterns", "ops")}
-    data = {"same": comparison.same, **tables, "diff": comparison.diff, "lost": comparison.lost}
+    first = comparison.first and {name: getattr(comparison.first, name) for name in ("graph", "stage", "name")}
+    data = {"same": comparison.same, **tables, "diff": comparison.diff, "lost": comparison.lost, "first": first}
+    data["settings"] = comparison.settings.reset_index().to_dict("records")
     print(json.dumps(data, indent=2) if options.json else comparison)
-    if options.check and comparison.lost:
-        say(f"fusions were lost: {', '.join(comparison.lost)}")
+    if lost := [name for name in comparison.lost if name in checked]:
+        say(f"fusions were lost: {', '.join(lost)}")
         return 1
     return 0
+
+
+def _checked_patterns(baseline: Trace, path: Path, only: list[str]) -> set[str]:
+    """A check that could never fail must not pass in silence."""
+    if not baseline.steps:
+        raise UsageError(f"{path} has no steps, so the check could never fail. After a launcher, name a worker's file.")
+    fired = list(baseline.rewrite_counts())
+    if not fired and not only:
+        say(f"no pattern rewrote anything in {path}, so there is no fusion to lose.")
+    for name in only:
+        if not fnmatch.filter(fired, name):
+            raise unknown_name(f"pattern that rewrote in {path}", name, fired)
+    return {pattern for name in only or ["*"] for pattern in fnmatch.filter(fired, name)}

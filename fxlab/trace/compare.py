@@ -121,7 +121,8 @@ class Comparison:
         if ours and theirs and ours.before.code != theirs.before.code:
             return f"The two differ from the start of {self.first.graph}, before any pass."
         only = "" if ours and theirs else f", which only {self.names[ours is None]} has"
-        return f"The two part at {self.first.name}, in {self.first.graph}{only}."
+        inside = f" (inside {self.first.within[-1]})" if self.first.within else ""
+        return f"The two part at {self.first.name}{inside}, in {self.first.graph}{only}."
 
     def _results_text(self) -> list[str]:
         if self.same:

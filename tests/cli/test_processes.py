@@ -1,5 +1,6 @@
 """`fxlab record` on scripts that move, fail, or leave the compiling to other processes."""
 
+import json
 import os
 import subprocess
 import sys
@@ -111,6 +112,35 @@ def test_compare_names_where_two_runs_part_and_checks_for_lost_fusions(tmp_path,
     )
     assert [main(["compare", "--check", *pair]) for pair in ((fused, unfused), (unfused, fused))] == [1, 0]
     assert main(["compare", fused, unfused]) == 0 and "fusions were lost: silu_mul" in capsys.readouterr().err
+    main(["compare", "--json", fused, unfused])
+    data = json.loads(capsys.readouterr().out)
+    assert data["first"]["name"] == "fuse" and [row["name"] for row in data["settings"]] == ["silu_mul"]
+
+
+def test_the_check_can_be_kept_to_some_patterns_and_says_when_it_cannot_fail(tmp_path, capsys):
+    twice = fxlab.Pattern(lambda x: x.neg().neg(), lambda x: x.clone(), [torch.ones(8)], name="twice")
+    lab = fxlab.explore(
+        lambda x: torch.nn.functional.silu(x) * x.neg().neg(), torch.ones(8), patterns=[twice, "silu_mul"]
+    )
+    paths = []
+    for name in ("twice", "silu_mul"):
+        paths.append(str(lab.trace.save(tmp_path / name)))
+        lab.patterns[name] = False
+    assert [main(["compare", "--check", "--only", name, *paths]) for name in ("tw*", "silu_mul", "thrice")] == [1, 0, 2]
+    assert main(["compare", "--only", "twice", *paths]) == 2
+    assert main(["compare", "--check", str(lab.trace.save(tmp_path / "none")), paths[0]]) == 0
+    assert "no fusion to lose" in capsys.readouterr().err
+
+
+def test_show_has_the_passes_round_a_step_and_the_warnings_of_its_rewrites(tmp_path, capsys):
+    def lower(gm):
+        torch.fx.subgraph_rewriter.replace_pattern_with_filters(gm, lambda x: x * 2, lambda x: -x, ignore_literals=True)
+
+    with fxlab.record(passes=[lower]) as trace:
+        lower(torch.fx.symbolic_trace(lambda x: x * 3))
+    main(["show", str(trace.save(tmp_path / "t"))])
+    shown = capsys.readouterr().out
+    assert "lower > replace_pattern" in shown and "is 3 where the pattern has 2" in shown
 
 
 @pytest.mark.slow
