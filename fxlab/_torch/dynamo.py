@@ -61,7 +61,8 @@ def forget_compiled_code() -> None:
 
 def is_at_torch_level(graph: fx.Graph) -> bool:
     """Whether this is still Dynamo's graph, and not what AOTAutograd traced from it."""
-    return any("example_value" in node.meta for node in graph.nodes)
+    keys = {key for node in graph.nodes for key in node.meta}
+    return "example_value" in keys or "val" not in keys  # a Transformer or symbolic_trace keeps neither
 
 
 def sets_a_mode(target: object) -> bool:

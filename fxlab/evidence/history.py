@@ -14,8 +14,8 @@ from fxlab.trace.records import Rewrite, Snapshot, Step
 
 WHAT_IS_RECORDED = (
     "fxlab sees what runs under torch.compile, torch.export, a GraphTransformObserver or a PassManager, and each "
-    "PatternMatcherPass, replace_pattern, PassBase and CustomGraphPass. Name any other pass with passes=[my_pass], or "
-    "with `fxlab record --pass NAME`."
+    "PatternMatcherPass, replace_pattern, Transformer, PassBase and CustomGraphPass. Name any other pass with "
+    "passes=[my_pass], or with `fxlab record --pass NAME`."
 )
 
 Outcome = Literal["refused", "raised", "declined", "rewrote", "found"]  # the last by a search that edits nothing

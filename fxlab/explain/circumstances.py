@@ -169,20 +169,25 @@ def never_tried(name: str) -> Difference | None:
         return Difference("not_run", text, "Set torch._inductor.config.freezing = True, and compile under no_grad().")
     # torch keeps no list of its passes, and one that never ran was never seen by a recorder. Users build theirs before
     # `record()` starts, so a hook on the constructor would miss them too. This runs only for a name that is unknown.
-    alive = gc.get_objects()
-    for patterns in (item for item in alive if issubclass(type(item), matcher.PatternMatcherPass)):
+    for patterns in (item for item in gc.get_objects() if issubclass(type(item), matcher.PatternMatcherPass)):
         entries = matcher.entries_of(getattr(patterns, "patterns", {}))
         if any(selects(name, identify(entry).aliases, "") for entry in entries):
             owner = f"the pass {patterns.pass_name}" if patterns.pass_name else "a PatternMatcherPass"
             text = f"it is registered in {owner}, which was not seen to run on a graph of this trace"
             return Difference("not_run", text, "Apply that pass, and check that nothing switches it off.")
-    for function in alive:
+    if function := users_function(name):
+        text = (
+            f"no pass that was seen holds {name} ({source_of(function)}): "
+            "perhaps it was never registered, or its pass did not run"
+        )
+        advice = "Registration skips duplicates, and training patterns under inference mode: check its result."
+        return Difference("not_run", text, advice)
+    return None
+
+
+def users_function(name: str) -> types.FunctionType | None:
+    for function in gc.get_objects():
         own = type(function) is types.FunctionType and "-packages" not in function.__code__.co_filename
         if own and function.__name__ == name and not (function.__module__ or "").startswith("fxlab."):
-            text = (
-                f"no pass that was seen holds {name} ({source_of(function)}): "
-                "perhaps it was never registered, or its pass did not run"
-            )
-            advice = "Registration skips duplicates, and training patterns under inference mode: check its result."
-            return Difference("not_run", text, advice)
+            return function
     return None

@@ -63,6 +63,8 @@ class Explainer:
             return passes.nothing_tried(self._histories)
         if about_pass := passes.about_pass(name, self._histories):
             return about_pass
+        if (function := circumstances.users_function(name)) and (unseen := passes.unseen_pass(name, function)):
+            return unseen
         known = {i.name for history in self._histories for sweep in history.sweeps for i, _ in sweep.entries}
         # A name that is nearly a known one is more likely misspelt.
         if not difflib.get_close_matches(name, known | self._idle) and (

@@ -1,9 +1,11 @@
 """Questions about a pass, and what is to be said where fxlab saw no pattern at all."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import replace
 
 from fxlab.evidence.history import WHAT_IS_RECORDED, History, Sweep
-from fxlab.evidence.names import selects
+from fxlab.evidence.names import selects, source_of
 from fxlab.trace.explanation import Difference, Explanation, Miss
 from fxlab.trace.records import Step
 
@@ -63,6 +65,18 @@ def about_pass(name: str, histories: list[History]) -> Explanation | None:
     note = (
         f"The pass {steps[0].name} ran, and {effect}. It uses no matcher that fxlab can watch, so fxlab cannot explain "
         "its own search. Its step shows the graph that it was given."
+    )
+    return Explanation(name, note=note)
+
+
+def unseen_pass(name: str, function: Callable[..., object]) -> Explanation | None:
+    """For a function that is given a graph. It may well have run: only passes that are named are watched."""
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    if first is None or not (first.name in ("gm", "graph", "graph_module") or "Graph" in str(first.annotation)):
+        return None
+    note = (
+        f"fxlab saw no call of {name} ({source_of(function)}). It watches a plain function only in a PassManager, or "
+        f"if you name it: passes=[{name}], or `fxlab record --pass {name}`. If you did, it was not called with a graph."
     )
     return Explanation(name, note=note)
 

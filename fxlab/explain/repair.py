@@ -39,7 +39,7 @@ def repaired(miss: Miss, candidate: Candidate) -> Pattern:
             raise UsageError(f"{refusal} {difference.text}, which no other pattern would change. {difference.advice}")
     if not parts:
         raise UsageError(
-            f"{refusal} it rewrites through a handler, and has no replacement function to adapt. "
+            f"{refusal} it rewrites through a handler or replace_pattern, so fxlab has no replacement function. "
             "Write it as an fxlab.Pattern, or follow the advice."
         )
     if variant.needs_gradients:

@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 
 Outcome = TypeVar("Outcome", bound="Result")
 
-_MOST_CAPTURES_OF_ONE_LINE = 3
+_MOST_RECAPTURES = 3
 
 
 class Lab:
@@ -462,16 +462,17 @@ def _warn_of_recompiles(trace: Trace) -> None:
     captures = Counter(
         {graph.part_of or graph.label: graph.source for graph in trace.graphs if graph.recompile}.values()
     )
-    for source, count in captures.most_common(1):
-        if count >= _MOST_CAPTURES_OF_ONE_LINE:
-            reason = next(graph.recompile for graph in reversed(trace.graphs) if graph.source == source)
-            warnings.warn(
-                f"One call made {len(trace.running_graphs())} graphs, as Dynamo captured {source} again and again "
-                f"({reason}). Each graph's rewrites count apart: see trace.matches(). If sizes change, pass "
-                "dynamic=True, or explore one step of the loop.",
-                FxlabWarning,
-                stacklevel=4,
-            )
+    again = [graph for graph in trace.graphs if graph.recompile and captures[graph.source] >= _MOST_RECAPTURES]
+    if again:
+        # Functions behind one decorator fail each other's guards too, and that is seldom the cause.
+        graph = next((graph for graph in again if "size mismatch" in graph.recompile), again[-1])
+        warnings.warn(
+            f"One call made {len(trace.running_graphs())} graphs, as Dynamo captured {graph.source} again and again "
+            f"({graph.recompile}). Each graph's rewrites count apart: see trace.matches(). If sizes change, pass "
+            "dynamic=True, or explore one step of the loop.",
+            FxlabWarning,
+            stacklevel=4,
+        )
 
 
 class Controls:

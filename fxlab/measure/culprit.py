@@ -77,6 +77,8 @@ class StepSearch:
                     reference = self._lowered(call, history, history.state_of(step.after), saved)
                     if reference:
                         yield from self._lowering_faults(call, history, step, captured, reference)
+                    elif step.name != LOWERING:  # the backend traced it by itself, as with make_fx
+                        self.unchecked[step.name] = None
                 elif step.error:
                     yield Fault(call, history, step, step.error, reference, rewrite_that_broke(step), raises=True)
                 elif step.changed:

@@ -21,7 +21,9 @@ def watching(recorder: Recorder) -> Iterator[None]:
         if output.export:  # the exported graph is recorded later, when it is whole
             return inner(output, gm, inputs)
         with capturing(recorder, gm, inputs):
-            return inner(output, gm, inputs)
+            compiled = inner(output, gm, inputs)
+        follow_result(recorder, gm, compiled)
+        return compiled
 
     def lower(inner: Callable[..., object], backend: dynamo.AotAutograd, /, *args: object, **kwargs: object) -> object:
         options = {
@@ -50,6 +52,15 @@ def capturing(recorder: Recorder, gm: fx.GraphModule, inputs: Sequence[object]) 
         raise
 
 
+def follow_result(recorder: Recorder, given: fx.GraphModule, compiled: object) -> None:
+    """A compiler may edit a copy outside any pass. What it returns is the graph that runs, so that is the last."""
+    function = inspect.unwrap(compiled) if inspect.isfunction(compiled) else compiled  # from `make_boxed_func`
+    returned, live = getattr(function, "__self__", function), recorder.graphs.known(given)
+    if isinstance(returned, fx.GraphModule) and live and live.gm is given and not recorder.graphs.known(returned):
+        recorder.graphs.move(live, returned)
+        recorder.meet(returned)
+
+
 def _is_plain(compiler: object) -> bool:
     """Inductor's compilers are objects that AOTAutograd knows by their class, and their passes are observed anyway."""
     return inspect.isroutine(compiler) or isinstance(compiler, functools.partial)
@@ -60,8 +71,11 @@ def _meeting(recorder: Recorder, compiler: Callable[..., object]) -> Callable[..
 
     @functools.wraps(compiler)
     def compile_graph(gm: fx.GraphModule, /, *args: object, **kwargs: object) -> object:
-        if not recorder.finished:  # a backward graph may be compiled after the recording
-            recorder.meet(gm)
-        return compiler(gm, *args, **kwargs)
+        if recorder.finished:  # a backward graph may be compiled after the recording
+            return compiler(gm, *args, **kwargs)
+        recorder.meet(gm)
+        compiled = compiler(gm, *args, **kwargs)
+        follow_result(recorder, gm, compiled)
+        return compiled
 
     return compile_graph

@@ -7,6 +7,7 @@ from fxlab.recording.recorder import Recorder
 from fxlab.recording.watchers import (
     dynamo,
     export,
+    fx_transformer,
     observer,
     pass_classes,
     pass_managers,
@@ -18,7 +19,7 @@ from fxlab.recording.watchers import (
 
 _WATCHERS = (
     *(dynamo, observer, pattern_matcher, subgraph_matcher, pass_classes, pass_managers),
-    *(export, quantization, plain_edits),
+    *(fx_transformer, export, quantization, plain_edits),
 )
 
 
