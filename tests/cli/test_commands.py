@@ -66,6 +66,8 @@ def test_show_explain_compare_and_html(tmp_path, capsys):
 
     assert "attention" in output("show", FORMAT_1) and "switched off" in output("explain", FORMAT_1, "rope")
     assert len(json.loads(output("show", FORMAT_1, "--json"))["steps"]) == 11
+    numbered = next(line.split() for line in output("show", FORMAT_1).splitlines() if " fuse " in line)
+    assert fxlab.load(FORMAT_1).steps[int(numbered[0])].name == "fuse"
     for name in ("rope", "fxlab:rope"):
         assert json.loads(output("explain", FORMAT_1, name, "--json"))["misses"][0]["cause"] == "not_run"
     assert json.loads(output("compare", FORMAT_1, FORMAT_1, "--json"))["same"]

@@ -22,6 +22,16 @@ COMPARED = """lab = fxlab.explore(model, args)
 fused = lab.trace
 lab.patterns["rope"] = False
 fxlab.compare(fused, lab)"""
+NESTED = """from torch.fx.passes.infra.pass_base import PassBase, PassResult
+class Swap(PassBase):
+    def call(self, gm):
+        for node in gm.graph.find_nodes(op="call_method", target="sin"):
+            node.target = "cos"
+        return PassResult(gm, True)
+class Manager(PassBase):
+    def call(self, gm):
+        return Swap()(gm)
+fxlab.explore(lambda x: x.sin(), torch.ones(4), backend=lambda gm, _: Manager()(gm).graph_module)"""
 SOFT_CAPPED = "fxlab.explore(capped, tuple(torch.randn(3, 2, 4, 16, 8)))"
 
 
@@ -158,6 +168,22 @@ def test_a_comparison_shows_the_two_side_by_side(page, served):
     expect(page.locator(".fx-account")).to_contain_text(re.compile("rope rewrote less in “rope off”.*not_run"))
     tab(page, "Summary").click()
     expect(page.locator(".fx-cards")).to_contain_text(re.compile("The two part at fuse.*fxlab.rope"))
+
+
+def test_steps_stand_inside_their_pass_whose_switch_stays_under_the_pointer(page, served):
+    folder, address = served
+    jupyter.write_notebook(folder / "shared.ipynb", SETUP, NESTED)
+    jupyter.open_and_run(page, address("notebooks/shared.ipynb"))
+    page.locator(".fx-fold button").first.click()
+    names = page.locator(":is([data-pass], [data-outer]):not(.fx-gone) > :is(.fx-link, .fx-name)")
+    expect(names).to_have_text(["capture", "Manager", "Swap", "rest of Manager"])
+    assert names.nth(1).bounding_box()["x"] < names.nth(2).bounding_box()["x"] == names.nth(3).bounding_box()["x"]
+    where = centre(page.get_by_label("pass Manager"))
+    page.mouse.click(*where)
+    expect(names).to_have_text(["capture", "Manager"])
+    page.mouse.click(*where)
+    expect(page.locator("[data-pass=Swap]:not(.fx-gone) .fx-figure")).to_have_text("~")
+    assert switches(page) == {"pass Manager": True, "pass Swap": True}
 
 
 def expect_the_saved_picture(page):

@@ -1,12 +1,14 @@
 """How results show as a cell's last line."""
 
+import functools
+
 import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
 from IPython import display
 from IPython.lib.pretty import pretty
-from support.viewing import benchmark, graph, op
+from support.viewing import benchmark, graph, op, scene_at
 
 import fxlab
 from fxlab.measure.results import Result
@@ -36,6 +38,24 @@ def test_timings_have_one_line_for_each_row_and_keep_their_columns(lab):
     heading, _, eager, own, more = repr(lab.timings).splitlines()
     assert "speedup" in heading and eager.startswith("eager") and len(own) < 120
     assert "compile_s" in more and "compile_s" in repr(lab.timings[["compile_s", "stale"]]).splitlines()[0]
+
+
+def test_another_backends_row_has_that_backends_name():
+    lab = fxlab.explore(torch.sin, torch.ones(4), backend="aot_eager")
+    assert list(lab.benchmark(seconds=0.01).table.index) == list(lab.timings.index) == ["eager", "aot_eager"]
+
+
+def test_an_input_behind_a_decorator_has_its_name_and_a_tuple_its_shapes():
+    def passing_on(forward):  # as transformers' decorators do
+        return functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
+
+    class Model(torch.nn.Module):
+        @passing_on
+        def forward(self, input_ids):
+            return input_ids.max(-1).values
+
+    (pane,) = scene_at(fxlab.explore(Model(), torch.ones(2, 4)).trace, "whole", 0)["panes"]
+    assert ">input_ids<" in pane["body"] and "(f32[2], i64[2])" in pane["body"]
 
 
 def test_switches_show_as_a_list(lab):

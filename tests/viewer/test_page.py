@@ -179,7 +179,7 @@ def test_ctrl_and_the_wheel_zoom_at_the_pointer_and_a_drag_pans(page, llama):
     page.keyboard.down("Control")
     page.mouse.wheel(0, -300)
     page.keyboard.up("Control")
-    page.wait_for_function("() => document.querySelector('.fx-more')")
+    page.wait_for_function("() => document.querySelector('[data-more*=↓]')")
     assert box.bounding_box()["width"] > 1.5 * width and centre(box) == pytest.approx((x, y), abs=2)
     page.mouse.down()
     page.mouse.move(x + 50, y + 30, steps=3)
@@ -200,6 +200,18 @@ def test_the_height_follows_the_window_and_can_be_dragged(page, llama):
     page.mouse.move(x, y - 200, steps=3)
     page.mouse.up()
     assert page.locator(".fx-app").bounding_box()["height"] == pytest.approx(before - 200, abs=2)
+
+
+def test_wide_pictures_go_one_above_the_other_in_a_narrow_window(page, llama):
+    open_offline(page, llama)
+    button(page, "add_rms_norm").click()
+    before, after = page.locator(".fx-pane").all()
+    assert before.bounding_box()["y"] == after.bounding_box()["y"]
+    page.set_viewport_size({"width": 560, "height": 900})
+    expect(page.locator(".fx-stacked")).to_be_visible()
+    assert before.bounding_box()["y"] < after.bounding_box()["y"]
+    for box in page.locator(".fx-box").all():
+        expect(box).to_be_in_viewport(ratio=1)
 
 
 def test_the_dark_page_is_dark_all_over(page, llama):

@@ -1,7 +1,8 @@
-// One pan and one zoom for pictures side by side. Each pane is { data, canvas, layer }.
+// One pan and one zoom for pictures side by side. Each pane is { data, element, canvas, layer }.
 
 const SMALLEST_FIT = 0.68; // below this the text is too small to read, so the user pans instead
 const DRAG_PIXELS = 4;
+const MARGIN = 8; // so much of a picture's edge is blank
 
 export function makeCamera(panes) {
   let [scale, x, y, moved] = [1, 0, 0, false];
@@ -13,13 +14,29 @@ export function makeCamera(panes) {
     for (const pane of panes) {
       const [left, top] = rest(pane);
       pane.layer.setAttribute("transform", `translate(${left + x} ${top + y}) scale(${scale})`);
-      pane.canvas.classList.toggle("fx-more", top + y + pane.data.height * scale > pane.canvas.clientHeight + 8);
+      pane.canvas.dataset.more = hiddenSides(pane, left + x, top + y);
     }
   }
 
+  function hiddenSides({ data, canvas }, left, top) {
+    const [right, bottom] = [left + data.width * scale - canvas.clientWidth, top + data.height * scale - canvas.clientHeight];
+    const beyond = { "←": -left, "↑": -top, "↓": bottom, "→": right };
+    return Object.keys(beyond).filter((side) => beyond[side] > MARGIN).join("");
+  }
+
+  const fittingScale = () => Math.min(...panes.flatMap(({ data, canvas }) => [canvas.clientWidth / data.width, canvas.clientHeight / data.height]));
+
+  // Wide pictures in a narrow cell go one above the other, if only that makes them fit.
+  function arrange() {
+    const { classList } = panes[0].element.parentElement;
+    classList.remove("fx-stacked");
+    if (fittingScale() >= SMALLEST_FIT) return;
+    classList.add("fx-stacked");
+    if (fittingScale() < SMALLEST_FIT) classList.remove("fx-stacked");
+  }
+
   function fit(smallest) {
-    const fits = panes.map(({ data, canvas }) => Math.min(canvas.clientWidth / data.width, canvas.clientHeight / data.height));
-    [scale, x, y] = [Math.max(Math.min(1.15, ...fits), smallest), 0, 0];
+    [scale, x, y] = [Math.max(Math.min(1.15, fittingScale()), smallest), 0, 0];
     place();
   }
 
@@ -71,6 +88,7 @@ export function makeCamera(panes) {
 
   function resized(focus) {
     if (moved) return place();
+    arrange();
     fit(SMALLEST_FIT);
     reveal(focus);
   }

@@ -94,3 +94,8 @@ export function textBox(label, value, submit, attributes = {}) {
 export function message(...text) {
   return h(".message", {}, text);
 }
+
+// Text in which `this` is code.
+export function withCode(text) {
+  return text.replace(/\s+/g, " ").split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", {}, part) : part));
+}

@@ -1,6 +1,6 @@
 // Pictures side by side. Pan, zoom, hover and selection all happen here, so they work while the kernel is busy.
 import { makeCamera } from "./camera.js";
-import { button, h, link, patch } from "./dom.js";
+import { button, h, link, patch, withCode } from "./dom.js";
 
 const HINT = "Click a node for its details. Drag to pan, and hold Ctrl and scroll to zoom.";
 const MOST_NAMES = 40;
@@ -38,7 +38,7 @@ export function picturePanes(app, scene, { untitled = "", doc = "", picks: usual
       drawnPicks = app.state.picks;
       const picks = selection();
       mark("fx-selected", scene.pairs ? picks : picks.flatMap(counterparts));
-      patch(details, picks.length ? describe(app, picks[0], panes.at(picks[0][0]).data) : prose(doc || HINT));
+      patch(details, picks.length ? describe(app, picks[0], panes.at(picks[0][0]).data) : h(".prose", {}, withCode(doc || HINT)));
       if (drawnPicks !== clickedPicks) camera.reveal(focus()); // what was clicked must not move
     }
 
@@ -85,7 +85,7 @@ function makePane(data, title) {
     for (const name of names) boxes.set(name, box);
   });
   const nothing = !data.boxes.length && h(".nothing", {}, title === "after" ? "nothing is left here" : "no nodes here");
-  const attributes = { "data-title": title, style: `flex-grow: ${Math.max(data.width, 200)}` };
+  const attributes = { "data-title": title, style: `--fx-width: ${Math.max(data.width, 200)}; --fx-height: ${Math.max(data.height, 60)}` };
   const element = h(".pane", attributes, h(".pane-title", {}, title), canvas, nothing);
   return { data, canvas, element, boxes, targets, layer: canvas.querySelector("g") };
 }
@@ -107,9 +107,4 @@ function describe(app, [pane, name], data) {
     h(".line.links.story", {}, story.map((event) => link(event.text, () => app.follow(event)))),
     mates.length > 0 && h(".line.links.soft", {}, "also in this box: ", pickers, mates.length > MOST_NAMES && "…"),
   ];
-}
-
-function prose(text) {
-  const spans = text.replace(/\s+/g, " ").split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
-  return h(".prose", {}, spans);
 }

@@ -1,5 +1,6 @@
 // The lists of steps and patterns, with their switches. No row moves while the pointer is over them.
 import { h, link, patch } from "./dom.js";
+import { nested } from "./nesting.js";
 import { TABS } from "./tabs/index.js";
 import { noAnswer } from "./tabs/why.js";
 
@@ -32,6 +33,7 @@ function withKey(element, key) {
 // A step that the trace no longer has keeps its place until the pointer leaves.
 function retired(element) {
   element.classList.add("fx-gone");
+  element.classList.remove("fx-current");
   element.inert = true;
   return element;
 }
@@ -71,16 +73,13 @@ export function stepLines(app, lists) {
     const foldKey = `fold ${graph.label}`;
     const words = folded.some((step) => step.notable) ? "more" : "unchanged";
     lines.push(line(`graph ${graph.label}`, () => graphHeading(graph), graphs.length > 1 || graph.reasons.length > 0));
-    let [stage, around] = [null, []];
-    for (const step of own) {
-      const visible = !folded.includes(step) || step === current || lists.unfolded.has(foldKey);
-      lines.push(line(`stage ${step.key}`, () => h(".stage", {}, step.stage), visible && severalStages && step.stage !== stage));
-      step.within.forEach((name, depth) => {
-        const isNamedAbove = step.within.slice(0, depth + 1).every((outer, index) => outer === around[index]);
-        lines.push(line(`within ${depth} ${step.key}`, () => outerRow(app, own, name, depth), visible && !isNamedAbove));
-      });
-      lines.push(line(`step ${step.key}`, () => stepRow(app, step, step === current), visible));
-      if (visible) [stage, around] = [step.stage, [...step.within, step.name]];
+    const isVisible = (step) => !folded.includes(step) || step === current || lists.unfolded.has(foldKey);
+    let stageAbove = null;
+    for (const entry of nested(own)) {
+      const [visible, { stage }] = [entry.steps.some(isVisible), entry.steps[0]];
+      lines.push(line(`stage ${entry.key}`, () => h(".stage", {}, stage), visible && severalStages && stage !== stageAbove));
+      lines.push(line(entry.key, () => (entry.step ? stepRow(app, entry, entry.step === current) : outerRow(app, entry)), visible));
+      if (visible) stageAbove = stage;
     }
     lines.push(foldLine(lists, foldKey, `${folded.length} ${words}`, folded.length > 0));
   }
@@ -94,22 +93,20 @@ function graphHeading({ label, origin, reasons }) {
 
 const indent = (depth) => depth > 0 && h("span.indent", { style: `--fx-depth: ${depth}` });
 
-// A pass with others inside it is recorded only when it ends, so this row stands above them.
-function outerRow(app, steps, name, depth) {
-  const on = steps.find((step) => step.name === name)?.on ?? null;
+function outerRow(app, { name, on, depth }) {
   const cells = [switchFor(app, "pass", { name, on }), h("span.number"), indent(depth), h("span.name", { title: name }, name)];
   return h(".row.quiet", { "data-outer": name }, cells);
 }
 
-function stepRow(app, step, isChosen) {
+function stepRow(app, { step, depth, isPiece }, isChosen) {
   const open = () => app.go((app.tab.showsSteps ? app.tab : TABS[0]).open(app, step));
   return h(
     `.row.${isChosen && app.tab.showsSteps ? "current" : ""}.${step.notable && step.on !== false ? "" : "quiet"}`,
     { "data-pass": step.name },
-    switchFor(app, "pass", step),
+    isPiece ? h("span.no-switch") : switchFor(app, "pass", step),
     h("span.number", { title: step.number === null ? null : `trace.steps[${step.number}]` }, step.number),
-    indent(step.within.length),
-    link(step.name, open, { title: `${[...step.within, step.name].join(" › ")}\n\n${step.doc}`.trim() }),
+    indent(depth),
+    link(isPiece ? `rest of ${step.name}` : step.name, open, { title: `${[...step.within, step.name].join(" › ")}\n\n${step.doc}`.trim() }),
     h(`span.figure.${step.error ? "bad" : ""}`, {}, step.on === false ? "off" : step.figure),
   );
 }

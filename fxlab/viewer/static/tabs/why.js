@@ -1,5 +1,5 @@
 // The Why not? tab: a pattern beside the place where it came nearest to matching.
-import { h, link, message, stepper, textBox } from "../dom.js";
+import { h, link, message, stepper, textBox, withCode } from "../dom.js";
 import { picturePanes } from "../panes.js";
 
 const MOST_SUGGESTIONS = 40;
@@ -80,8 +80,8 @@ export function account({ summary, warnings, differences = [], verified, proof }
   return [
     summary && h("div", {}, summary),
     warnings.map((warning) => h(".bad", {}, `Warning: ${warning}`)),
-    differences.map(({ cause, text }) => h(".sentence", {}, h("span.cause", {}, cause), text)),
-    advice && h(".soft", {}, `To fix: ${advice}`),
+    differences.map(({ cause, text }) => h(".sentence", {}, h("span.cause", {}, cause), withCode(text))),
+    advice && h(".soft", {}, withCode(`To fix: ${advice}`)),
     proof && h(verified ? ".good" : ".soft", {}, `${verified ? "✓ Verified" : "Not verified"}: ${proof}`),
   ];
 }
