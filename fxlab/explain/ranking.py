@@ -12,7 +12,7 @@ from fxlab.evidence.history import History
 from fxlab.explain import circumstances
 from fxlab.explain.account import miss_at
 from fxlab.explain.probe import aside
-from fxlab.explain.repair import repaired
+from fxlab.explain.repair import repaired, why_no_repair
 from fxlab.explain.search import Candidate
 from fxlab.graph.describe import argument_text
 from fxlab.patterns.user import Pattern
@@ -93,7 +93,8 @@ class Ranking:
                 misses[reading] = first._replace(miss=replace(first.miss, sites=first.miss.sites + miss.sites))
         ranked = _told_apart(sorted(misses.values(), key=lambda item: item.rank)[:_MOST_MISSES])
         for _, miss, candidate in ranked:
-            set_repairer(miss, functools.partial(_repair, miss, candidate))
+            may_succeed = not why_no_repair(miss, candidate.as_met)
+            set_repairer(miss, functools.partial(_repair, miss, candidate), may_succeed=may_succeed)
         return [item.miss for item in ranked]
 
     def _precedence(self, candidate: Candidate) -> int:

@@ -29,21 +29,27 @@ _OUTSIDE_THE_PATTERN: frozenset[Cause] = frozenset(
 )
 
 
-def repaired(miss: Miss, candidate: Candidate) -> Pattern:
-    """`candidate` is the site as it is in the graph that the pattern met."""
+def why_no_repair(miss: Miss, candidate: Candidate) -> str:
+    """What rules a repair out before anything is run, or "" if nothing does."""
     variant = candidate.pairing.variant
-    parts = matcher.replacement_parts(variant.entry)
-    refusal = f"{miss.pattern} cannot be repaired here:"
     for difference in miss.differences:
         if difference.cause in _OUTSIDE_THE_PATTERN or candidate.pairing.circumstance:
-            raise UsageError(f"{refusal} {difference.text}, which no other pattern would change. {difference.advice}")
-    if not parts:
-        raise UsageError(
-            f"{refusal} it rewrites through a handler or replace_pattern, so fxlab has no replacement function. "
+            return f"{difference.text}, which no other pattern would change. {difference.advice}"
+    if not matcher.replacement_parts(variant.entry):
+        return (
+            "it rewrites through a handler or replace_pattern, so fxlab has no replacement function. "
             "Write it as an fxlab.Pattern, or follow the advice."
         )
     if variant.needs_gradients:
-        raise UsageError(f"{refusal} it was traced with its backward pass. Record the model under torch.no_grad().")
+        return "it was traced with its backward pass. Record the model under torch.no_grad()."
+    return ""
+
+
+def repaired(miss: Miss, candidate: Candidate) -> Pattern:
+    """`candidate` is the site as it is in the graph that the pattern met."""
+    variant, refusal = candidate.pairing.variant, f"{miss.pattern} cannot be repaired here:"
+    if reason := why_no_repair(miss, candidate):
+        raise UsageError(f"{refusal} {reason}")
     comparer = Comparer(lambda region: Samples(region, MOST_ELEMENTS, daring=True))
     problem = ""
     for function, wiring in itertools.islice(_sound(candidate, comparer), _MOST_SOUND_WIRINGS):

@@ -33,7 +33,7 @@ from fxlab.targets.choice import NAMES, resolve_target
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.records import Measurement, SwitchKind
 from fxlab.trace.trace import Trace
-from fxlab.viewer.controls import Measure
+from fxlab.viewer.controls import Measure, NewPattern
 from fxlab.viewer.listings import TIMING_DETAILS
 from fxlab.workload.sandbox import StateChanged
 from fxlab.workload.workload import Workload
@@ -498,6 +498,13 @@ class Controls:
 
     def choose_target(self, name: str) -> None:
         self.lab.target = name
+
+    def pattern_from(self, nodes: Sequence[str], graph: str) -> Pattern:
+        return self.lab.pattern_from(nodes, graph=graph)
+
+    def add(self, pattern: NewPattern) -> None:
+        assert isinstance(pattern, Pattern)
+        self.lab.add(pattern)
 
     def measure(self, what: Measure, against: Sequence[str] = ()) -> None:
         lab = self.lab

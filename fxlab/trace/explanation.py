@@ -11,7 +11,7 @@ from fxlab.trace import display
 from fxlab.trace.records import Node
 
 _SCREEN_LINES = 14
-_REPAIRER = "_repairer"
+_REPAIRER, _MAY_REPAIR = "_repairer", "_may_repair"
 
 # These strings are in saved traces, so none may change. A new one gets a row in docs/misses.md, and is found by the
 # file of `fxlab/explain/` that is named above its group.
@@ -152,7 +152,7 @@ class Miss:
         )
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != _REPAIRER}
+        return {name: value for name, value in vars(self).items() if name not in (_REPAIRER, _MAY_REPAIR)}
 
     def __str__(self) -> str:
         lines, given = [f"{self.headline}:"], {""}
@@ -170,9 +170,14 @@ class Miss:
     __repr__ = __str__
 
 
-def set_repairer(miss: Miss, repairer: Callable[[], object]) -> None:
+def set_repairer(miss: Miss, repairer: Callable[[], object], *, may_succeed: bool) -> None:
     """Give a live miss what `repair` calls. It is no field, so the miss compares, saves and pickles as plain data."""
-    vars(miss)[_REPAIRER] = repairer
+    vars(miss).update({_REPAIRER: repairer, _MAY_REPAIR: may_succeed})
+
+
+def may_repair(miss: Miss) -> bool:
+    """False if `repair` is sure to refuse. Only running it tells whether a sound repair exists."""
+    return bool(vars(miss).get(_MAY_REPAIR))
 
 
 @dataclass(frozen=True, repr=False)

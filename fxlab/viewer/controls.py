@@ -11,6 +11,16 @@ from fxlab.trace.trace import Trace
 Measure = Literal["benchmark", "ablate", "verify", "profile"]
 
 
+class NewPattern(Protocol):
+    """What the viewer reads of a `Pattern`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def code(self) -> str: ...
+
+
 class LabControls(Protocol):
     device: str
     recompiles: bool  # whether a switch costs a whole compile
@@ -31,6 +41,10 @@ class LabControls(Protocol):
     def switch(self, kind: SwitchKind, changes: Mapping[str, bool]) -> None: ...
 
     def choose_target(self, name: str) -> None: ...
+
+    def pattern_from(self, nodes: Sequence[str], graph: str) -> NewPattern: ...
+
+    def add(self, pattern: NewPattern) -> None: ...
 
     def measure(self, what: Measure, against: Sequence[str] = ()) -> None:
         """The result arrives in the trace."""

@@ -32,6 +32,13 @@ class Pane(TypedDict):
     nodes: dict[str, NodeDetails]
 
 
+class Written(TypedDict):
+    """A pattern that the workbench wrote. The user has no other hold on it than its code."""
+
+    name: str
+    code: str
+
+
 class Scene(TypedDict):
     address: AddressJson
     content: Mapping[str, object]

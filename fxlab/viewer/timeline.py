@@ -14,6 +14,7 @@ from fxlab.trace.sites import Site, touched
 from fxlab.trace.trace import Trace
 from fxlab.viewer.address import Address
 from fxlab.viewer.folding import Folding
+from fxlab.viewer.payloads import Written
 from fxlab.viewer.picture import Role
 from fxlab.viewer.shading import Shading, shadings
 
@@ -77,6 +78,7 @@ class LabOutputs:
 
     code: dict[str, str] | None = None
     reproducer: tuple[str, str] | None = None  # its path and its text
+    repairs: dict[Address, Written] = field(default_factory=dict)  # by miss, where no lab could add them
 
 
 @dataclass(eq=False)
@@ -84,6 +86,8 @@ class Timeline:
     trace: Trace
     outputs: LabOutputs = field(default_factory=LabOutputs)
     backend_code: Callable[[], str] | None = None  # a lab has it, and a trace alone does not
+    # What the workbench wrote and added to the lab, by name and source: a cell may add another under that name.
+    added: dict[tuple[str, str], Written] = field(default_factory=dict)
     _foldings: dict[int, Folding] = field(default_factory=dict)
 
     @cached_property

@@ -23,7 +23,9 @@ _log = logging.getLogger(__name__)
 
 class Request(TypedDict, total=False):
     action: Required[
-        Literal["show", "index", "stop", "dismiss", "ping", "switch", "target", "generate", "reproducer"] | Measure
+        Literal["show", "index", "stop", "dismiss", "ping", "switch", "target", "generate", "reproducer"]
+        | Literal["repair", "make_pattern"]
+        | Measure
     ]
     id: int  # rises with each request, and comes back in `shown` or `done`
     address: AddressJson
@@ -31,6 +33,7 @@ class Request(TypedDict, total=False):
     name: str
     on: bool
     against: list[str]
+    nodes: list[str]
 
 
 class SceneWidget(anywidget.AnyWidget):

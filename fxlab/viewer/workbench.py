@@ -9,16 +9,19 @@ from pathlib import Path
 from fxlab.trace.trace import Trace
 from fxlab.viewer.address import Address
 from fxlab.viewer.assets import script
-from fxlab.viewer.controls import LabControls
+from fxlab.viewer.controls import LabControls, NewPattern
 from fxlab.viewer.following import follow
 from fxlab.viewer.jobs import Jobs, Stopped, threads_reach_the_page
+from fxlab.viewer.new_patterns import pattern_of_nodes, repair_at
 from fxlab.viewer.outline import outline
-from fxlab.viewer.payloads import LabRow, Status
+from fxlab.viewer.payloads import LabRow, Status, Written
 from fxlab.viewer.progress import Throttle
 from fxlab.viewer.scenes import Scenes
 from fxlab.viewer.search import search_index
 from fxlab.viewer.timeline import LabOutputs, Timeline
 from fxlab.viewer.widget import Request, SceneWidget
+
+_FIRST_REPORTS = {"switch": "Compiling", "repair": "Writing a repair", "make_pattern": "Making a pattern"}
 
 
 class Workbench(SceneWidget):
@@ -59,7 +62,7 @@ class Workbench(SceneWidget):
             )
             self._lab = lab
             outputs = before.outputs if is_same_program else LabOutputs()
-            self._scenes = Scenes(Timeline(trace, outputs, before.backend_code))
+            self._scenes = Scenes(Timeline(trace, outputs, before.backend_code, before.added))
             self._publish(outline=outline(self.timeline, lab), index=[])
             self._present(address, lambda: follow(address, before, self._scenes))
 
@@ -75,20 +78,24 @@ class Workbench(SceneWidget):
             with self._drawing:
                 if self.jobs.stop() and "busy" in self.status:
                     self._publish(status=Status(busy="Stopping after the current step"))
-        elif controls := self._controls:
-            slow = controls.recompiles or action not in ("switch", "target")
-            self.jobs.submit(lambda: self._run(controls, request, slow), slow)
+        elif self._controls or action == "repair":
+            slow = action not in ("switch", "target") or bool(self._controls and self._controls.recompiles)
+            self.jobs.submit(lambda: self._run(request, slow), slow)
 
-    def _run(self, controls: LabControls, request: Request, slow: bool) -> None:
+    def _run(self, request: Request, slow: bool) -> None:
+        controls = self._controls
         try:
             with self.showing_errors():
                 if slow:
                     self._throttle = Throttle()
-                    self._report("Compiling" if request["action"] == "switch" else "Starting")
+                    self._report(_FIRST_REPORTS.get(request["action"], "Starting"))
                 elif not self.jobs.stopping:
                     self._publish(status=Status())
-                with controls.reporting(self._report) if slow else contextlib.nullcontext():
-                    self._carry_out(controls, request)
+                with controls.reporting(self._report) if slow and controls else contextlib.nullcontext():
+                    if request["action"] == "repair":
+                        self._repair(Address.from_json(request["address"]))
+                    elif controls:
+                        self._carry_out(controls, request)
         finally:
             with self._drawing:
                 status = Status() if "busy" in self.status else self.status
@@ -108,8 +115,28 @@ class Workbench(SceneWidget):
             path = controls.write_reproducer(_free_path())
             self.timeline.outputs.reproducer = (str(path), path.read_text(encoding="utf-8"))
             self._redraw("timing")
+        elif action == "make_pattern":
+            address = Address.from_json(request["address"])
+            self._add(controls, pattern_of_nodes(self.timeline, controls, address, request["nodes"]))
         elif action in ("benchmark", "ablate", "verify", "profile"):
             controls.measure(action, request.get("against", []))
+
+    def _repair(self, address: Address) -> None:
+        pattern = repair_at(self.timeline, address)
+        if self._controls and self._controls.targets:
+            self._add(self._controls, pattern)
+        else:
+            self.timeline.outputs.repairs[address] = Written(name=pattern.name, code=pattern.code)
+            self._redraw("why")
+
+    def _add(self, controls: LabControls, pattern: NewPattern) -> None:
+        self._report(f"Adding {pattern.name}")
+        written = Written(name=pattern.name, code=pattern.code)
+        controls.add(pattern)
+        rewrites = (rewrite for step in controls.trace.steps for rewrite in step.rewrites)
+        self.timeline.added.update({(r.pattern, r.source): written for r in rewrites if r.pattern == pattern.name})
+        fired = self.timeline.first_rewrites.get(pattern.name)
+        self.show(fired or Address("why", pattern=pattern.name))
 
     def _redraw(self, view: str) -> None:
         if self.address.view == view:

@@ -33,6 +33,9 @@ class Manager(PassBase):
         return Swap()(gm)
 fxlab.explore(lambda x: x.sin(), torch.ones(4), backend=lambda gm, _: Manager()(gm).graph_module)"""
 SOFT_CAPPED = "fxlab.explore(capped, tuple(torch.randn(3, 2, 4, 16, 8)))"
+NEAR_MISS = """x = torch.randn(8)
+gate = fxlab.Pattern(lambda x: (x / 4).sigmoid(), lambda x: 1 / (1 + (x / -4).exp()), [x], name="gate")
+fxlab.explore(lambda x: ((x * 0.25).sigmoid(), x.sin().cos().tanh()), x, patterns=[gate])"""
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +140,7 @@ def test_from_a_zero_count_to_the_marked_node_in_notebook_7(page, served):
     jupyter.write_notebook(folder / "shared.ipynb", SETUP, SOFT_CAPPED)
     jupyter.open_and_run(page, address("notebooks/shared.ipynb"))
     page.locator("[data-pattern=attention]").get_by_text("×0 why?").click()
-    expect(page.locator(".fx-account")).to_contain_text(re.compile("extra_node.*tanh.*Verified"))
+    expect(page.locator(".fx-account")).to_contain_text(re.compile("extra_node.*tanh.*Not a fix"))
     expect(page.locator("[data-title='the nearest site'] .fx-differs")).to_contain_text("tanh")
     expect(page.locator(".fx-details")).to_contain_text("scores = torch.tanh")
     page.locator("[data-title='the pattern'] .fx-box", has_text="_softmax").hover()
@@ -184,6 +187,36 @@ def test_steps_stand_inside_their_pass_whose_switch_stays_under_the_pointer(page
     page.mouse.click(*where)
     expect(page.locator("[data-pass=Swap]:not(.fx-gone) .fx-figure")).to_have_text("~")
     assert switches(page) == {"pass Manager": True, "pass Swap": True}
+
+
+def test_a_repair_and_a_pattern_of_selected_nodes(page, served):
+    folder, address = served
+    jupyter.write_notebook(folder / "shared.ipynb", SETUP, NEAR_MISS)
+    jupyter.open_and_run(page, address("notebooks/shared.ipynb"))
+    graph = page.locator(".fx-pane").last
+    page.locator("[data-pattern=gate]").get_by_text("×0 why?").click()
+    expect(button(page, "Apply a repair")).to_be_visible()
+    shoot(page, "repair-offered")
+    button(page, "Apply a repair").click()
+    expect(graph).to_contain_text("exp")
+    button(page, "show its code").click()
+    expect(page.locator(".fx-written")).to_contain_text("name='gate_repaired'")
+    shoot(page, "repaired")
+
+    button(page, "whole graph").click()
+    graph.locator(".fx-box", has_text="sin").click()
+    graph.locator(".fx-box", has_text="tanh").click(modifiers=["Shift"])
+    button(page, "make a pattern").click()
+    expect(page.locator(".fx-status")).to_contain_text("cos lies between them")
+    graph.locator(".fx-box", has_text="cos").click(modifiers=["Shift"])
+    expect(graph.locator(".fx-chosen")).to_have_count(3)
+    shoot(page, "selected")
+    button(page, "make a pattern").click()
+    expect(graph).to_contain_text("+ fxlab.sin_cos_tanh")
+    expect(button(page, "make a pattern")).to_have_count(0)
+    shoot(page, "made")
+    button(page, "Time it now").click()
+    expect(page.locator(".fx-header")).to_contain_text("× eager")
 
 
 def expect_the_saved_picture(page):

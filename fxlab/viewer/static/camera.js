@@ -73,8 +73,8 @@ export function makeCamera(panes) {
       [x, y, moved] = [toX, toY, true];
       place();
     });
-    canvas.addEventListener("pointerup", () => {
-      if (drag && !drag.started) click(drag.target);
+    canvas.addEventListener("pointerup", (event) => {
+      if (drag && !drag.started) click(drag.target, event.shiftKey);
       drag = null;
     });
     const onWheel = (event) => {

@@ -14,18 +14,19 @@ export function header(app) {
   ];
 }
 
+export function timeIt(app) {
+  app.go({ view: "timing" });
+  app.act({ action: "benchmark", against: app.state.timeStock ? ["torch.compile"] : [] });
+}
+
 function labControls(app, lab) {
   const targets = [...new Set([...lab.targets, lab.target])];
   const chosen = app.host.actions.findLast((request) => request.action === "target")?.name ?? lab.target;
   const chooseTarget = (index) => app.act({ action: "target", name: targets[index] });
   const menu = dropdown("target", targets, targets.indexOf(chosen), chooseTarget, { disabled: app.busy || !lab.targets.length });
-  const timeIt = () => {
-    app.go({ view: "timing" });
-    app.act({ action: "benchmark", against: app.state.timeStock ? ["torch.compile"] : [] });
-  };
   return [
     h("label.soft", { "data-key": "target" }, lab.targets.length ? "target " : "backend ", menu),
-    button("Time it", timeIt, { "data-key": "time", disabled: app.busy }, "primary"),
+    button("Time it", () => timeIt(app), { "data-key": "time", disabled: app.busy }, "primary"),
   ];
 }
 

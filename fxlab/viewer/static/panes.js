@@ -6,7 +6,8 @@ const HINT = "Click a node for its details. Drag to pan, and hold Ctrl and scrol
 const MOST_NAMES = 40;
 
 // `untitled` names a pane that has no title, `doc` stands in for a node's details, and `picks` for a selection.
-export function picturePanes(app, scene, { untitled = "", doc = "", picks: usual = [] } = {}) {
+// With a `choice`, the nodes that are clicked are also gathered for a new pattern.
+export function picturePanes(app, scene, { untitled = "", doc = "", picks: usual = [], choice = null } = {}) {
   return app.once(scene, () => {
     const panes = scene.panes.map((data) => makePane(data, data.title || untitled));
     const camera = makeCamera(panes);
@@ -38,6 +39,7 @@ export function picturePanes(app, scene, { untitled = "", doc = "", picks: usual
       drawnPicks = app.state.picks;
       const picks = selection();
       mark("fx-selected", scene.pairs ? picks : picks.flatMap(counterparts));
+      mark("fx-chosen", (choice?.names() ?? []).flatMap((name) => counterparts([0, name])));
       patch(details, picks.length ? describe(app, picks[0], panes.at(picks[0][0]).data) : h(".prose", {}, withCode(doc || HINT)));
       if (drawnPicks !== clickedPicks) camera.reveal(focus()); // what was clicked must not move
     }
@@ -45,14 +47,15 @@ export function picturePanes(app, scene, { untitled = "", doc = "", picks: usual
     panes.forEach((pane, index) => {
       const boxAt = (target) => pane.targets.get(target.closest(".fx-box"));
       const picksAt = (target) => (boxAt(target)?.names ?? []).map((name) => [index, name]);
-      const activate = (target) => {
+      const activate = (target, adds) => {
         const scope = boxAt(target)?.opens;
         if (scope) return app.go({ ...scene.address, scope, page: 0 });
         clickedPicks = picksAt(target).slice(-1);
+        choice?.choose(clickedPicks[0]?.[1], adds);
         app.pick(clickedPicks);
       };
       camera.listen(pane, activate);
-      pane.canvas.addEventListener("keydown", (event) => event.key === "Enter" && activate(event.target));
+      pane.canvas.addEventListener("keydown", (event) => event.key === "Enter" && activate(event.target, event.shiftKey));
       pane.canvas.addEventListener("pointerover", (event) => mark("fx-hover", picksAt(event.target).flatMap(counterparts)));
       pane.canvas.addEventListener("pointerleave", () => mark("fx-hover", []));
     });

@@ -11,6 +11,7 @@ from fxlab.viewer.address import NO_SHADING, Address
 from fxlab.viewer.folding import Folding, Nesting
 from fxlab.viewer.lineage import Side
 from fxlab.viewer.modules import scope_title
+from fxlab.viewer.payloads import Written
 from fxlab.viewer.shading import Shading
 from fxlab.viewer.site_pictures import change_pictures, figures, unfused
 from fxlab.viewer.svg import opacity
@@ -37,6 +38,7 @@ class GraphContent(TypedDict, total=False):
     changes: list[str]
     sites: list[str]
     doc: str
+    written: Written | None
     # Of the whole graph:
     crumbs: list[Crumb]
     pages: int
@@ -70,6 +72,7 @@ def _change(timeline: Timeline, address: Address) -> Draft:
         caption=" · ".join(filter(None, ("⚠ worse by count" if is_worse else "", figures(site), source))),
         doc=next((switch.doc for switch in switches), "") if site.pattern else "",
         legend=_legend(shading),
+        written=timeline.added.get((site.pattern, site.rewrite.source)) if site.rewrite else None,
     )
     panes = [
         PaneDraft("before", before, by_name(site.before), row, "before"),

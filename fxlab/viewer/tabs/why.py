@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import TypedDict
 
 from fxlab.errors import UnknownNameError
-from fxlab.trace.explanation import Miss
+from fxlab.trace.explanation import Miss, may_repair
 from fxlab.trace.trace import Trace
 from fxlab.viewer.address import Address
+from fxlab.viewer.payloads import Written
 from fxlab.viewer.site_pictures import miss_pictures
 from fxlab.viewer.tabs.base import Draft, PaneDraft, Tab, by_name, clamped
 from fxlab.viewer.timeline import Row, Timeline
@@ -26,8 +27,10 @@ class WhyContent(TypedDict, total=False):
     misses: list[str]
     graph: str
     differences: list[DifferenceRow]
-    verified: bool
+    verdict: str
     proof: str
+    may_repair: bool
+    written: Written | None
     suggestions: list[str]  # for a name that nothing has
 
 
@@ -57,7 +60,8 @@ def _why(timeline: Timeline, address: Address) -> Draft:
     content["differences"] = [
         DifferenceRow(cause=d.cause, text=d.text, advice=d.advice, node=d.node) for d in miss.differences
     ]
-    content["graph"], content["verified"], content["proof"] = miss.graph, miss.verified, miss.proof
+    content["graph"], content["verdict"], content["proof"] = miss.graph, miss.verdict, miss.proof
+    content["may_repair"], content["written"] = may_repair(miss), timeline.outputs.repairs.get(address)
     if not miss.site_nodes:
         return Draft(address, content)
     pattern, site = miss_pictures(miss)

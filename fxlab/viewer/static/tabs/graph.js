@@ -1,5 +1,6 @@
 // The Graph tab: one change at a time, or the whole graph folded by module.
 import { button, dropdown, h, link, message, stepper } from "../dom.js";
+import { makePatternControls, nodeChoice, takesPatterns, writtenPattern } from "../new_patterns.js";
 import { picturePanes } from "../panes.js";
 import { searchBox } from "../search.js";
 
@@ -22,11 +23,14 @@ function render(app, scene) {
   const address = app.address.view === scene.address.view && app.address.step === step.id ? app.address : scene.address;
   const caption = [app.state.remark, content.caption, step.summary && `${step.name}: ${step.summary}`].filter(Boolean).join("  ·  ");
   const untitled = step.number === null || step.name === "capture" ? `${step.graph} as captured` : `${step.graph} after ${step.name}`;
+  const choice = takesPatterns(app) && !scene.pairs ? nodeChoice(app, step) : null;
+  const making = choice && makePatternControls(app, scene.address, choice.names());
   return [
     h(".toolbar", {}, modes(app, step, isWhole), isWhole ? crumbs(app, address, content) : changeStepper(app, address, content), !app.outline.sides && searchBox(app)),
-    h(".subbar", {}, isWhole ? wholeControls(app, address, content) : siteStepper(app, address, content), h(".caption", { title: caption }, caption)),
+    h(".subbar", {}, isWhole ? wholeControls(app, address, content) : siteStepper(app, address, content), h(".caption", { title: caption }, caption), making),
+    content.written && writtenPattern(app, content.written, true),
     step.error && h(".banner.bad", { role: "alert" }, `${step.name} failed: ${step.error}`),
-    scene.message ? message(scene.message) : picturePanes(app, scene, { untitled, doc: content.doc || step.doc }),
+    scene.message ? message(scene.message) : picturePanes(app, scene, { untitled, doc: content.doc || step.doc, choice }),
   ];
 }
 

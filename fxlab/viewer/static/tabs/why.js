@@ -1,8 +1,10 @@
 // The Why not? tab: a pattern beside the place where it came nearest to matching.
-import { h, link, message, stepper, textBox, withCode } from "../dom.js";
+import { button, h, link, message, stepper, textBox, withCode } from "../dom.js";
+import { takesPatterns, writtenPattern } from "../new_patterns.js";
 import { picturePanes } from "../panes.js";
 
 const MOST_SUGGESTIONS = 40;
+const VERDICTS = { Verified: [".good", "✓ "], "Not a fix": [".slow", "✗ "] };
 
 export const whyTab = { title: "Why not?", views: ["why"], showsSteps: false, open, render };
 
@@ -48,11 +50,19 @@ function render(app, scene) {
     {},
     textBox("Pattern", pattern, (typed) => ask(app, typed), { placeholder: "pattern or glob" }),
     content.misses && stepper("miss", content.misses, number, (next) => app.go({ ...address, number: next })),
+    content.may_repair && !app.outline.saved_answers && repairButton(app, address),
   );
   if (scene.message) return [toolbar, refusal(app, scene)];
   const picks = content.differences?.[0]?.node ? [[1, content.differences[0].node]] : [];
   const suggested = suggestionsApply(app, pattern) ? suggestions(app, "Or one of:", app.state.suggested) : null;
-  return [toolbar, h(".account", {}, suggested, account(content)), scene.panes.length > 0 && picturePanes(app, scene, { picks })];
+  const written = content.written && writtenPattern(app, content.written, false);
+  return [toolbar, h(".account", {}, suggested, account(content)), written, scene.panes.length > 0 && picturePanes(app, scene, { picks })];
+}
+
+function repairButton(app, address) {
+  const title = "Write a pattern for this site with the same replacement, and check it on sample values";
+  const repair = () => app.act({ action: "repair", address });
+  return button(takesPatterns(app) ? "Apply a repair" : "Write a repair", repair, { "data-key": "repair", disabled: app.busy, title }, "primary");
 }
 
 // Whether the last question's suggestions still belong to what is shown.
@@ -75,13 +85,14 @@ function suggestions(app, lead, names) {
   return offered.length > 0 && h(".suggestions", {}, h("span.soft", {}, lead), offered.map(({ name, why }) => link(name, () => app.go(why))));
 }
 
-export function account({ summary, warnings, differences = [], verified, proof }) {
+export function account({ summary, warnings, differences = [], verdict, proof }) {
   const advice = [...new Set(differences.map((difference) => difference.advice))].filter(Boolean).join(" ");
+  const [style, mark] = VERDICTS[verdict] ?? [".soft", ""];
   return [
     summary && h("div", {}, summary),
     warnings.map((warning) => h(".bad", {}, `Warning: ${warning}`)),
     differences.map(({ cause, text }) => h(".sentence", {}, h("span.cause", {}, cause), withCode(text))),
     advice && h(".soft", {}, withCode(`To fix: ${advice}`)),
-    proof && h(verified ? ".good" : ".soft", {}, `${verified ? "✓ Verified" : "Not verified"}: ${proof}`),
+    proof && h(style, {}, `${mark}${verdict}: ${proof}`),
   ];
 }
