@@ -12,7 +12,13 @@ _DISPATCH_KEYS = {"cpu": torch._C.DispatchKey.CPU, "cuda": torch._C.DispatchKey.
 
 
 def sdpa_kernel_for(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, is_causal: bool, enable_gqa: bool
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    enable_gqa: bool,
 ) -> SDPBackend | None:
     """Torch's own choice for these fake tensors, at the example's sizes and under the settings of this moment.
 
@@ -27,14 +33,14 @@ def sdpa_kernel_for(
         mask = None if mask is None else _at_example_sizes(mask)
         if device == "cuda":
             # Asked first because the choice itself warns and raises if the math kernel is switched off.
-            call = cuda.SDPAParams(q, k, v, mask, 0.0, is_causal, enable_gqa)
+            call = cuda.SDPAParams(q, k, v, mask, dropout, is_causal, enable_gqa)
             checks = (cuda.can_use_efficient_attention, cuda.can_use_flash_attention, cuda.can_use_cudnn_attention)
             if not any(can_use(call) for can_use in checks):
                 return SDPBackend.MATH
         # Left to the dispatcher, fake tensors would get the meta kernel, whose answer is always "math".
         keys = torch._C.DispatchKeySet(_DISPATCH_KEYS[device])
         choice = torch.ops.aten._fused_sdp_choice.default.redispatch
-        return SDPBackend(choice(keys, q, k, v, mask, 0.0, is_causal, enable_gqa=enable_gqa))
+        return SDPBackend(choice(keys, q, k, v, mask, dropout, is_causal, enable_gqa=enable_gqa))
     except (RuntimeError, TypeError):
         logging.getLogger(__name__).debug("Torch does not say which kernel SDPA runs", exc_info=True)
         return None

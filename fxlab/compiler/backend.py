@@ -11,6 +11,8 @@ from torch import fx
 from fxlab.compiler.capture import Capturer
 from fxlab.compiler.captured import CapturedGraph
 from fxlab.compiler.in_inductor import InductorPass
+
+from fxlab.compiler.halves import WayToRun
 from fxlab.compiler.settings import Patterns, Settings
 from fxlab.distributed.peers import Peers
 from fxlab.errors import UsageError, unknown_name
@@ -29,14 +31,15 @@ class Backend:
 
     def __init__(self, settings: Settings, *, checks_ranks: bool = True) -> None:
         self._settings, self._checks_ranks = settings, checks_ranks
-        self._capturer = Capturer(settings.decompositions, lambda: self._run, lambda graph: graph.replay(settings))
+        self._capturer = Capturer(settings.decompositions, lambda: WayToRun(self._run, settings), self._run_passes)
         self._checked: set[object] = set()  # graphs, and the process groups in them
         self._in_inductor: list[History] = []
 
     @property
     def trace(self) -> Trace:
         """The passes on every graph that this backend has compiled so far."""
-        histories = [graph.history(self._settings) for graph in self._capturer.graphs]
+        in_use = self._capturer.in_use(self._capturer.graphs, self._settings)
+        histories = [self._capturer.history(graph, self._settings) for graph in in_use]
         return trace_of([*histories, *self._in_inductor], "", self._settings.switches)
 
     def refresh(self) -> None:
@@ -57,6 +60,11 @@ class Backend:
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
         return self._capturer(gm, example_inputs)
+
+    def _run_passes(self, captured: CapturedGraph) -> None:
+        """While compiling, so that a pass's error comes from the compile."""
+        for graph in self._capturer.in_use([captured], self._settings):
+            graph.replay(self._settings)
 
     def _run(self, graph: CapturedGraph, args: Sequence[object]) -> object:
         if graph not in self._checked:

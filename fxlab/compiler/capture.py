@@ -5,17 +5,19 @@ from typing import Any
 
 from torch import fx
 
-from fxlab._torch import dynamo
+from fxlab._torch import autograd, dynamo, graphs
 from fxlab._torch.origin import input_value, origin_of
 from fxlab.compiler.captured import CapturedGraph
+from fxlab.compiler.halves import Half, Halves, WayToRun
+from fxlab.compiler.joint import forward_of, signature_of
+from fxlab.compiler.settings import Settings
+from fxlab.compiler.training import Training, warn_of_late_fusion
 from fxlab.distributed.groups import note_group_sizes
-from fxlab.evidence.history import Moment
-from fxlab.graph.describe import Describer
+from fxlab.evidence.history import History, Moment
+from fxlab.graph.describe import Describer, group_name
 from fxlab.graph.state import GraphState
 from fxlab.patterns.user import Decompositions
 from fxlab.trace.records import CAPTURE
-
-RunGraph = Callable[[CapturedGraph, Sequence[Any]], Any]
 
 
 class Capturer:
@@ -26,53 +28,95 @@ class Capturer:
     def __init__(
         self,
         decompositions: Decompositions,
-        way_to_run: Callable[[], RunGraph],
+        way_to_run: Callable[[], WayToRun],
         on_capture: Callable[[CapturedGraph], object] = lambda graph: None,
     ) -> None:
         self.graphs: list[CapturedGraph] = []
         self.shown: list[CapturedGraph] = []  # those of a lab's example call
+        self.training: dict[int, Training] = {}  # by capture, where fusing before autograd is possible
         self._decompositions, self._way_to_run, self._on_capture = decompositions, way_to_run, on_capture
+        self._obstacles: dict[int, str] = {}  # why it is not, until the user has been told
         self._captures = 0
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
         dynamo.specialize_float_attributes(gm)
         describer, capture = Describer(origin_of(gm, example_inputs)), self._captures
         at_torch_level = [Moment(CAPTURE, GraphState.of(gm.graph, describer))]
-        real_inputs = list(example_inputs)
-        latest: list[RunGraph] = []  # the backward graph runs after the call has returned, and as its forward one did
+        real_inputs, dynamo_graphs = list(example_inputs), [gm.graph]
+        forward_passes: list[tuple[GraphState, tuple[object, ...]]] = []
+        gradients_off = autograd.leaves_gradients_off(gm.graph)
 
-        def compiler(part: str) -> Callable[..., Any]:
-            def compile_graph(aten: fx.GraphModule, _: object) -> Callable[..., Any]:
-                note_group_sizes(aten.graph)
-                whole = f"graph {capture}"
-                labels = self._labels_of_twin(GraphState.of(aten.graph, describer)) if self.shown else None
-                label, part_of = labels or (f"{whole} {part}".strip(), whole if part else "")
-                graph = CapturedGraph(label, aten, describer, at_torch_level, capture, part_of)
-                if not part:
-                    inputs = aten.graph.find_nodes(op="placeholder")
-                    graph.note_weights({at: input_value(inputs[at], real_inputs) for at in graph.weight_positions})
+        def keep(half: Half, aten: fx.GraphModule) -> CapturedGraph:
+            note_group_sizes(aten.graph)
+            state, whole = GraphState.of(aten.graph, describer), f"graph {capture}"
+            label, part_of = self._labels_of_twin(state) or (f"{whole} {half}".strip(), whole if half else "")
+            graph = CapturedGraph(label, state, at_torch_level, capture, part_of)
+            if not half:
+                inputs = aten.graph.find_nodes(op="placeholder")
+                graph.note_weights({at: input_value(inputs[at], real_inputs) for at in graph.weight_positions})
+            if not forward_passes:
                 self._on_capture(graph)
-                self._add(graph)
+            self._add(graph)
+            return graph
 
-                def run(*args: object) -> object:
-                    if part != "backward":
-                        latest[:] = [self._way_to_run()]
-                    return latest[0](graph, args)
+        def on_joint(joint: fx.Graph, results: int) -> None:
+            if any(map(group_name, joint.nodes)):
+                return  # the patterns for collectives have no gradients, and need the norms beside them unfused
+            outputs = len(graphs.pytree.tree_leaves(dynamo_graphs[0].output_node().args))
+            obstacle = autograd.why_not_plain(joint, results, len(real_inputs), outputs)
+            if obstacle or gradients_off:
+                self._obstacles[capture] = obstacle or "it begins or ends under no_grad"
+                return
+            forward_passes.append(
+                (GraphState.of(forward_of(joint, dynamo_graphs[0]).graph, describer), signature_of(joint))
+            )
 
-                return dynamo.make_boxed_func(run)
-
-            return compile_graph
-
-        compiled = dynamo.aot_autograd(
-            inference_compiler=compiler(""),
-            fw_compiler=compiler("forward"),
-            bw_compiler=compiler("backward"),
-            decompositions=dict(self._decompositions),
-            keep_inference_input_mutations=True,
-        )(gm, example_inputs)
+        halves = Halves(keep, self._way_to_run)
+        with autograd.backward_without_autocast():
+            compiled = dynamo.aot_autograd(
+                inference_compiler=halves.compiler(""),
+                fw_compiler=halves.compiler("forward"),
+                bw_compiler=halves.compiler("backward"),
+                partition_fn=autograd.partitioner(on_joint),
+                decompositions=dict(self._decompositions),
+                keep_inference_input_mutations=True,
+            )(gm, example_inputs)
         real_inputs.clear()  # the backward compiler outlives this call
+        dynamo_graphs.clear()
         self._captures += 1
-        return compiled
+        if not forward_passes:
+            return compiled
+        (state, signature), captured = forward_passes[0], halves.graphs[0]
+        forward = CapturedGraph(captured.label, state, at_torch_level, capture, captured.part_of)
+        self.training[capture] = Training(forward, signature, self._way_to_run)
+        self._on_capture(captured)
+        return self._fused_if_possible(self.training[capture], compiled)
+
+    def _fused_if_possible(self, training: Training, as_captured: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: object) -> object:
+            settings = self._way_to_run().settings
+            if fused := settings and training.for_call(settings, args):
+                with graphs.without_autocast():
+                    return fused.run(*args)
+            return as_captured(*args)
+
+        return run
+
+    def in_use(self, captured: Sequence[CapturedGraph], settings: Settings) -> list[CapturedGraph]:
+        """The graphs that run in place of these: in training, those that autograd made after fusing."""
+        used: list[CapturedGraph] = []
+        for graph in captured:
+            if settings.rules and graph.capture in self._obstacles:
+                warn_of_late_fusion(graph.part_of, self._obstacles.pop(graph.capture))
+            training = self.training.get(graph.capture)
+            fused = training and training.fused(settings)
+            used += fused.graphs if fused else [graph]
+        return list(dict.fromkeys(used))
+
+    def history(self, graph: CapturedGraph, settings: Settings) -> History:
+        """All that happened to a graph that is in use."""
+        training, history = self.training.get(graph.capture), graph.history(settings)
+        return training.history(settings, history) if training and graph.label == training.forward.label else history
 
     def _labels_of_twin(self, state: GraphState) -> tuple[str, str] | None:
         """After Dynamo's code was dropped, the same graph comes again. It takes its old place in the trace."""

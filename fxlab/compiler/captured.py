@@ -15,17 +15,16 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fxlab._torch import graphs, shapes
 from fxlab._torch.origin import input_position
 from fxlab.compiler.frozen import FrozenWeights, Places, Weights, places_of, stamp_of
-from fxlab.compiler.replay import Replay, Replayer
+from fxlab.compiler.replay import STAGE, Replay, Replayer
 from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabError, RunError, brief
 from fxlab.evidence.history import History, Moment
-from fxlab.graph.describe import Describer
-from fxlab.graph.nodes import written_bases
+from fxlab.graph.nodes import is_before_autograd, written_bases
 from fxlab.graph.state import GraphState
 from fxlab.passes.base import Context
 from fxlab.targets.base import Build, Program
 from fxlab.targets.cuda_graphs import with_cuda_graphs
-from fxlab.trace.records import CAPTURE, Step
+from fxlab.trace.records import BEFORE_AUTOGRAD, CAPTURE, Step
 
 _SIZES_KEPT = 32
 _SETTINGS_KEPT = 128
@@ -33,22 +32,26 @@ _SPARE_BYTES = 16 * 2**20  # of constants for settings other than the latest, or
 
 
 class CapturedGraph:
-    """`capture` counts Dynamo's graphs. In training, the forward and backward graph of one are `part_of` it."""
+    """`capture` counts Dynamo's graphs. In training, the forward and backward graph of one are `part_of` it.
+
+    They are `is_fused` if autograd made them of a graph that the patterns had rewritten.
+    """
 
     def __init__(
         self,
         label: str,
-        gm: fx.GraphModule,
-        describer: Describer,
+        state: GraphState,
         earlier: Sequence[Moment] = (),
         capture: int = 0,
         part_of: str = "",
+        is_fused: bool = False,
     ) -> None:
-        self.label, self.capture, self.part_of = label, capture, part_of
-        self.state = GraphState.of(gm.graph, describer)
-        self.replayer = Replayer(History(label, moments=[*earlier, Moment(CAPTURE, self.state)], part_of=part_of))
-        self._symbols = shapes.size_symbols(gm.graph)
-        inputs, written = gm.graph.find_nodes(op="placeholder"), written_bases(gm.graph)
+        self.label, self.state, self.capture, self.part_of, self._is_fused = label, state, capture, part_of, is_fused
+        graph, describer = state.module().graph, state.describer
+        history = History(label, moments=[*earlier, Moment(CAPTURE, state)], part_of=part_of)
+        self.replayer = Replayer(history, BEFORE_AUTOGRAD if is_before_autograd(graph) else STAGE)
+        self._symbols = shapes.size_symbols(graph)
+        inputs, written = graph.find_nodes(op="placeholder"), written_bases(graph)
         self.weight_positions = [
             position
             for position, node in enumerate(inputs)
@@ -123,22 +126,24 @@ class CapturedGraph:
 
     def context(self, settings: Settings) -> Context:
         names = [node.model_name for node in self.state.snapshot.nodes if node.kind == "input"]
-        return Context(settings.rules, dict(self._weights), bool(self.part_of), names)
+        return Context(settings.rules, dict(self._weights), bool(self.part_of), names, self._is_fused)
 
     def for_call(self, settings: Settings, args: Sequence[Any]) -> tuple[CapturedGraph, Replay]:
         """This graph, or a copy for these sizes if a pass took something for granted that they contradict."""
         if settings.freezes:
             self.note_weights({position: args[position] for position in self.weight_positions})
         replay = self.replay(settings)
-        if not replay.assumptions:
-            return self, replay
-        sizes = tuple(
-            (symbol, args[at] if dim is None else args[at].shape[dim]) for symbol, (at, dim) in self._symbols.items()
-        )
-        if self._holds(replay.assumptions, sizes):
+        if self.holds(replay.assumptions, args):
             return self, replay
         layouts = tuple((a.shape, a.stride(), a.dtype, a.device) if isinstance(a, torch.Tensor) else a for a in args)
         return self._static(layouts).for_call(settings, args)
+
+    def holds(self, assumptions: shapes.Assumptions, args: Sequence[Any]) -> bool:
+        if not assumptions:
+            return True
+        places = self._symbols.items()
+        sizes = tuple((symbol, args[at] if dim is None else args[at].shape[dim]) for symbol, (at, dim) in places)
+        return self._holds(assumptions, sizes)
 
     def _at_sizes(self, layouts: tuple[Any, ...]) -> CapturedGraph:
         gm, mode = self.state.module(), graphs.new_fake_mode()
@@ -155,8 +160,8 @@ class CapturedGraph:
             static = make_fx(lambda *inputs: fx.Interpreter(gm).run(*inputs))(*fakes)
         graph = fx.Graph()
         graph.output(graph.graph_copy(static.graph, {}))
-        flat = fx.GraphModule(static, graph)
-        specialized = CapturedGraph(self.label, flat, self.state.describer, (), self.capture, self.part_of)
+        state = GraphState.of(fx.GraphModule(static, graph).graph, self.state.describer)
+        specialized = CapturedGraph(self.label, state, (), self.capture, self.part_of, self._is_fused)
         specialized.weight_positions = self.weight_positions
         return specialized
 

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
 
 from fxlab._torch import dynamo
 from fxlab.compiler.backend import Backend
-from fxlab.compiler.capture import Capturer, RunGraph
+from fxlab.compiler.capture import Capturer
 from fxlab.compiler.captured import CapturedGraph
+from fxlab.compiler.halves import RunGraph, WayToRun
 from fxlab.compiler.replay import Replay
 from fxlab.compiler.runs import MOST_CALLS_KEPT, GraphCall, Progress, Runner, copies_of, no_graph, silent
 from fxlab.compiler.settings import Settings
 from fxlab.evidence.history import History
+from fxlab.patterns.attention_dropout import has_gpu_dropout
 from fxlab.recording.traces import trace_of
 from fxlab.trace.records import Switch
 from fxlab.trace.trace import Trace
@@ -31,8 +34,8 @@ class OwnPipeline:
 
     def __init__(self, workload: Workload, settings: Settings, dynamic: bool | None) -> None:
         self.dynamic, self._title = dynamic, workload.name
-        self._run_graph = ContextVar[RunGraph]("fxlab_run_graph")
-        self.capturer = Capturer(settings.decompositions, self._run_graph.get)
+        self._way_to_run = ContextVar[WayToRun]("fxlab_way_to_run")
+        self.capturer = Capturer(settings.decompositions, self._way_to_run.get)
         self._compiled = dynamo.PrivateCompile(workload.model, self._capture, dynamic)
         with workload.sandbox() as sandbox:
             self.intercepted(lambda graph, args: graph.as_captured(*args)).capture(sandbox)
@@ -44,10 +47,9 @@ class OwnPipeline:
         with dynamo.eager_backward_compile():
             return self.capturer(gm, inputs)
 
-    @property
-    def graphs(self) -> list[CapturedGraph]:
-        """Those of the example call."""
-        return self.capturer.shown
+    def graphs(self, settings: Settings) -> list[CapturedGraph]:
+        """Those that the example call runs."""
+        return self.capturer.in_use(self.capturer.shown, settings)
 
     def target_name(self, settings: Settings) -> str:
         return settings.target.name
@@ -68,27 +70,28 @@ class OwnPipeline:
         return settings.switches
 
     def histories(self, settings: Settings) -> list[History]:
-        return [graph.replay(settings).history for graph in self.graphs]
+        return [self.capturer.history(graph, settings) for graph in self.graphs(settings)]
 
     def trace(self, settings: Settings) -> Trace:
-        return trace_of([graph.history(settings) for graph in self.graphs], self._title, settings.switches)
+        return trace_of(self.histories(settings), self._title, settings.switches)
 
     def built_steps(self, settings: Settings) -> int:
-        return sum(len(graph.built_steps(settings)) for graph in self.graphs)
+        return sum(len(graph.built_steps(settings)) for graph in self.graphs(settings))
 
     def refresh(self, only_if_changed: bool) -> None:
         for graph in self.capturer.graphs:
             graph.refresh(only_if_changed)
 
-    def intercepted(self, run_graph: RunGraph) -> Runner:
-        """The model, with each of its graphs run by `run_graph`."""
+    def intercepted(self, run_graph: RunGraph, settings: Settings | None = None) -> Runner:
+        """The model, with each of its graphs run by `run_graph`. In training, `settings` decide which those are."""
+        way = WayToRun(run_graph, settings)
 
         def call(*args: object, **kwargs: object) -> object:
-            token = self._run_graph.set(run_graph)
+            token = self._way_to_run.set(way)
             try:
                 return self._compiled.function(*args, **kwargs)
             finally:
-                self._run_graph.reset(token)
+                self._way_to_run.reset(token)
 
         return Runner(call, self._compiled.settings)
 
@@ -102,9 +105,13 @@ class OwnPipeline:
                 programs.append(program)
             return program.run(*args)
 
-        runner = self.intercepted(run)
-        programs = runner.programs
+        runner = self.intercepted(run, settings)
+        programs, runner.with_eager_dropout = runner.programs, lambda: self._with_eager_dropout(settings)
         return runner
+
+    def _with_eager_dropout(self, settings: Settings) -> Runner | None:
+        fused = (training.replay(settings).history.state for training in self.capturer.training.values())
+        return self.runner(replace(settings, eager_dropout=True)) if any(map(has_gpu_dropout, fused)) else None
 
     def generated_code(self, settings: Settings, sandbox: Sandbox, progress: Progress) -> dict[str, str]:
         code: dict[str, str] = {}
@@ -115,7 +122,7 @@ class OwnPipeline:
             code.update(program.code(args))
             return results
 
-        self.intercepted(run).observe(sandbox)
+        self.intercepted(run, settings).observe(sandbox)
         return code
 
     def graph_calls(self, settings: Settings, sandbox: Sandbox) -> list[GraphCall]:
@@ -125,7 +132,7 @@ class OwnPipeline:
         def run(graph: CapturedGraph, args: Sequence[object]) -> object:
             kept = calls.setdefault(graph.capture, [])
             if not graph.label.endswith("backward") and len(kept) < MOST_CALLS_KEPT:
-                kept.append(GraphCall(graph.replayer.start.history.moments[0].state, inputs[graph.capture], []))
+                kept.append(self._new_call(graph, settings, inputs[graph.capture]))
             # Backward graphs run in the reverse order of their forward ones.
             if call := next((call for call in reversed(kept) if graph.label not in call.aten_inputs), None):
                 call.aten_inputs[graph.label] = copies_of(args)
@@ -133,5 +140,13 @@ class OwnPipeline:
             return graph.as_captured(*args)
 
         with self._compiled.tapping(lambda capture, args: inputs.update({capture: copies_of(args)})):
-            self.intercepted(run).observe(sandbox)
+            self.intercepted(run, settings).observe(sandbox)
         return [call for kept in calls.values() for call in kept]
+
+    def _new_call(self, graph: CapturedGraph, settings: Settings, inputs: list[Any]) -> GraphCall:
+        training = self.capturer.training.get(graph.capture)
+        if not training or not training.fused(settings):
+            return GraphCall(graph.replayer.start.history.moments[0].state, inputs, [])
+        # Under the label of the whole, since the forward graph that autograd made of it has other results.
+        earlier = replace(training.replay(settings).history, label=graph.part_of, part_of="")
+        return GraphCall(earlier.moments[0].state, inputs, [earlier], {earlier.label: inputs})

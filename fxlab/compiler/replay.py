@@ -51,8 +51,8 @@ class Replay:
 class Replayer:
     """It finds a replay again for as long as someone holds that one, or one that went on from it."""
 
-    def __init__(self, captured: History) -> None:
-        self.start = Replay(captured)
+    def __init__(self, captured: History, stage: str = STAGE) -> None:
+        self.start, self._stage = Replay(captured), stage
         self._replays = weakref.WeakValueDictionary[Hashable, Replay]()
 
     def replay(self, settings: Settings, context: Context, weights_key: Hashable = None) -> Replay:
@@ -61,7 +61,7 @@ class Replayer:
         while done < len(keys) and (cached := self._replays.get(keys[done])):
             done, current = done + 1, cached
         if done < len(keys):
-            replays = run_passes(current, settings, context, settings.passes[done:])
+            replays = run_passes(current, settings, context, settings.passes[done:], self._stage)
             self._replays.update(zip(keys[done:], replays, strict=True))
             current = replays[-1]
         return current
@@ -77,13 +77,15 @@ def _keys(settings: Settings, weights_key: Hashable) -> Iterator[Hashable]:
         yield key
 
 
-def run_passes(start: Replay, settings: Settings, context: Context, passes: Sequence[Pass]) -> list[Replay]:
+def run_passes(
+    start: Replay, settings: Settings, context: Context, passes: Sequence[Pass], stage: str = STAGE
+) -> list[Replay]:
     """The graph after each pass."""
     history, replays = start.history.fork(), [start]
     gm, state = history.state.resume()
     history.moments.append(Moment(history.moments[-1].step, state))
     mode = graphs.fake_mode_of(gm.graph)
-    recorder = Recorder(LabSwitches({switch for switch in settings.off if switch[0] == "pattern"}), stage=STAGE)
+    recorder = Recorder(LabSwitches({switch for switch in settings.off if switch[0] == "pattern"}), stage=stage)
     recorder.graphs.adopt(history, gm)
     with (
         observer.watching(recorder),
@@ -98,7 +100,7 @@ def run_passes(start: Replay, settings: Settings, context: Context, passes: Sequ
                 _run(item, gm, context, settings.observers, history, mode)
             else:
                 graph = history.state.snapshot
-                history.steps.append(Step(history.label, STAGE, item.name, graph, graph, skipped=True))
+                history.steps.append(Step(history.label, stage, item.name, graph, graph, skipped=True))
             replays.append(Replay(history.fork(), start.assumptions | assumptions, replays[-1]))
     return replays[1:]
 

@@ -1,5 +1,7 @@
 """A compiled model, ready to call; and one call of one of its graphs, kept so that it can be repeated."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +18,10 @@ from fxlab.workload.sandbox import Observed, Sandbox
 
 Progress = Callable[[str], None]
 MOST_CALLS_KEPT = 8  # of one graph: Dynamo runs one for all layers that look alike
+EAGER_DROPOUT = (
+    "A GPU's attention kernel draws other random numbers than eager, so attention with dropout was compared as plain "
+    "ops on the kernel's operands. The kernel itself was not compared."
+)
 
 
 def silent(message: str) -> None:
@@ -29,6 +35,8 @@ class Runner:
     call: Callable[..., Any]
     context: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     programs: list[Program] = field(default_factory=list)  # those that have run
+    # What to compare with eager in its place, where its kernels draw random numbers of their own.
+    with_eager_dropout: Callable[[], Runner | None] = field(default=lambda: None)
 
     def observe(self, sandbox: Sandbox) -> Observed:
         with self.context():

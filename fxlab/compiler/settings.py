@@ -34,6 +34,7 @@ class Settings:
     off: frozenset[tuple[SwitchKind, str]] = frozenset()
     cuda_graphs: bool = False
     observers: tuple[object, ...] = ()
+    eager_dropout: bool = False  # whether fused attention must draw the random numbers that eager does
 
     @classmethod
     def of(
@@ -96,6 +97,12 @@ class Settings:
     def runs(self, name: str) -> bool:
         found = next((item for item in self.passes if item.name == name), None)
         return bool(found and ("pass", name) not in self.off and (not found.needs or self.runs(found.needs)))
+
+    @cached_property
+    def before_autograd(self) -> Settings:
+        """With only the passes that keep a graph differentiable."""
+        pipeline = Pipeline(item for item in self.pipeline if item.before_autograd)
+        return replace(self, pipeline=pipeline, target=resolve_target("aten"), cuda_graphs=False)
 
     @cached_property
     def freezes(self) -> bool:

@@ -11,6 +11,7 @@ from torch.fx.node import Argument, Target
 from fxlab._torch import graphs
 from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import same_shape, same_size
+from fxlab.graph.meta import NEEDS_GRADIENT
 
 aten = torch.ops.aten
 
@@ -26,6 +27,9 @@ _KEEP_ORDER = (
     *(aten.clone.default, aten.alias.default, aten.detach.default, aten.expand.default, aten.slice.Tensor),
     *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
 )
+
+
+_PURE_NAMESPACES = ("aten", "prims", "fxlab", "fxlab_autograd")
 
 
 # FX types each argument as a union of some twenty types. The caller knows which one an op's schema promises.
@@ -242,6 +246,11 @@ def is_pure(node: fx.Node) -> bool:
     """Whether running a node again, or not at all, makes no difference."""
     if node.target is operator.getitem:
         return True
-    if not isinstance(node.target, graphs.OpOverload) or node.target.namespace not in ("aten", "prims", "fxlab"):
+    if not isinstance(node.target, graphs.OpOverload) or node.target.namespace not in _PURE_NAMESPACES:
         return False
     return not (graphs.is_random(node.target) or "empty" in node.target.__name__ or node.is_impure())
+
+
+def is_before_autograd(graph: fx.Graph) -> bool:
+    """Whether this is a forward graph that will be differentiated, so that a rewrite must keep its gradients."""
+    return any(node.meta.get(NEEDS_GRADIENT) for node in graph.find_nodes(op="placeholder"))

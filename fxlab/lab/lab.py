@@ -281,6 +281,21 @@ class Lab:
         with self._lock, only_lab_switches():
             return pattern_from(self._compiler.own_pipeline("pattern_from()"), self._settings, nodes, graph)
 
+    def saved_bytes(self) -> pd.DataFrame:
+        """Show how each pattern changes what training saves. `trace.saved_activations()` lists the tensors.
+
+        Returns:
+            A row for each pattern that rewrote something, with the total bytes saved for the backward pass with it on
+            and with it off, and the difference, `bytes_freed`. Nothing is run: these come from the graphs' shapes.
+
+        Raises:
+            FxlabError: If the lab has no backward graph.
+        """
+        from fxlab.measure.memory import saved_bytes_by_pattern
+
+        with self._running(), showing_progress():
+            return saved_bytes_by_pattern(self._bench())
+
     @property
     def timings(self) -> pd.DataFrame:
         """Every benchmark of this lab with the switches that were off. `stale` marks those of other settings."""

@@ -11,7 +11,7 @@ from typing import Any
 from torch import fx
 
 from fxlab._torch import dynamo, inductor
-from fxlab.compiler.runs import Runner
+from fxlab.compiler.runs import EAGER_DROPOUT, Runner
 from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabError, RunError, UsageError, brief, unknown_name
 from fxlab.evidence.history import History
@@ -21,7 +21,7 @@ from fxlab.measure.bench import Bench
 from fxlab.measure.results import Result
 from fxlab.targets.base import Target
 from fxlab.targets.choice import NAMES, resolve_target
-from fxlab.trace.records import Snapshot, Step
+from fxlab.trace.records import BEFORE_AUTOGRAD, Snapshot, Step
 from fxlab.workload.objects import tensors_in
 from fxlab.workload.workload import Workload
 
@@ -120,9 +120,11 @@ def _measure(
                 raise RunError(
                     f"The variant {name} fails to run: {cause}. lab.verify() looks for the cause."
                 ) from error
-            findings = judge.compare(found)
+            comparable = runner.with_eager_dropout()
+            findings = judge.compare(comparable.observe(sandbox) if comparable else found)
             correct = all(finding.ok for finding in findings)
             notes = [] if correct else ["WRONG OUTPUTS: they differ from eager's. lab.verify() names the cause."]
+            notes += [EAGER_DROPOUT] if comparable else []
             notes += dict.fromkeys(note for program in runner.programs for note in program.notes)
             rows[name] = {"max_abs_error": largest_error(findings), "correct": correct, "compile_s": first_call}
             rows[name] |= {"note": " ".join(notes), "in_engine": _engine_share(runner)}
@@ -162,7 +164,10 @@ def _stock(workload: Workload) -> Runner:
 
 
 def _first_steps(bench: Bench) -> list[Step]:
-    return [history.steps[0] for history in _running(bench, bench.settings) if history.steps]
+    histories = _running(bench, bench.settings)
+    if any(step.stage == BEFORE_AUTOGRAD for history in histories for step in history.steps):
+        histories = _running(bench, replace(bench.settings, rules=(), observers=()))  # for eager's own backward pass
+    return [history.steps[0] for history in histories if history.steps]
 
 
 def _final_ops(bench: Bench, settings: Settings) -> int:

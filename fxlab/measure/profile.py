@@ -21,7 +21,7 @@ from fxlab.measure.bench import Bench
 from fxlab.measure.results import Profile
 from fxlab.targets.aten import runnable
 from fxlab.trace.cost import cost_of, predicted
-from fxlab.trace.records import Node
+from fxlab.trace.records import BEFORE_AUTOGRAD, Node
 from fxlab.workload.sandbox import Sandbox
 
 _RUNS = 7
@@ -43,7 +43,7 @@ def profile(bench: Bench) -> Profile:
         if has_nodes:
             own = compiler.own_pipeline("A profile by node")
             # A node that one rewrite made and the next removed runs only in a graph between the two.
-            for back in reversed(range(max(len(_states(graph, bench)) for graph in own.graphs))):
+            for back in reversed(range(max(len(_states(graph, bench)) for graph in own.graphs(bench.settings)))):
                 bench.progress("Profiling" if back == 0 else "Profiling the graph before a round of rewrites")
                 times |= node_times(bench, own, sandbox, back)
         if by_node:
@@ -145,7 +145,7 @@ def node_times(bench: Bench, compiler: OwnPipeline, sandbox: Sandbox, back: int 
             interpreters[graph, id(replay)] = _Marking(module, graph.label, marks)
         return interpreters[graph, id(replay)].run(*args)
 
-    events, on_gpu = _events(sandbox, compiler.intercepted(run)), _is_on_gpu(sandbox)
+    events, on_gpu = _events(sandbox, compiler.intercepted(run, bench.settings)), _is_on_gpu(sandbox)
     if on_gpu and not any(map(is_gpu_kernel, events)):
         return dict.fromkeys((marks[event.name] for event in events if event.name in marks), math.nan)
     samples = defaultdict(list)
@@ -205,4 +205,6 @@ def _savings(bench: Bench, times: NodeTimes) -> Iterable[dict[str, Any]]:
             place = (rewrite.pattern, step.graph, root.name, root.module)
             figures = (before.kernels, after.kernels, before.nbytes, after.nbytes)
             measured = (spent(step.graph, rewrite.removed), spent(step.graph, rewrite.added))
+            if step.stage == BEFORE_AUTOGRAD:  # those nodes never run: autograd traces the graph again
+                measured = (None, None)
             yield dict(zip(_SAVINGS, (*place, *figures, *measured), strict=True))

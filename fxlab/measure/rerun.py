@@ -13,9 +13,11 @@ from fxlab._torch import dynamo, graphs, inductor, matcher
 from fxlab.compiler.runs import copies_of
 from fxlab.distributed.peers import Peers
 from fxlab.errors import RunError, brief
+from fxlab.graph.meta import NEEDS_GRADIENT
 from fxlab.graph.state import GraphState
 from fxlab.measure.accuracy import Judge
 from fxlab.measure.float64 import InFloat64, as_traced, widened
+from fxlab.patterns.attention_dropout import write_out_dropout
 from fxlab.targets.aten import runnable
 from fxlab.workload.objects import walk
 from fxlab.workload.sandbox import Observed, Sandbox
@@ -37,7 +39,7 @@ class Reference:
     """A graph that is taken to be right, and inputs, by name, on which to compare later states of it."""
 
     state: GraphState
-    inputs: Mapping[str, object]
+    inputs: Mapping[str, Any]
     sandbox: Sandbox
     peers: Peers
 
@@ -74,17 +76,36 @@ class Reference:
         interpreter.extra_traceback = False
         # Dynamo's graph is still to be autocast. In an ATen graph the casts are nodes.
         casts = contextlib.nullcontext() if dynamo.is_at_torch_level(gm.graph) else graphs.without_autocast()
-        with self.sandbox.seeded(), torch.no_grad(), casts:
+        inputs = zip(names, gm.graph.find_nodes(op="placeholder"), strict=True)
+        leaves = {name: values[name].requires_grad_() for name, node in inputs if node.meta.get(NEEDS_GRADIENT)}
+        if leaves:
+            write_out_dropout(gm)
+        with self.sandbox.seeded(), torch.set_grad_enabled(bool(leaves)), casts:
             results = interpreter.run(*(values[name] for name in names))
+            gradients = self._gradients(results, leaves)
+        if leaves:
+            results = graphs.pytree.tree_map_only(torch.Tensor, torch.detach, results)
         left = {
-            f"the input {self._label(name)}": value.to(given[name].dtype)
+            f"the input {self._label(name)}": value.detach().to(given[name].dtype)
             for name, value in values.items()
             if isinstance(value, torch.Tensor)
         }
         outputs = {
             place: value for place, value in walk(results, "result") if isinstance(value, torch.Tensor | int | float)
         }
-        return outputs | left
+        return outputs | gradients | left
+
+    def _gradients(self, results: object, leaves: Mapping[str, torch.Tensor]) -> Observed:
+        """Before autograd, a rewrite must keep these too. As in a whole call, the results are their own cotangents."""
+        roots = [root for root in graphs.pytree.tree_leaves(results) if getattr(root, "requires_grad", False)]
+        if not leaves or not roots:
+            return {}
+        cotangents = [root.detach() for root in roots]
+        found = torch.autograd.grad(roots, list(leaves.values()), cotangents, materialize_grads=True)
+        return {
+            f"the gradient of {self._label(name)}": gradient.to(self.inputs[name])
+            for name, gradient in zip(leaves, found, strict=True)
+        }
 
     def _input_names(self, gm: fx.GraphModule) -> list[str]:
         """A pass may drop inputs, as Inductor's freezing does, or rename them."""

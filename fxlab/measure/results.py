@@ -36,6 +36,7 @@ class Result:
 
     @cached_property
     def table(self) -> pd.DataFrame:
+        """The figures, as a pandas DataFrame."""
         return frame_of(self.measurement)
 
     @property
@@ -45,13 +46,20 @@ class Result:
 
     @property
     def device(self) -> str:
+        """The name of the processor or card that was measured."""
         return self.measurement.device
 
     @property
     def notes(self) -> tuple[str, ...]:
+        """What a reader of the table must know, such as that a variant gave wrong results."""
         return self.measurement.notes
 
     def plot(self) -> Figure:
+        """Draw the table as a chart.
+
+        Returns:
+            A matplotlib figure.
+        """
         from fxlab.viewer import plots
 
         return plots.figure(self.measurement)
@@ -121,6 +129,8 @@ class Verification(Result):
 
 @dataclass(frozen=True, repr=False)
 class Profile(Result):
+    """What `Lab.profile` returns: where the time goes, and in `rewrites` what each rewrite saved."""
+
     savings: Measurement | None = None
 
     @cached_property

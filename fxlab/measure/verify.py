@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fxlab.compiler.other import CompileFailed
-from fxlab.compiler.runs import GraphCall, Runner
+from fxlab.compiler.runs import EAGER_DROPOUT, GraphCall, Runner
 from fxlab.errors import RunError
 from fxlab.measure.accuracy import Finding
 from fxlab.measure.bench import Bench
@@ -21,9 +21,13 @@ def verify(bench: Bench) -> Verification:
     with bench.sandbox() as sandbox:
         judge = bench.judge(sandbox)
         bench.progress("Comparing with eager")
-        findings = bench.findings(sandbox, judge, bench.compiler.runner(bench.settings, bench.progress))
+        runner = bench.compiler.runner(bench.settings, bench.progress)
+        findings = bench.findings(sandbox, judge, runner)
         if all(finding.ok for finding in findings):
-            return Verification(_measurement(bench, findings, ["The results equal eager's, to within rounding."]))
+            caveats = [EAGER_DROPOUT] if runner.with_eager_dropout() else []
+            return Verification(
+                _measurement(bench, findings, ["The results equal eager's, to within rounding.", *caveats])
+            )
         if not bench.peers.are_alike(_changes(bench)):
             text = "The results are wrong. The ranks' graphs differ, so they cannot seek the cause together."
             return Verification(_measurement(bench, findings, [text]), ok=False)

@@ -2,11 +2,12 @@
 
 import contextlib
 import inspect
+import operator
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import fx
@@ -15,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fxlab._torch import dynamo, graphs, inductor
 from fxlab._torch.hooks import unobserved
 from fxlab.errors import FxlabWarning, RunError, brief
+from fxlab.ops import gradients
 
 _MOST_STATIC_SHAPES = 3
 _SLOT = "fxlab"  # where an op keeps its FusedOp
@@ -53,7 +55,7 @@ class Kernel:
         device = next(arg.device for arg in args if isinstance(arg, torch.Tensor))
         if missing := inductor.missing_compiler(device):
             warnings.warn(f"Fused ops run as their unfused references, as {missing}.", FxlabWarning, stacklevel=1)
-            return _Compiled(self.reference, [])
+            return _Compiled(dynamo.outside_custom_op()(self.reference), [])
         # A model that is called with ever new lengths must not compile for each of them.
         family = tuple(map(_family_key, args))
         self._shapes_seen[family] += 1
@@ -154,20 +156,38 @@ def fused_op(
     def define(reference: Callable[..., Any]) -> graphs.OpOverload:
         op_name, run = name or reference.__name__, native or Kernel(reference, mutates)
         schema = torch.library.infer_schema(reference, mutates_args=mutates)
-        custom = torch.library.custom_op(
-            f"fxlab::{op_name}", ignoring_autocast(run), mutates_args=mutates, schema=schema
-        )
-        custom.register_fake(ignoring_autocast(reference))
-        if not mutates:
-            custom.register_autograd(_gradient_of(reference), setup_context=_save_inputs)
-        overload = getattr(torch.ops.fxlab, op_name).default
+        overload = _define(f"fxlab::{op_name}", schema, run, reference, mutates)
         vars(overload)[_SLOT] = FusedOp(reference, run if isinstance(run, Kernel) else None)
+        if not mutates:
+            _define_gradient(overload, op_name, reference, has_kernel=native is None)
         return overload
 
     return define
 
 
-def ignoring_autocast(function: Callable[..., object]) -> Callable[..., object]:
+def _define(
+    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., object], mutates: tuple[str, ...] = ()
+) -> graphs.OpOverload:
+    custom = torch.library.custom_op(name, ignoring_autocast(run), mutates_args=mutates, schema=schema)
+    custom.register_fake(ignoring_autocast(fake))
+    return operator.attrgetter(name.replace("::", "."))(torch.ops).default
+
+
+def _define_gradient(op: graphs.OpOverload, name: str, reference: Callable[..., Any], has_kernel: bool) -> None:
+    """An op with a generated kernel gets a backward op with one too."""
+    schema = graphs.schema_of(op)
+    assert schema
+    backward = gradients.backward_of(reference, len(schema.returns))
+    fused = plain = ignoring_autocast(backward)
+    if has_kernel:
+        kernel, qualified = Kernel(backward), f"{gradients.NAMESPACE}::{name}_backward"
+        run = gradients.with_results_apart(kernel)
+        fused = _define(qualified, gradients.backward_schema(schema), run, gradients.empty_gradients)
+        vars(fused)[_SLOT] = FusedOp(backward, kernel)
+    gradients.register_gradient(op, fused, plain)
+
+
+def ignoring_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     """A fused op gives the dtype that its fake result had, whatever is switched on when it runs."""
 
     def run(*args: object) -> object:
@@ -177,40 +197,14 @@ def ignoring_autocast(function: Callable[..., object]) -> Callable[..., object]:
     return run
 
 
-class _Saved(Protocol):
-    """Autograd's context, as these ops use it."""
-
-    literals: list[object]
-    saved_tensors: tuple[torch.Tensor | None, ...]
-
-    def save_for_backward(self, *tensors: torch.Tensor | None) -> None: ...
-
-
-def _save_inputs(ctx: _Saved, inputs: Sequence[object], output: object) -> None:
-    ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in inputs))
-    ctx.literals = [None if isinstance(value, torch.Tensor) else value for value in inputs]
-
-
-def _gradient_of(reference: Callable[..., object]) -> Callable[..., object]:
-    def backward(ctx: _Saved, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        def of_tensors(tensors: dict[int, torch.Tensor]) -> object:
-            return reference(*_filled_in(ctx.literals, tensors))
-
-        saved = {index: tensor for index, tensor in enumerate(ctx.saved_tensors) if tensor is not None}
-        with graphs.without_autocast():
-            pull_back = torch.func.vjp(of_tensors, saved)[1]
-            (by_index,) = pull_back(grads[0] if len(grads) == 1 else grads)
-        return tuple(by_index.get(index) for index in range(len(ctx.literals)))
-
-    return backward
-
-
 def _definition_of(target: object) -> FusedOp | None:
     return vars(target).get(_SLOT) if isinstance(target, graphs.OpOverload) else None
 
 
 def reference_of(target: object) -> Callable[..., Any] | None:
     """The plain PyTorch that a fused op stands for, or None for any other op."""
+    if target is gradients.stop_gradient:
+        return torch.detach
     definition = _definition_of(target)
     return definition.reference if definition else None
 

@@ -16,6 +16,7 @@ class Context:
     weights: Mapping[int, torch.Tensor] = field(default_factory=dict)  # by position among the graph's inputs
     training: bool = False
     input_names: Sequence[str] = ()
+    is_fused: bool = False  # whether the patterns have run already, before autograd made this graph
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +27,17 @@ class Pass:
     source: str = ""
     applies_patterns: bool = False
     needs: str = ""  # another pass, without which this one does not run
+    before_autograd: bool = False  # whether, in training, it also runs before the graph is differentiated
 
 
 def describe_pass(
-    run: Callable[[fx.GraphModule, Context], object], name: str = "", *, applies_patterns: bool = False, needs: str = ""
+    run: Callable[[fx.GraphModule, Context], object],
+    name: str = "",
+    *,
+    applies_patterns: bool = False,
+    needs: str = "",
+    before_autograd: bool = False,
 ) -> Pass:
     """A pass with its function's name and docstring."""
-    return Pass(
-        name or run.__name__, run, inspect.cleandoc(run.__doc__ or ""), applies_patterns=applies_patterns, needs=needs
-    )
+    doc = inspect.cleandoc(run.__doc__ or "")
+    return Pass(name or run.__name__, run, doc, "", applies_patterns, needs, before_autograd)

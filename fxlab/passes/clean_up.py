@@ -9,6 +9,7 @@ from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import same_shape
 from fxlab.graph import memory, nodes
 from fxlab.graph.nodes import aten, calls, node_arg
+from fxlab.ops.gradients import stop_gradient
 from fxlab.passes.base import Context
 from fxlab.passes.sizes import read_sizes_from_inputs
 
@@ -76,6 +77,8 @@ def _shifted_for_softmax(node: fx.Node) -> fx.Node | None:
     if not calls(node, aten.sub.Tensor) or node.kwargs or not node.users:
         return None
     x, top = node.args
+    if calls(top, stop_gradient):
+        top = top.args[0]
     if calls(top, operator.getitem) and calls(top.args[0], aten.max.dim) and top.args[1] == 0:
         top = top.args[0]
     if not nodes.is_tensor(x) or not val(x).dim():

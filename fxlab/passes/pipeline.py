@@ -69,12 +69,12 @@ class Pipeline:
         """
         return cls(
             [
-                describe_pass(recover),
-                describe_pass(clean_up),
-                describe_pass(fuse, applies_patterns=True),
+                describe_pass(recover, before_autograd=True),
+                describe_pass(clean_up, before_autograd=True),
+                describe_pass(fuse, applies_patterns=True, before_autograd=True),
                 describe_pass(freeze),
                 describe_pass(fold_constants),
-                describe_pass(cse),
+                describe_pass(cse, before_autograd=True),
                 describe_pass(fuse_frozen, applies_patterns=True, needs="freeze"),
                 describe_pass(clean_up, "clean_up_again"),
                 describe_pass(dead_code),

@@ -23,6 +23,8 @@ def recover(gm: fx.GraphModule, context: Context) -> None:
 
     If none does, `add_rms_norm` puts it together again. torch's own fused RMSNorm becomes fxlab's for the same reason.
     """
+    if context.is_fused:
+        return  # these ops are fxlab's own doing
     for node in list(gm.graph.nodes):
         if node.op != "call_function" or not all(calls(user, operator.getitem) for user in node.users):
             continue

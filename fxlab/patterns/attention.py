@@ -1,6 +1,7 @@
 """Attention written out by hand, as two matmuls around a softmax."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import fx
 from torch.fx.node import Argument
@@ -12,10 +13,11 @@ from fxlab._torch.shapes import same_shape, same_size
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls
-from fxlab.patterns.attention_call import SdpaCall, attend, attend_with_sink
+from fxlab.patterns.attention_call import SdpaCall, attend, attend_with_sink, with_gradient_of_masked_rows
 from fxlab.patterns.attention_causal import is_causal
+from fxlab.patterns.attention_dropout import dropout_on, is_dropout
 from fxlab.patterns.attention_heads import Heads, first_skipped, unrepeated, unscaled, untransposed, with_four_dims
-from fxlab.patterns.attention_masks import SdpaMask, build_mask
+from fxlab.patterns.attention_masks import SdpaMask, build_mask, passes_gradients
 from fxlab.patterns.attention_scores import Scores, drops_last_column, past_score_ops, read_scores
 from fxlab.patterns.fusion import (
     Decline,
@@ -32,7 +34,7 @@ from fxlab.patterns.fusion import (
 
 
 def _past_weight_ops(node: fx.Node) -> Sequence[Argument]:
-    return node.args[:1] if drops_last_column(node) else (*past_reshapes(node), *past_casts(node))
+    return node.args[:1] if drops_last_column(node) or is_dropout(node) else (*past_reshapes(node), *past_casts(node))
 
 
 _q, _k, _v, _dim = inputs("q k v dim")
@@ -60,7 +62,7 @@ def attention(match: Match) -> Plan:
     It becomes `scaled_dot_product_attention`, whose tiled kernels never store the scores: memory traffic grows with
     the sequence length, no longer with its square. The new node's details say which kernel torch picks. Repeated key
     and value heads are passed unrepeated, and a mask that is provably causal becomes `is_causal`, which skips half
-    of the tiles.
+    of the tiles. In training, SDPA brings its own backward, and does the dropout on the weights.
     """
     found, result = match.kwargs, match.output_node()
     softmax, matmul = found["weights"][-1], found["scores"][-1]
@@ -81,7 +83,7 @@ def attention(match: Match) -> Plan:
         node = nodes.node_arg(result) if rows_kept else softmax
         raise Decline(f"the scores are reshaped across queries or keys before {node.name}", node, cause="extra_node")
     require_no_write_between(min(first_skipped(found[name], result) for name in "qkv"), result)
-    causal = is_causal(scores)
+    causal, dropout = is_causal(scores), dropout_on(found["weights"], result, bool(scores.sink))
 
     def rewrite() -> None:
         build = Builder(result)
@@ -92,16 +94,17 @@ def attention(match: Match) -> Plan:
         if scale <= 0:  # kernels take its square root
             q, scale = build(aten.mul.Tensor, q, scale), 1.0
         mask, has_scores = SdpaMask() if causal else build_mask(build, scores, heads, q)
-        if has_scores:
-            q = build(aten.mul.Tensor, q, has_scores)
-        call = SdpaCall(q, k, v, mask, scale, causal)
+        call = SdpaCall(build(aten.mul.Tensor, q, has_scores) if has_scores else q, k, v, mask, scale, causal, dropout)
         if scores.sink:
             attended = attend_with_sink(build, call, with_four_dims(build, heads.queries(build, scores.sink)))
         else:
             attended = attend(build, call)
+        if has_scores and nodes.is_before_autograd(result.graph) and passes_gradients(scores):
+            attended = with_gradient_of_masked_rows(build, replace(call, q=q), has_scores, attended)
         _replace_result(build, result, attended)
         # All layers share the mask. Left to dead-code removal, it does not count as the last layer's.
-        build.finish(keep=[scores.masks[0].tensor] if causal else [])
+        dropouts = [node for node in found["weights"] if is_dropout(node)]
+        build.finish(*dropouts, keep=[scores.masks[0].tensor] if causal else [])
 
     return rewrite
 

@@ -15,6 +15,8 @@ from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
 from fxlab.graph.meta import NOTE
 from fxlab.graph.nodes import aten
+from fxlab.ops.gradients import stop_gradient
+from fxlab.ops.kernels import working_dtype
 from fxlab.patterns.attention_heads import cast
 
 # The GPU kernels load this many bytes at once, from addresses that are a multiple of it. Not all of them check.
@@ -36,13 +38,15 @@ class SdpaCall:
     mask: fx.Node | None
     scale: float
     is_causal: bool
+    dropout: float = 0.0
 
     @property
     def is_grouped(self) -> bool:
         return not same_size(val(self.q).shape[1], val(self.k).shape[1])
 
     def kernel(self) -> SDPBackend | None:
-        return sdpa_kernel_for(val(self.q), val(self.k), val(self.v), val(self.mask), self.is_causal, self.is_grouped)
+        operands = map(val, (self.q, self.k, self.v, self.mask))
+        return sdpa_kernel_for(*operands, self.dropout, self.is_causal, self.is_grouped)
 
 
 def attend(build: Builder, call: SdpaCall) -> fx.Node:
@@ -52,11 +56,13 @@ def attend(build: Builder, call: SdpaCall) -> fx.Node:
             break
     else:
         form = call
-    flags = {"is_causal": form.is_causal, "enable_gqa": form.is_grouped}
-    options = {"scale": form.scale} | {name: True for name, is_set in flags.items() if is_set}
+    given = {"dropout_p": form.dropout, "is_causal": form.is_causal, "enable_gqa": form.is_grouped}
+    options = {"scale": form.scale} | {name: value for name, value in given.items() if value}
     operands = [node for node in (form.q, form.k, form.v, form.mask) if node]
     result = build(aten.scaled_dot_product_attention.default, *operands, **options)
-    result.meta[NOTE] = _kernel_note(kernel)
+    # Whether a mask needs a gradient, which some kernels cannot give, is known only to autograd.
+    is_open = form.mask and kernel != SDPBackend.MATH and nodes.is_before_autograd(build.graph)
+    result.meta[NOTE] = "autograd picks the kernel: see the next steps" if is_open else _kernel_note(kernel)
     if not same_size(val(form.v).shape[-1], val(call.v).shape[-1]):
         result = build(aten.slice.Tensor, result, 3, 0, build.size(call.v, -1))
     return result
@@ -82,6 +88,23 @@ def attend_with_sink(build: Builder, call: SdpaCall, sink: fx.Node) -> fx.Node:
     # One more query in front keeps the others on the diagonal.
     result = attend(build, replace(call, q=_padded(build, q, positions=(1, 0)), k=k, v=v))
     return build(aten.slice.Tensor, result, 2, 1)
+
+
+def with_gradient_of_masked_rows(build: Builder, call: SdpaCall, has_scores: fx.Node, attended: fx.Node) -> fx.Node:
+    """In a wholly masked row, eager's scores are lost in the sum with the mask, but still get a gradient.
+
+    With equal weights on n keys, that is the gradient of `q @ kᵀ @ (v - mean(v)) * scale / n`, which needs no matrix
+    of scores. It is added here, less its own value.
+    """
+    call = _with_repeated_heads(build, call) if call.is_grouped else call
+    wide = working_dtype(val(call.q).dtype)
+    q, k, v = (cast(build, node, wide) for node in (call.q, call.k, build(stop_gradient, call.v)))
+    centred = build(aten.sub.Tensor, v, build(aten.mean.dim, v, [-2], True))
+    slope = build(aten.matmul.default, build(aten.transpose.int, k, -1, -2), centred)
+    slope = build(aten.div.Tensor, build(aten.mul.Tensor, slope, call.scale), build.size(call.k, 2))
+    term = build(aten.matmul.default, build(aten.mul.Tensor, q, build(aten.logical_not.default, has_scores)), slope)
+    zero = build(aten.sub.Tensor, term, build(stop_gradient, term))
+    return build(aten.add.Tensor, attended, cast(build, zero, val(attended).dtype))
 
 
 def _kernel_note(kernel: SDPBackend | None) -> str:

@@ -18,7 +18,7 @@ from fxlab._torch.graphs import value_of as val
 from fxlab._torch.shapes import same_size
 from fxlab.graph.builder import Builder
 from fxlab.graph.constants import constant_value
-from fxlab.graph.nodes import aten
+from fxlab.graph.nodes import aten, is_before_autograd
 from fxlab.patterns.attention_heads import Heads, cast
 from fxlab.patterns.attention_scores import Bias, Fill, Floor, Scale, ScoreOp, Scores, absorbing
 
@@ -57,13 +57,23 @@ def build_mask(build: Builder, scores: Scores, heads: Heads, q: fx.Node) -> Sdpa
     return SdpaMask(mask, None if _is_always_true(has_scores) else has_scores)
 
 
+def passes_gradients(scores: Scores) -> bool:
+    """Whether masked scores get a gradient. They do through a sum, and do not through a fill or a clamp."""
+    return not any(isinstance(op, Floor) or _has_finite_value(op) for op in scores.ops) and not scores.sink
+
+
 def _has_finite_value(op: ScoreOp) -> bool:
     return isinstance(op, Fill | Floor) and op.value != -math.inf
 
 
 def _kernel_adds_as_eager_does(scores: Scores, q: fx.Node) -> bool:
-    """On a CPU in float32 and float64, the kernel loses a masked score in the same sum as eager."""
+    """On a CPU in float32 and float64, the kernel loses a masked score in the same sum as eager.
+
+    Its backward does not: each key of a wholly masked row gets the weight 1, as their count is lost too.
+    """
     dtype = val(q).dtype
+    if is_before_autograd(q.graph):
+        return False
     if val(q).device.type != "cpu" or dtype.itemsize < 4 or any(op.dtype != dtype for op in scores.ops):
         return False
     return all(op.value <= _ABSORBS_ANY_SCORE for op in scores.ops if isinstance(op, Fill | Floor))

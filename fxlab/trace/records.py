@@ -16,6 +16,8 @@ BETWEEN_PASSES = "(between passes)"
 CAPTURE = "capture"
 LOWERING = "aot_autograd"
 
+BEFORE_AUTOGRAD = "before autograd"  # the stage of fxlab's passes on a forward graph that is still to be differentiated
+
 NodeKind = Literal["compute", "input", "constant", "output", "view", "scalar", "assert", "collective"]
 SwitchKind = Literal["pattern", "pass"]
 MeasurementKind = Literal["benchmark", "sweep", "ablate", "verify", "node_errors", "profile", "savings"]

@@ -13,6 +13,8 @@ from fxlab.errors import UnknownNameError, unknown_name
 from fxlab.plumbing.files import PathLike, as_path, write_atomically
 from fxlab.trace import display, file
 from fxlab.trace.cost import worsening
+
+from fxlab.trace.activations import activations_of
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.records import GraphInfo, Measurement, Snapshot, Step, Switch
 
@@ -126,6 +128,29 @@ class Trace:
             ]
         table = pd.DataFrame(rows, columns=["pattern", "step", "matched", "rewrote", "graph", "stage", "worse"])
         return table.sort_values(["rewrote", "matched"], ascending=False, kind="stable", ignore_index=True)
+
+    def saved_activations(self) -> pd.DataFrame:
+        """List what training keeps in memory from the forward pass until the backward pass, largest first.
+
+        Returns:
+            A row for each tensor: its `node`, `op`, `type` and `bytes`, its `module` and `source` line, the backward
+            nodes that it is `needed_by`, and its `graph`. One that is `recomputed` keeps no bytes. Weights and inputs
+            are not listed. A trace without a backward graph has no rows.
+
+        Example:
+            >>> x = torch.ones(250, requires_grad=True)
+            >>> fxlab.explore(lambda x: x.exp().sin(), x, grad=True).trace.saved_activations().bytes.tolist()
+            [1000]
+        """
+        from fxlab.trace.tables import Table
+
+        columns = ["node", "op", "type", "bytes", "module", "source", "needed_by", "recomputed", "graph"]
+        rows = []
+        for item in activations_of(self.steps, self.graphs):
+            node, readers = item.node, ", ".join(reader.name for reader in item.needed_by)
+            what = (node.name, node.label, node.type, item.saved_bytes)
+            rows.append((*what, node.module, node.source, readers, item.is_recomputed, item.forward))
+        return Table(rows, columns=columns)
 
     def explain(self, name: str | None = None) -> Explanation:
         """Say why a pattern did not match.

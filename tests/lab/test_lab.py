@@ -144,7 +144,7 @@ def test_grad_traces_both_directions_and_leaves_no_gradients():
     verification = lab.verify()
     assert verification.ok and "gradient[modulation.weight]" in verification.table.index
     assert all(parameter.grad is None for parameter in model.parameters())
-    assert "backward pass" in str(lab.explain("attention"))
+    assert lab.explain("attention").rewrote == 1
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

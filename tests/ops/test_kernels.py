@@ -71,3 +71,23 @@ def test_without_a_compiler_the_references_run_and_the_table_says_so():
             assert "no C++ compiler" in lab.benchmark(seconds=0.01).table.note["fxlab"]
         with pytest.raises(fxlab.FxlabError, match="no C"):
             lab.benchmark(against=["torch.compile"])
+
+
+def gradients_of(function, given):
+    results = torch.utils._pytree.tree_leaves(function(*given))
+    wanted = [arg for arg in given if getattr(arg, "requires_grad", False)]
+    return torch.autograd.grad(results, wanted, [result.detach().cos() for result in results])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["add_rms_norm", "silu_mul"])
+def test_the_generated_backward_kernel_gives_the_references_gradients(name, device):
+    op, given = getattr(ops, name).default, arguments(name, device, grad=True)
+    given[1].requires_grad_(name != "silu_mul")
+    torch.testing.assert_close(gradients_of(op, given), gradients_of(reference_of(op), given), atol=1e-5, rtol=1e-4)
+
+
+def test_a_fused_op_can_be_differentiated_twice(reference_kernels):
+    gate, up = torch.randn(2, 3, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(ops.silu_mul, (gate, up))

@@ -1,0 +1,107 @@
+"""AOTAutograd in training: reading its joint graph, and having it differentiate an ATen graph."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
+from torch._functorch.partitioners import default_partition
+from torch._guards import TracingContext, tracing
+from torch._library.custom_ops import OPDEFS
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+
+from fxlab._torch.graphs import HigherOrderOperator, OpOverload, without_autocast
+from fxlab._torch.origin import is_tangent
+
+CompileHalf = Callable[[fx.GraphModule, object], Callable[..., Any]]
+OnJoint = Callable[[fx.Graph, int], object]  # the joint graph, and how many of its results are the forward pass's
+
+
+def partitioner(on_joint: OnJoint) -> Callable[..., tuple[fx.GraphModule, fx.GraphModule]]:
+    """Torch's default partitioner, which first shows the joint graph to `on_joint`."""
+
+    def partition(joint: fx.GraphModule, inputs: object, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        on_joint(joint.graph, options["num_fwd_outputs"])
+        return default_partition(joint, inputs, **options)
+
+    return partition
+
+
+def backward_without_autocast() -> contextlib.AbstractContextManager[None]:
+    """As torch's manual asks eager code to call `backward()`. The casts of the forward pass set its dtypes."""
+    return config.patch(backward_pass_autocast="off")
+
+
+def differentiate(
+    gm: fx.GraphModule,
+    fakes: Sequence[object],
+    mode: FakeTensorMode,
+    compile_forward: CompileHalf,
+    compile_backward: CompileHalf,
+    on_joint: OnJoint = lambda joint, results: None,
+) -> Callable[..., Any]:
+    """A function of the graph's inputs that takes part in autograd. Both of its halves are compiled at once."""
+    backend = aot_autograd(
+        fw_compiler=compile_forward,
+        bw_compiler=compile_backward,
+        partition_fn=partitioner(on_joint),
+        keep_inference_input_mutations=True,
+    )
+    with (
+        unset_fake_temporarily(),
+        tracing(TracingContext(mode)),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        without_autocast(),
+        # A donated buffer would rule out retain_graph=True.
+        config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False),
+    ):
+        return backend(gm, list(fakes))
+
+
+def forward_nodes(joint: fx.Graph) -> Iterator[fx.Node]:
+    backward: set[fx.Node] = set()
+    for node in joint.nodes:
+        is_tagged = node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+        is_input = node.op == "placeholder"
+        if is_tangent(node) if is_input else is_tagged or not backward.isdisjoint(node.all_input_nodes):
+            backward.add(node)
+        elif node.op != "output":
+            yield node
+
+
+def why_not_plain(joint: fx.Graph, results: int, inputs: int, outputs: int) -> str:
+    """What keeps the joint graph's forward part from standing in for Dynamo's graph with that many of each."""
+    taken = [node.meta.get("desc") for node in joint.find_nodes(op="placeholder") if not is_tangent(node)]
+    given = list(joint.output_node().meta.get("desc") or ())[:results]
+    given = [item for item in given if type(item).__name__ != "IntermediateBaseAOTOutput"]
+    if list(map(_plain_position, taken)) != list(range(inputs)):
+        return "its inputs are tensor subclasses, or share memory"
+    if list(map(_plain_position, given)) != list(range(outputs)):
+        return "it writes into an input that needs a gradient"
+    if any(isinstance(node.target, HigherOrderOperator) for node in joint.nodes):
+        return "it has control flow, or a custom op that writes in place"
+    return ""
+
+
+def _plain_position(description: Any) -> int | None:
+    return description.idx if type(description).__name__ in ("PlainAOTInput", "PlainAOTOutput") else None
+
+
+def has_gradient(target: object) -> bool:
+    """False for a custom op that autograd would refuse, or pass over with a warning."""
+    if not isinstance(target, OpOverload) or target.namespace in ("aten", "prims"):
+        return True
+    if definition := OPDEFS.get(target.name()):
+        return definition._backward_fn is not None
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    return any(map(target.has_kernel_for_dispatch_key, keys))
+
+
+def leaves_gradients_off(dynamo_graph: fx.Graph) -> bool:
+    """Whether gradients are off when Dynamo's graph begins, or when it ends."""
+    switches = dynamo_graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    return not torch.is_grad_enabled() or bool(switches and not switches[-1].args[0])

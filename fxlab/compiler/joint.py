@@ -1,0 +1,83 @@
+"""Cutting the forward pass out of a joint graph, as an ATen graph that autograd can differentiate again."""
+
+import torch
+from torch import fx
+
+from fxlab._torch import autograd, graphs
+from fxlab._torch.origin import is_tangent
+from fxlab._torch.passes import sources_of
+from fxlab.graph.meta import NEEDS_GRADIENT
+from fxlab.graph.nodes import RESHAPES, aten, calls, is_tensor
+from fxlab.ops.gradients import stop_gradient
+
+_SAME_VALUE = (aten.detach.default, aten.alias.default, aten.clone.default, aten.lift_fresh_copy.default)
+
+
+def forward_of(joint: fx.Graph, dynamo_graph: fx.Graph) -> fx.GraphModule:
+    """It takes and returns what Dynamo's graph does. ATen has no `no_grad`, so `stop_gradient` stands for that."""
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in autograd.forward_nodes(joint):
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    outputs = len(graphs.pytree.tree_leaves(dynamo_graph.output_node().args))
+    results = graphs.pytree.tree_leaves(joint.output_node().args)[:outputs]
+    graph.output(fx.map_arg(tuple(results), copies.__getitem__))
+    gm = graphs.lazy_module({n.target: graphs.attribute_of(n) for n in copies if n.op == "get_attr"}, graph)
+    graph.eliminate_dead_code()
+    for node, source in zip(graph.find_nodes(op="placeholder"), dynamo_graph.find_nodes(op="placeholder"), strict=True):
+        node.meta[NEEDS_GRADIENT] = _has_gradient(source)
+    _stop_gradients(graph, dynamo_graph)
+    return gm
+
+
+def _has_gradient(dynamo_node: fx.Node) -> bool:
+    values = graphs.pytree.tree_leaves(dynamo_node.meta.get("example_value"))
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
+
+
+def _stop_gradients(graph: fx.Graph, dynamo_graph: fx.Graph) -> None:
+    """Wherever the model detaches a value, writes it into a buffer, or computes without gradients."""
+    valued = [node for node in dynamo_graph.nodes if "example_value" in node.meta]
+    without = {(node.name, str(node.target)) for node in valued if not _has_gradient(node)}
+    carriers = {node for node in graph.nodes if node.meta.get(NEEDS_GRADIENT)}
+    for node in list(graph.nodes):
+        carried = [used for used in node.all_input_nodes if used in carriers]
+        values = graphs.pytree.tree_leaves(graphs.value_of(node))
+        if not carried or not any(
+            isinstance(v, torch.Tensor) and (v.is_floating_point() or v.is_complex()) for v in values
+        ):
+            continue
+        if calls(node, aten.detach.default):
+            graphs.retarget(node, node.op, stop_gradient)
+        elif calls(node, aten.copy_.default) or not without.isdisjoint(sources_of(node)):
+            for used in filter(is_tensor, carried):
+                with graph.inserting_before(node):
+                    stopped = graph.create_node("call_function", stop_gradient, (used,), name="stop_gradient")
+                stopped.meta = node.meta | {"val": graphs.value_of(used)}
+                node.replace_input_with(used, stopped)
+        else:
+            carriers.add(node)
+
+
+def signature_of(joint: fx.Graph) -> tuple[object, ...]:
+    """Equal for two joint graphs that compute their results alike, whatever their names, copies and order of sums."""
+    inputs = joint.find_nodes(op="placeholder")
+    ordered = [*(node for node in inputs if not is_tangent(node)), *filter(is_tangent, inputs)]
+    codes = {node: hash(("input", position)) for position, node in enumerate(ordered)}
+    for node in joint.nodes:
+        if node not in codes:
+            codes[node] = _code_of(node, codes)
+    writes = sorted(codes[node] for node in joint.find_nodes(op="call_function", target=aten.copy_.default))
+    return (*graphs.pytree.tree_leaves(fx.map_arg(joint.output_node().args, codes.__getitem__)), *writes)
+
+
+def _code_of(node: fx.Node, codes: dict[fx.Node, int]) -> int:
+    value, first = graphs.value_of(node), node.args[0] if node.args else None
+    if isinstance(value, torch.SymInt):
+        return hash(str(value))
+    if node.op == "get_attr":
+        return hash(("constant", str(getattr(value, "shape", ""))))
+    if isinstance(first, fx.Node) and calls(node, *_SAME_VALUE, *RESHAPES):
+        return codes[first]
+    if calls(node, aten.add.Tensor) and not node.kwargs and all(map(is_tensor, node.args)):
+        return sum(codes[term] for term in node.args if isinstance(term, fx.Node))
+    return hash(repr((str(node.target), fx.map_arg((node.args, node.kwargs), codes.__getitem__))))
