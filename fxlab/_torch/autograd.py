@@ -3,11 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
+from torch._functorch._aot_autograd import graph_compile
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, tracing
 from torch._library.custom_ops import OPDEFS
@@ -56,8 +58,9 @@ def differentiate(
         torch.inference_mode(False),
         torch.enable_grad(),
         without_autocast(),
-        # A donated buffer would rule out retain_graph=True.
-        config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False),
+        config.patch(force_non_lazy_backward_lowering=True),
+        # A donated buffer would rule out retain_graph=True. Switching donation off does too, by an oversight in torch.
+        mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *graphs: []),
     ):
         return backend(gm, list(fakes))
 

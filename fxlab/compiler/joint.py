@@ -6,8 +6,9 @@ from torch import fx
 from fxlab._torch import autograd, graphs
 from fxlab._torch.origin import is_tangent
 from fxlab._torch.passes import sources_of
+from fxlab.graph.builder import fake_result
 from fxlab.graph.meta import NEEDS_GRADIENT
-from fxlab.graph.nodes import RESHAPES, aten, calls, is_tensor
+from fxlab.graph.nodes import RESHAPES, arguments, aten, calls, is_tensor, node_arg
 from fxlab.ops.gradients import stop_gradient
 
 _SAME_VALUE = (aten.detach.default, aten.alias.default, aten.clone.default, aten.lift_fresh_copy.default)
@@ -26,7 +27,20 @@ def forward_of(joint: fx.Graph, dynamo_graph: fx.Graph) -> fx.GraphModule:
     for node, source in zip(graph.find_nodes(op="placeholder"), dynamo_graph.find_nodes(op="placeholder"), strict=True):
         node.meta[NEEDS_GRADIENT] = _has_gradient(source)
     _stop_gradients(graph, dynamo_graph)
+    _copy_written_inputs(graph)
     return gm
+
+
+def _copy_written_inputs(graph: fx.Graph) -> None:
+    """Autograd may save an input, such as batch norm's statistics, and refuses it once it has been written to."""
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        written = node_arg(write)
+        if readers := [user for user in written.users if user is not write and user.op != "output"]:
+            with graph.inserting_before(min(readers)):
+                copy = graph.call_function(aten.clone.default, (written,))
+            copy.meta["val"] = fake_result(aten.clone.default, (written,), {}, graphs.fake_mode_of(graph))
+            for reader in readers:
+                reader.replace_input_with(written, copy)
 
 
 def _has_gradient(dynamo_node: fx.Node) -> bool:
@@ -78,6 +92,11 @@ def _code_of(node: fx.Node, codes: dict[fx.Node, int]) -> int:
         return hash(("constant", str(getattr(value, "shape", ""))))
     if isinstance(first, fx.Node) and calls(node, *_SAME_VALUE, *RESHAPES):
         return codes[first]
+    if calls(node, aten.copy.default):
+        return codes[node_arg(node, 1)]
+    if "batch_norm_backward" in str(node.target):  # it gets the running statistics before or after their update
+        given = {name: arg for name, arg in arguments(node).items() if not name.startswith("running_")}
+        return hash(repr(fx.map_arg(given, codes.__getitem__)))
     if calls(node, aten.add.Tensor) and not node.kwargs and all(map(is_tensor, node.args)):
         return sum(codes[term] for term in node.args if isinstance(term, fx.Node))
     return hash(repr((str(node.target), fx.map_arg((node.args, node.kwargs), codes.__getitem__))))

@@ -21,6 +21,7 @@ from fxlab.graph.memory import sees_memory
 from fxlab.graph.nodes import RESHAPES, aten, calls, is_pure, is_tensor, namespace_of, reshapes_behind, same_layout
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "custom")
+_CHECKPOINTING = ("recompute", "ac_graph_id")
 _SDPA = aten.scaled_dot_product_attention.default
 
 
@@ -87,7 +88,7 @@ class Builder:
         self._mode = graphs.fake_mode_of(at.graph)
         self._replaced: list[fx.Node] = []
         self._made: list[fx.Node] = []
-        self._provenance = {key: at.meta[key] for key in _PROVENANCE if key in at.meta}
+        self._provenance = {key: at.meta[key] for key in (*_PROVENANCE, *_CHECKPOINTING) if key in at.meta}
 
     def __call__(self, target: Callable[..., object], *args: Argument, **kwargs: Argument) -> fx.Node:
         value = fake_result(target, args, kwargs, self._mode)

@@ -134,7 +134,8 @@ def _watching(interpreter: type[fx.Interpreter], on_node: OnNode | None) -> type
         def run_node(self, node: fx.Node) -> Any:
             value = super().run_node(node)
             if on_node and node.op.startswith("call"):
-                on_node(node, as_traced(node, value) if interpreter is InFloat64 else value)
+                seen = as_traced(node, value) if interpreter is InFloat64 else value
+                on_node(node, seen.detach() if isinstance(seen, torch.Tensor) else seen)
             return value
 
     return Watching

@@ -1,7 +1,6 @@
 """Attention written out by hand, as two matmuls around a softmax."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from torch import fx
 from torch.fx.node import Argument
@@ -13,7 +12,7 @@ from fxlab._torch.shapes import same_shape, same_size
 from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls
-from fxlab.patterns.attention_call import SdpaCall, attend, attend_with_sink, with_gradient_of_masked_rows
+from fxlab.patterns.attention_call import SdpaCall, attend, attend_with_sink, without_lost_scores
 from fxlab.patterns.attention_causal import is_causal
 from fxlab.patterns.attention_dropout import dropout_on, is_dropout
 from fxlab.patterns.attention_heads import Heads, first_skipped, unrepeated, unscaled, untransposed, with_four_dims
@@ -94,13 +93,14 @@ def attention(match: Match) -> Plan:
         if scale <= 0:  # kernels take its square root
             q, scale = build(aten.mul.Tensor, q, scale), 1.0
         mask, has_scores = SdpaMask() if causal else build_mask(build, scores, heads, q)
-        call = SdpaCall(build(aten.mul.Tensor, q, has_scores) if has_scores else q, k, v, mask, scale, causal, dropout)
+        call = SdpaCall(q, k, v, mask, scale, causal, dropout)
+        if has_scores:
+            keep_gradients = nodes.is_before_autograd(result.graph) and passes_gradients(scores)
+            call = without_lost_scores(build, call, has_scores, keep_gradients)
         if scores.sink:
             attended = attend_with_sink(build, call, with_four_dims(build, heads.queries(build, scores.sink)))
         else:
             attended = attend(build, call)
-        if has_scores and nodes.is_before_autograd(result.graph) and passes_gradients(scores):
-            attended = with_gradient_of_masked_rows(build, replace(call, q=q), has_scores, attended)
         _replace_result(build, result, attended)
         # All layers share the mask. Left to dead-code removal, it does not count as the last layer's.
         dropouts = [node for node in found["weights"] if is_dropout(node)]

@@ -16,7 +16,6 @@ from fxlab.graph.builder import Builder
 from fxlab.graph.meta import NOTE
 from fxlab.graph.nodes import aten
 from fxlab.ops.gradients import stop_gradient
-from fxlab.ops.kernels import working_dtype
 from fxlab.patterns.attention_heads import cast
 
 # The GPU kernels load this many bytes at once, from addresses that are a multiple of it. Not all of them check.
@@ -90,21 +89,18 @@ def attend_with_sink(build: Builder, call: SdpaCall, sink: fx.Node) -> fx.Node:
     return build(aten.slice.Tensor, result, 2, 1)
 
 
-def with_gradient_of_masked_rows(build: Builder, call: SdpaCall, has_scores: fx.Node, attended: fx.Node) -> fx.Node:
-    """In a wholly masked row, eager's scores are lost in the sum with the mask, but still get a gradient.
+def without_lost_scores(build: Builder, call: SdpaCall, has_scores: fx.Node, keep_gradients: bool) -> SdpaCall:
+    """With scores of zero in each wholly masked row, where eager has lost them in the sum with the mask.
 
-    With equal weights on n keys, that is the gradient of `q @ kᵀ @ (v - mean(v)) * scale / n`, which needs no matrix
-    of scores. It is added here, less its own value.
+    They still get a gradient there. So in training such a row's scores are `(q - q₀) k + q₀ (k - k₀)`, where q₀ and k₀
+    are q and k without gradients. That is zero too, and it doubles the channels.
     """
-    call = _with_repeated_heads(build, call) if call.is_grouped else call
-    wide = working_dtype(val(call.q).dtype)
-    q, k, v = (cast(build, node, wide) for node in (call.q, call.k, build(stop_gradient, call.v)))
-    centred = build(aten.sub.Tensor, v, build(aten.mean.dim, v, [-2], True))
-    slope = build(aten.matmul.default, build(aten.transpose.int, k, -1, -2), centred)
-    slope = build(aten.div.Tensor, build(aten.mul.Tensor, slope, call.scale), build.size(call.k, 2))
-    term = build(aten.matmul.default, build(aten.mul.Tensor, q, build(aten.logical_not.default, has_scores)), slope)
-    zero = build(aten.sub.Tensor, term, build(stop_gradient, term))
-    return build(aten.add.Tensor, attended, cast(build, zero, val(attended).dtype))
+    if not keep_gradients:
+        return replace(call, q=build(aten.mul.Tensor, call.q, has_scores))
+    held = build(aten.mul.Tensor, build(stop_gradient, call.q), build(aten.logical_not.default, has_scores))
+    q = build(aten.cat.default, [build(aten.sub.Tensor, call.q, held), held], -1)
+    k = build(aten.cat.default, [call.k, build(aten.sub.Tensor, call.k, build(stop_gradient, call.k))], -1)
+    return replace(call, q=q, k=k)
 
 
 def _kernel_note(kernel: SDPBackend | None) -> str:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from fxlab.trace.records import GraphInfo, Node, Snapshot, Step
 
+_REPEATS_RANDOM_OP = "higher_order.run_with_rng_state"
+
 
 class Activation(NamedTuple):
     """A tensor that the forward graph computes and the backward graph needs."""
@@ -58,8 +60,10 @@ def _between(steps: Sequence[Step], forward_label: str, backward_label: str) -> 
             yield Activation(forward_label, backward_label, node, readers, False, (node.name, *names))
     for node in backward.nodes:
         twin = forward.by_name.get(node.name.removesuffix("_recomputed"))
-        if node.kind == "compute" and twin and twin.target == node.target:
-            yield Activation(forward_label, backward_label, twin, _readers([node.name], backward), True, (node.name,))
+        if node.kind == "compute" and ((twin and twin.target == node.target) or node.target == _REPEATS_RANDOM_OP):
+            yield Activation(
+                forward_label, backward_label, twin or node, _readers([node.name], backward), True, (node.name,)
+            )
 
 
 def _as_partitioned(steps: Sequence[Step], label: str) -> Snapshot | None:

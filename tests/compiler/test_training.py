@@ -91,14 +91,14 @@ def test_sdpa_does_the_dropout(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("fill", [False, True])
-def test_a_wholly_masked_row_gets_eagers_gradient(fill, device):
+@pytest.mark.parametrize(("fill", "dropout"), [(False, 0.0), (False, 0.25), (True, 0.0)])
+def test_a_wholly_masked_row_gets_eagers_gradient(fill, dropout, device):
     hidden = torch.rand(2, 1, 8, 8, device=device) < 0.3
     hidden[0, :, :3] = True
     lowest = torch.finfo(torch.float32).min
 
     def model(q, k, v, mask):
-        return (q @ k.mT).masked_fill(mask, lowest).softmax(-1) @ v if fill else attention(q, k, v, mask)
+        return (q @ k.mT).masked_fill(mask, lowest).softmax(-1) @ v if fill else attention(q, k, v, mask, dropout)
 
     assert trained(model, (*qkv(device), hidden if fill else hidden * lowest)).trace.rewrite_counts()["attention"] == 1
 
