@@ -45,10 +45,12 @@ class Row(NamedTuple):
 ROWS = (
     Row(LLAMA, "eager", 2, 2048),
     Row(LLAMA, "sdpa", 2, 2048),
+    Row(LLAMA, "eager", 1, 2048, training=True),
     Row(GPT2, "eager", 8, 1024),
     Row(GPT2, "sdpa", 8, 1024),
     Row(BERT, "eager", 16, 512),
     Row(LLAMA, "eager", 1, 64),  # bound by launches, which is where CUDA graphs pay
+    Row(GPT2, "eager", 4, 1024, training=True),
 )
 
 EAGER, STOCK, INDUCTOR, ATEN = "eager", "torch.compile", "fxlab, inductor", "fxlab, aten"

@@ -10,9 +10,8 @@ from torch import fx
 
 from fxlab.compiler.capture import Capturer
 from fxlab.compiler.captured import CapturedGraph
-from fxlab.compiler.in_inductor import InductorPass
-
 from fxlab.compiler.halves import WayToRun
+from fxlab.compiler.in_inductor import InductorPass
 from fxlab.compiler.settings import Patterns, Settings
 from fxlab.distributed.peers import Peers
 from fxlab.errors import UsageError, unknown_name

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from fxlab.errors import UnknownNameError, unknown_name
 from fxlab.plumbing.files import PathLike, as_path, write_atomically
 from fxlab.trace import display, file
-from fxlab.trace.cost import worsening
-
 from fxlab.trace.activations import activations_of
+from fxlab.trace.cost import worsening
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.records import GraphInfo, Measurement, Snapshot, Step, Switch
 

@@ -23,7 +23,7 @@ Dims = dict[tuple[str, int], torch.Tensor]  # an input's name and one of its dim
 
 
 def export_program(compiler: OwnPipeline, workload: Workload, settings: Settings) -> ExportedProgram:
-    if any(graph.part_of for graph in compiler.graphs):
+    if any(graph.part_of for graph in compiler.graphs(settings)):
         raise UsageError("An exported program is for inference, and this lab trains. Explore without grad=True.")
     require_plain(input_leaves(workload), "Explore a function that takes those.")
     infos = compiler.trace(settings).graphs
