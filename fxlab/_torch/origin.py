@@ -39,6 +39,7 @@ class Origin:
     start: tuple[str, int] | None = None  # the file and line at which the graph begins
     break_place: tuple[str, int] | None = None
     recompile: str = ""  # the guard that failed, if this function was captured before
+    cut_from: "Origin | None" = None  # that of the whole graph, if a backend split it
 
     def path(self, expression: str) -> str:
         """`L['self']._modules['layers'][0]` as `named_modules()` spells it."""

@@ -64,7 +64,7 @@ class History:
     steps: list[Step] = field(default_factory=list)
     moments: list[Moment] = field(default_factory=list)
     sweeps: list[Sweep] = field(default_factory=list)
-    part_of: str = ""  # the label of the joint graph, for a forward or backward graph
+    part_of: str = ""  # the label of the graph that this one was cut from
     settings: dict[str, str] = field(default_factory=dict)  # Inductor's, where it ran and they were not its defaults
     pass_aliases: dict[str, set[str]] = field(default_factory=dict)  # the other names that select each pass
 

@@ -15,8 +15,8 @@ def is_next_piece(pieces: list[Subject], subject: Subject) -> bool:
         return False
     if any(id(graphs.value_of(node)) in subject.input_ids for piece in pieces for node in piece.results):
         return True
-    origin = subject.state.describer.origin
-    is_same_capture = bool(origin.function) and origin is pieces[-1].state.describer.origin
+    origin, last = subject.state.describer.origin, pieces[-1].state.describer.origin
+    is_same_capture = bool(origin.function) and (origin.cut_from or origin) is (last.cut_from or last)
     return is_same_capture and not subject.input_ids <= pieces[-1].input_ids
 
 

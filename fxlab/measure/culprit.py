@@ -65,7 +65,8 @@ class StepSearch:
         captured = self._reference(call.captured, dict(zip(_input_names(call.captured), call.inputs, strict=True)))
         saved: dict[str, object] = {}  # what the forward graph hands to the backward one
         for history in call.histories:
-            if history.label.partition(" #")[0].endswith("subgraph"):  # its inputs are known only inside its op
+            # The inputs of a subgraph are known only inside its op, and those of a piece only inside the backend.
+            if history.label.partition(" #")[0].endswith("subgraph") or history.state.describer.origin.cut_from:
                 self.unchecked |= dict.fromkeys(step.name for step in history.steps if step.changed)
                 continue
             first = history.state_of(history.steps[0].before)

@@ -1,6 +1,6 @@
 """Telling graphs apart: which history a module that shows up in a pass belongs to."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import fx
 
@@ -9,6 +9,7 @@ from fxlab._torch.origin import Origin
 from fxlab.evidence.history import History, Moment
 from fxlab.graph.describe import Describer
 from fxlab.graph.state import GraphState
+from fxlab.recording import pieces
 from fxlab.trace.records import BETWEEN_PASSES, CAPTURE, LOWERING, Step
 
 
@@ -21,6 +22,7 @@ class LiveGraph:
     stage: str = ""
     from_dynamo: bool = False
     retraced: bool = False  # since the last step that was written
+    pieces: list["LiveGraph"] = field(default_factory=list)  # if its backend split it. The last is being compiled.
 
     def __post_init__(self) -> None:
         self._graph = self.gm.graph
@@ -72,6 +74,7 @@ class LiveGraphs:
         """A graph that continues none. It has an `origin` if Dynamo is handing it to a backend."""
         live = self._start(f"graph {self._count}", gm, Describer(origin))
         live.from_dynamo = origin is not None
+        live.stage = "dynamo" if origin else ""
         self._by_compile[dynamo.compile_key(), ""] = live
         self._count += 1
         return live
@@ -102,15 +105,43 @@ class LiveGraphs:
             live.catch_up(LOWERING)
         return live
 
+    def new_piece(self, gm: fx.GraphModule) -> LiveGraph | None:
+        """Start a graph for `gm`, if it is a piece of the graph that a backend is compiling, and not seen before."""
+        key = dynamo.compile_key()
+        whole = self._by_compile.get((key, ""))
+        if key is None or whole is None or self.known(gm) or not dynamo.is_at_torch_level(gm.graph):
+            return None
+        current = whole.pieces[-1] if whole.pieces else whole
+        if not dynamo.is_at_torch_level(whole.gm.graph):
+            return None
+        current.catch_up()
+        if current.from_dynamo and pieces.has_same_ends(gm.graph, current.history.state.snapshot):
+            return None
+        if not whole.pieces and not pieces.is_cut_from(gm.graph, whole.history.state.snapshot):
+            return None
+        describer = Describer(pieces.origin_of_piece(gm.graph, whole.history.state.describer.origin))
+        piece = self._start(f"{whole.history.label} piece {len(whole.pieces)}", gm, describer)
+        piece.from_dynamo, piece.history.part_of = True, whole.history.label
+        whole.pieces.append(piece)
+        return piece
+
     def _for_new_module(self, gm: fx.GraphModule, stage: str, is_subgraph: bool) -> LiveGraph:
         key, direction = dynamo.compile_key(), dynamo.aot_direction()
         whole = self._by_compile.get((key, ""))
         if whole is None or (key is None and stage not in ("joint", "post-grad")):
             return self.start(gm)
+        if not is_subgraph and (piece := self.new_piece(gm)):
+            return piece
+        if whole.pieces and direction == "backward" and not is_subgraph:  # compiled later, and for any of the pieces
+            describer = Describer(pieces.origin_of_piece(fx.Graph(), whole.history.state.describer.origin))
+            live = self._start(f"{whole.history.label} backward", gm, describer)
+            live.history.part_of = whole.history.label
+            return live
+        whole = whole.pieces[-1] if whole.pieces else whole
         describer = whole.history.state.describer
         if is_subgraph:
             return self._start(" ".join(filter(None, (whole.history.label, direction, "subgraph"))), gm, describer)
-        live = self._by_compile.get((key, direction))
+        live = self._by_compile.get((key, direction)) if direction else whole
         if live is None or not f"{live.history.label} ".startswith(f"{whole.history.label} "):
             live = self._by_compile[key, direction] = self._start(f"{whole.history.label} {direction}", gm, describer)
             live.history.moments[:0] = whole.history.moments

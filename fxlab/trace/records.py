@@ -247,7 +247,7 @@ class GraphInfo:
     graph_break: str = ""  # why Dynamo ended the graph before the function's end
     break_source: str = ""  # file:line of that break
     recompile: str = ""  # why Dynamo captured this function again
-    part_of: str = ""  # the joint graph that this forward or backward graph was cut from
+    part_of: str = ""  # the graph that this forward graph, backward graph or backend's piece was cut from
 
 
 @dataclass(frozen=True)

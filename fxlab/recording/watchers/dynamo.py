@@ -25,12 +25,21 @@ def watching(recorder: Recorder) -> Iterator[None]:
         follow_result(recorder, gm, compiled)
         return compiled
 
-    def lower(inner: Callable[..., object], backend: dynamo.AotAutograd, /, *args: object, **kwargs: object) -> object:
+    def lower(
+        inner: Callable[..., object],
+        backend: dynamo.AotAutograd,
+        /,
+        gm: fx.GraphModule,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        if not recorder.innermost():
+            recorder.graphs.new_piece(gm)  # now, as its nodes still have the names that they had in the whole
         options = {
             name: _meeting(recorder, value) if name.endswith("_compiler") and _is_plain(value) else value
             for name, value in backend.kwargs.items()
         }
-        return inner(dynamo.AotAutograd(**options), *args, **kwargs)
+        return inner(dynamo.AotAutograd(**options), gm, *args, **kwargs)
 
     with (
         recorder.hook(dynamo.OutputGraph.call_user_compiler, call_backend),
