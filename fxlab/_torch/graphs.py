@@ -90,6 +90,11 @@ def without_autocast() -> AbstractContextManager[object]:
     return torch._C._DisableAutocast()
 
 
+def needs_dispatcher() -> bool:
+    """Whether autograd or a dispatch mode has to see the ops that run now."""
+    return torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def attention_backends() -> tuple[object, ...]:
     """The settings by which SDPA picks its kernel, and with that the strides of its result."""
     flags = torch.backends.cuda

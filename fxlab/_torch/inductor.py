@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch._functorch import config as functorch_config
-from torch._guards import TracingContext, tracing
+from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor import config as inductor_config
 from torch._inductor.virtualized import V
 
 from fxlab._torch.graphs import FakeTensorMode, fake_like, new_fake_mode
 from fxlab._torch.hooks import hooked, stack
+from fxlab._torch.origin import passes_all_through
 
 _STAGES = {"pre_grad_passes": "pre-grad", "joint_graph_passes": "joint", "post_grad_passes": "post-grad"}
 
@@ -104,15 +105,36 @@ def eager_random_numbers() -> Any:
 
 def compile_graph(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """Compile for exactly these shapes and strides, and for inputs that share no memory."""
-    from torch._inductor.compile_fx import compile_fx
-
     mode = new_fake_mode()
-    fakes = [fake_like(value, mode) if isinstance(value, torch.Tensor) else value for value in inputs]
-    # Without a tracing context and its shape environment, Inductor would skip its disk cache.
-    with torch.no_grad(), tracing(TracingContext(mode)):
-        compiled = compile_fx(gm, fakes)
-    assert callable(compiled), "only ahead-of-time compiles give anything else"
-    return compiled
+    return compile_for_fakes(gm, [fake_like(arg, mode) if isinstance(arg, torch.Tensor) else arg for arg in inputs])
+
+
+def compile_for_fakes(gm: fx.GraphModule, fakes: Sequence[Any]) -> Callable[..., Any]:
+    """The result skips AOTAutograd's wrappers where it can: its caller is inside those, or is a custom op.
+
+    So it does not count writes in an input's version, and a result that is a view of an input is not marked as one.
+    """
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    bare: list[Callable[[list[object]], Any]] = []
+    results = gm.graph.output_node().args[0]
+    count = len(results) if isinstance(results, tuple | list) else None
+
+    def inner_compile(aten: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        is_same_call = count is not None and passes_all_through(aten.graph, len(fakes), count)
+        compiled = compile_fx_inner(aten, *args, **kwargs)
+        bare.extend([compiled] if is_same_call else [])
+        return compiled
+
+    # Without a tracing context and its shape environment, Inductor would skip its disk cache. On a hit in
+    # AOTAutograd's own cache, `inner_compile` would not be called.
+    uncached = functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+    with torch.no_grad(), tracing(TracingContext(detect_fake_mode(fakes) or new_fake_mode())), uncached:
+        wrapped = compile_fx(gm, fakes, inner_compile=inner_compile)
+    assert callable(wrapped), "only ahead-of-time compiles give anything else"
+    if len(bare) != 1:
+        return wrapped
+    return lambda *args: wrapped(*args) if torch.is_grad_enabled() else bare[0](list(args))
 
 
 @contextlib.contextmanager

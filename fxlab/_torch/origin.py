@@ -199,5 +199,16 @@ def output_positions(graph: fx.Graph) -> dict[int, int]:
     return {at: int(item.idx) for at, item in plain.items()}
 
 
+def passes_all_through(graph: fx.Graph, inputs: int, results: int) -> bool:
+    """Whether AOTAutograd's graph takes and returns just what the graph does that it was traced from, in its order."""
+    taken = [input_position(node) for node in graph.find_nodes(op="placeholder")]
+    returned = graph.output_node().args[0]
+    count = len(returned) if isinstance(returned, tuple | list) else None
+    # A result that is None has no description.
+    in_order = all(at == own for at, own in output_positions(graph).items())
+    is_described = graph.output_node().meta.get("desc") is not None
+    return taken == list(range(inputs)) and count == results and is_described and in_order
+
+
 def is_tangent(placeholder: fx.Node) -> bool:
     return placeholder.name.startswith("tangents_")

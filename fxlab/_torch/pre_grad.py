@@ -12,7 +12,7 @@ from torch._functorch import config as functorch_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from fxlab._torch import graphs
-from fxlab._torch.origin import input_position, output_positions, source_name
+from fxlab._torch.origin import passes_all_through, source_name
 
 __all__ = ["CustomGraphPass"]
 
@@ -44,17 +44,14 @@ def inference_graph(
 
 def has_same_signature(aten: fx.Graph, captured: fx.Graph) -> bool:
     """Whether AOTAutograd's graph can be called in place of the one that it was traced from, without a wrapper."""
-    inputs = [input_position(node) for node in aten.find_nodes(op="placeholder")]
-    results = len(graphs.pytree.tree_leaves(captured.output_node().args[0]))
-    same_results = list(output_positions(aten).items())[:results] == [(at, at) for at in range(results)]
-    return inputs == list(range(len(captured.find_nodes(op="placeholder")))) and same_results
+    results = graphs.pytree.tree_leaves(captured.output_node().args[0])
+    return passes_all_through(aten, len(captured.find_nodes(op="placeholder")), len(results))
 
 
 def replace_body(graph: fx.Graph, aten: fx.GraphModule) -> None:
     """Make Dynamo's graph compute what `aten` does. Its inputs stay, as they carry what Dynamo knows about them."""
     gm, inputs, output = graph.owning_module, graph.find_nodes(op="placeholder"), graph.output_node()
     assert gm is not None
-    count = len(graphs.pytree.tree_leaves(output.args[0]))
     output.args = ((),)
     for node in reversed(graph.nodes):
         if node.op not in ("placeholder", "output"):
@@ -70,7 +67,7 @@ def replace_body(graph: fx.Graph, aten: fx.GraphModule) -> None:
             copies[node] = _attach(gm, node) if is_attribute else graph.node_copy(node, copies.__getitem__)
     results = fx.map_arg(aten.graph.output_node().args[0], copies.__getitem__)
     assert isinstance(results, tuple | list)
-    output.args = (tuple(results[:count]),)
+    output.args = (tuple(results),)
     gm.recompile()
 
 

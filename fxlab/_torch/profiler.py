@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -16,6 +16,14 @@ _CUPTI_OVERHEAD = (
     *("Activity Buffer Request", "Buffer Flush", "Command Buffer Full", "Driver Compiler", "Instrumentation"),
     *("Lazy Function Loading", "Resource", "Runtime Triggered Module Loading", "Unknown"),
 )
+
+
+def call_as_op(name: str, function: Callable[..., object], args: Sequence[object]) -> object:
+    """A call that a profiler, if one is running, lists as the op `name`."""
+    if not torch.autograd.profiler._is_profiler_enabled:
+        return function(*args)
+    with torch._C._profiler._RecordFunctionFast(name):
+        return function(*args)
 
 
 def is_gpu_kernel(event: FunctionEvent) -> bool:

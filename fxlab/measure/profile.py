@@ -19,7 +19,7 @@ from fxlab.graph.nodes import function_of
 from fxlab.graph.state import GraphState
 from fxlab.measure.bench import Bench
 from fxlab.measure.results import Profile
-from fxlab.targets.aten import runnable
+from fxlab.targets.aten import op_by_op
 from fxlab.trace.cost import cost_of, predicted
 from fxlab.trace.records import BEFORE_AUTOGRAD, Node
 from fxlab.workload.sandbox import Sandbox
@@ -141,7 +141,7 @@ def node_times(bench: Bench, compiler: OwnPipeline, sandbox: Sandbox, back: int 
         graph, replay = graph.for_call(bench.settings, args)
         if (graph, id(replay)) not in interpreters:
             states = _states(graph, bench)
-            module = runnable(states[max(len(states) - 1 - back, 0)].module())
+            module = op_by_op(states[max(len(states) - 1 - back, 0)].module())
             interpreters[graph, id(replay)] = _Marking(module, graph.label, marks)
         return interpreters[graph, id(replay)].run(*args)
 

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxlab._torch import dynamo, graphs, inductor
+from fxlab._torch import dynamo, graphs, inductor, profiler
 from fxlab._torch.hooks import unobserved
 from fxlab.errors import FxlabWarning, RunError, brief
 from fxlab.ops import gradients
@@ -47,9 +47,29 @@ class Kernel:
         storages = [graphs.storage_key(arg) if isinstance(arg, torch.Tensor) else None for arg in args]
         return any(storages.count(storages[index]) > 1 for index in self._written)
 
+    def direct_call(self, op: graphs.OpOverload) -> Callable[..., object]:
+        """For one node of a captured graph: `op`, without the way through the dispatcher once it has a kernel.
+
+        On small tensors that way takes several times as long as the kernel. A node's dtypes and devices are fixed.
+        """
+        known, name = dict[Hashable, Callable[..., object]](), op.name()
+
+        def call(*args: object) -> object:
+            if graphs.needs_dispatcher() or (self._written and self._writes_what_it_reads(args)):
+                return op(*args)
+            layouts = [(arg.shape, arg.stride()) if isinstance(arg, torch.Tensor) else repr(arg) for arg in args]
+            if run := known.get(key := (_ambient_settings(), *layouts)):
+                return profiler.call_as_op(name, run, args)
+            result = op(*args)
+            if all(map(_is_plain, args)) and (compiled := self._by_layout.get(_layout_key(args))):
+                known[key] = compiled.run
+            return result
+
+        call.__name__ = call.__qualname__ = self.reference.__name__
+        return call
+
     def compiled_for(self, args: Sequence[object]) -> _Compiled:
-        # Offsets are no part of the key: Inductor's code checks the alignment of its inputs where that matters.
-        key = (_ambient_settings(), *map(graphs.argument_key, args))
+        key = _layout_key(args)
         if known := self._by_layout.get(key):
             return known
         device = next(arg.device for arg in args if isinstance(arg, torch.Tensor))
@@ -117,6 +137,16 @@ def _generating(sources: list[str]) -> Iterator[None]:
 
 def _ambient_settings() -> Hashable:
     return torch.get_num_threads(), torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
+
+
+def _layout_key(args: Sequence[object]) -> Hashable:
+    """Offsets are no part of it: Inductor's code checks the alignment of its inputs where that matters."""
+    return _ambient_settings(), *map(graphs.argument_key, args)
+
+
+def _is_plain(arg: object) -> bool:
+    """Whether the dispatcher would hand it to the kernel as it is."""
+    return not isinstance(arg, torch.Tensor) or (type(arg) in (torch.Tensor, torch.nn.Parameter) and not arg.is_neg())
 
 
 def _family_key(arg: object) -> Hashable:
@@ -219,3 +249,11 @@ def inline_references(graph: fx.Graph, keep: Callable[[fx.Node], bool] = lambda 
     for node in graph.nodes:
         if (reference := reference_of(node.target)) and not keep(node):
             graphs.retarget(node, node.op, reference)
+
+
+def call_kernels_directly(graph: fx.Graph) -> None:
+    """For a graph that only runs from now on. A backward op stays as it is, as it does more than call its kernel."""
+    for node in graph.nodes:
+        op = node.target
+        if isinstance(op, graphs.OpOverload) and op.namespace == "fxlab" and (kernel := kernel_of(op)):
+            graphs.retarget(node, node.op, op if node.kwargs else kernel.direct_call(op))

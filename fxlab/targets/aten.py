@@ -1,5 +1,6 @@
 """Running the graph as it stands, op by op."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from torch.fx.node import Target
 
 from fxlab._torch import graphs, inductor
 from fxlab.graph.nodes import RESHAPES, aten, calls
-from fxlab.ops.kernels import kernel_of
+from fxlab.ops.kernels import call_kernels_directly, kernel_of
 from fxlab.passes.pipeline import Pipeline
 from fxlab.targets.base import Build, Program
 
@@ -23,6 +24,13 @@ def runnable(gm: fx.GraphModule) -> fx.GraphModule:
     return fx.GraphModule(gm, gm.graph)
 
 
+def op_by_op(gm: fx.GraphModule) -> fx.GraphModule:
+    """What this target runs. Nothing can trace it any more."""
+    graph = copy.deepcopy(runnable(gm).graph)
+    call_kernels_directly(graph)
+    return fx.GraphModule(gm, graph)
+
+
 @dataclass(frozen=True)
 class Aten:
     name = "aten"
@@ -31,11 +39,10 @@ class Aten:
         return pipeline
 
     def build(self, gm: fx.GraphModule, build: Build) -> Program:
-        module = runnable(gm)
-        devices = {graphs.value_of(node.args[0]).device for node in module.graph.nodes if kernel_of(node.target)}
+        devices = {graphs.value_of(node.args[0]).device for node in gm.graph.nodes if kernel_of(node.target)}
         lacking = filter(None, map(inductor.missing_compiler, devices))
         notes = [f"Fused ops ran as their unfused references, as {reason}." for reason in lacking]
-        return Program(module.forward, notes, lambda args: _kernel_code(module, args))
+        return Program(op_by_op(gm).forward, notes, lambda args: _kernel_code(runnable(gm), args))
 
 
 def _kernel_code(module: fx.GraphModule, args: Sequence[Any]) -> dict[str, str]:

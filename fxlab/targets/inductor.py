@@ -1,13 +1,14 @@
 """Handing the rewritten graph to Inductor."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import fx
 
-from fxlab._torch import dynamo, inductor
+from fxlab._torch import graphs, inductor
+from fxlab._torch.any_size import AnySize
 from fxlab.ops.kernels import inline_references
 from fxlab.passes.base import describe_pass
 from fxlab.passes.pipeline import Pipeline
@@ -42,15 +43,10 @@ class Inductor:
             with inductor.collecting_code(sources), inductor.eager_random_numbers():
                 return Program(inductor.compile_graph(module, build.args), code=code)
 
-        # Inductor adds guards on sizes as it compiles, and only a Dynamo frame of its own will check them.
-        def backend(captured: fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
-            with inductor.collecting_code(sources), inductor.eager_random_numbers():
-                return dynamo.lookup_backend("inductor")(captured, inputs)
+        def compile_for(fakes: Sequence[object]) -> Callable[..., object]:
+            with graphs.real_tensors(), inductor.collecting_code(sources), inductor.eager_random_numbers():
+                return inductor.compile_for_fakes(fx.GraphModule(module, copy.deepcopy(module.graph)), fakes)
 
-        compiled = dynamo.PrivateCompile(module.forward, backend, dynamic=True)
-
-        def run(*args: object) -> Any:
-            with compiled.settings(), torch.no_grad():
-                return compiled.function(*args)
-
-        return Program(run, code=code)
+        any_size = AnySize([graphs.value_of(node) for node in module.graph.find_nodes(op="placeholder")], compile_for)
+        any_size.compile(build.args)
+        return Program(any_size, code=code)
