@@ -24,6 +24,7 @@ from fxlab.graph.state import GraphState
 from fxlab.passes.base import Context
 from fxlab.targets.base import Build, Program
 from fxlab.targets.cuda_graphs import with_cuda_graphs
+from fxlab.trace.kernels import Schedule
 from fxlab.trace.records import BEFORE_AUTOGRAD, CAPTURE, Step
 
 _SIZES_KEPT = 32
@@ -119,9 +120,15 @@ class CapturedGraph:
         program = self.replay(settings).programs.get((settings.target, settings.cuda_graphs))
         return program.steps if program else []
 
+    def schedule(self, settings: Settings) -> Schedule | None:
+        """The kernels that Inductor made of this graph, if it has compiled it."""
+        program = self.replay(settings).programs.get((settings.target, settings.cuda_graphs))
+        return program.schedules[0] if program and program.schedules else None
+
     def history(self, settings: Settings) -> History:
         history = self.replay(settings).history.fork()
         history.steps += self.built_steps(settings)
+        history.schedule = self.schedule(settings)
         return history
 
     def context(self, settings: Settings) -> Context:

@@ -24,6 +24,7 @@ from fxlab.recording.traces import switches_seen, trace_of
 from fxlab.recording.watchers import everything
 from fxlab.recording.watchers.dynamo import capturing
 from fxlab.recording.watchers.named import NamedPasses
+from fxlab.trace.kernels import Schedule
 from fxlab.trace.records import Switch, SwitchKind
 from fxlab.trace.trace import Trace
 from fxlab.workload.sandbox import Sandbox
@@ -176,6 +177,9 @@ class OtherBackend:
     def generated_code(self, settings: Settings, sandbox: Sandbox, progress: Progress) -> dict[str, str]:
         sources = self._compile(settings.off).sources
         return {f"Inductor, module {index}": source for index, source in enumerate(sources)}
+
+    def schedules(self, settings: Settings, sandbox: Sandbox, progress: Progress) -> tuple[Schedule, ...]:
+        return tuple(history.schedule for history in self._compile(settings.off).histories if history.schedule)
 
     def graph_calls(self, settings: Settings, sandbox: Sandbox) -> list[GraphCall]:
         return self._compile(settings.off).graph_calls(sandbox)

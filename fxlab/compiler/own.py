@@ -20,6 +20,8 @@ from fxlab.compiler.settings import Settings
 from fxlab.evidence.history import History
 from fxlab.patterns.attention_dropout import has_gpu_dropout
 from fxlab.recording.traces import trace_of
+from fxlab.targets.unfused import schedule_of_program
+from fxlab.trace.kernels import Schedule
 from fxlab.trace.records import Switch
 from fxlab.trace.trace import Trace
 from fxlab.workload.sandbox import Sandbox
@@ -76,7 +78,7 @@ class OwnPipeline:
         return trace_of(self.histories(settings), self._title, settings.switches)
 
     def built_steps(self, settings: Settings) -> int:
-        return sum(len(graph.built_steps(settings)) for graph in self.graphs(settings))
+        return sum(len(graph.built_steps(settings)) + bool(graph.schedule(settings)) for graph in self.graphs(settings))
 
     def refresh(self, only_if_changed: bool) -> None:
         for graph in self.capturer.graphs:
@@ -124,6 +126,19 @@ class OwnPipeline:
 
         self.intercepted(run, settings).observe(sandbox)
         return code
+
+    def schedules(self, settings: Settings, sandbox: Sandbox, progress: Progress) -> tuple[Schedule, ...]:
+        found: dict[str, Schedule] = {}
+
+        def run(graph: CapturedGraph, args: Sequence[object]) -> object:
+            replay, program = graph.replay_and_program(settings, args, progress)
+            results = program.run(*args)
+            if graph.label not in found:
+                found[graph.label] = schedule_of_program(program, graph.label, replay.history, settings.target, args)
+            return results
+
+        self.intercepted(run, settings).observe(sandbox)
+        return tuple(found[history.label] for history in self.histories(settings) if history.label in found)
 
     def graph_calls(self, settings: Settings, sandbox: Sandbox) -> list[GraphCall]:
         inputs: dict[int, list[Any]] = {}

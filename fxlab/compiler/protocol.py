@@ -9,6 +9,7 @@ from fxlab.compiler.own import OwnPipeline
 from fxlab.compiler.runs import GraphCall, Progress, Runner
 from fxlab.compiler.settings import Settings
 from fxlab.evidence.history import History
+from fxlab.trace.kernels import Schedule
 from fxlab.trace.records import Switch
 from fxlab.trace.trace import Trace
 from fxlab.workload.sandbox import Sandbox
@@ -44,7 +45,7 @@ class Compiler(Protocol):
     def trace(self, settings: Settings) -> Trace: ...
 
     def built_steps(self, settings: Settings) -> int:
-        """How many steps the target has added to the trace, by building its programs."""
+        """How many steps and schedules the target has added to the trace, by building its programs."""
 
     def refresh(self, only_if_changed: bool) -> None:
         """Forget what was built from frozen weights."""
@@ -52,6 +53,12 @@ class Compiler(Protocol):
     def runner(self, settings: Settings, progress: Progress = ...) -> Runner: ...
 
     def generated_code(self, settings: Settings, sandbox: Sandbox, progress: Progress) -> dict[str, str]: ...
+
+    def schedules(self, settings: Settings, sandbox: Sandbox, progress: Progress) -> tuple[Schedule, ...]:
+        """Generate the code if need be, and give the kernels of each graph. There are none where they cannot be seen.
+
+        Their labels and nodes are those of `trace(settings)`, and `runner(settings)` runs this very code.
+        """
 
     def graph_calls(self, settings: Settings, sandbox: Sandbox) -> list[GraphCall]:
         """Run the model, and keep each graph's inputs, so that its steps can be run one by one."""

@@ -10,6 +10,7 @@ from fxlab._torch.matcher import PatternEntry
 from fxlab.evidence.entries import Refusal
 from fxlab.evidence.names import Identity
 from fxlab.graph.state import GraphState
+from fxlab.trace.kernels import Schedule
 from fxlab.trace.records import Rewrite, Snapshot, Step
 
 WHAT_IS_RECORDED = (
@@ -67,6 +68,7 @@ class History:
     part_of: str = ""  # the label of the graph that this one was cut from
     settings: dict[str, str] = field(default_factory=dict)  # Inductor's, where it ran and they were not its defaults
     pass_aliases: dict[str, set[str]] = field(default_factory=dict)  # the other names that select each pass
+    schedule: Schedule | None = None  # the kernels of the last state, once code has been generated for it
 
     @property
     def state(self) -> GraphState:

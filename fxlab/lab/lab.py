@@ -31,6 +31,7 @@ from fxlab.recording.selection import only_lab_switches
 from fxlab.targets.base import Target
 from fxlab.targets.choice import NAMES, resolve_target
 from fxlab.trace.explanation import Explanation
+from fxlab.trace.kernels import Schedule
 from fxlab.trace.records import Measurement, SwitchKind
 from fxlab.trace.trace import Trace
 from fxlab.viewer.controls import Measure, NewPattern
@@ -60,6 +61,7 @@ class Lab:
         self._lock = threading.RLock()  # the workbench measures in a thread of its own
         self._listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._measured: list[tuple[Hashable, Measurement]] = []  # each with the key of its settings
+        self._schedules: dict[Hashable, tuple[Schedule, ...]] = {}  # the latest that were measured, by that key
         self._peers = Peers()
         self._configure(settings)
         self._peers = Peers.of(m.state for history in compiler.histories(settings) for m in history.moments)
@@ -223,8 +225,8 @@ class Lab:
         """Measure where the time goes.
 
         Returns:
-            A result whose `.table` has `ms`, `share` and `bytes` for each node, or for each op where the target does
-            not run node by node. `.rewrites` sets each rewrite's predicted saving beside the measured one.
+            A result whose `.table` has `ms`, `share` and `bytes` for each node, for each kernel under Inductor, and
+            otherwise for each op. `.rewrites` sets each rewrite's predicted saving beside the measured one.
 
         Raises:
             FxlabError: If the model has no weights, or the target cannot build it.
@@ -295,6 +297,50 @@ class Lab:
 
         with self._running(), showing_progress():
             return saved_bytes_by_pattern(self._bench())
+
+    def kernels(self, *, seconds: float = 1.0) -> pd.DataFrame:
+        """Generate the code if need be, and time each kernel where it runs in the model.
+
+        Args:
+            seconds: The budget for timed runs.
+
+        Returns:
+            The table of `Trace.kernels`, with each kernel's `ms` and `share`, the bandwidth that it reaches (`gb_s`),
+            and that of a plain copy of as many bytes (`copy_gb_s`). `lab.trace` then holds the kernels too.
+
+        Raises:
+            FxlabError: If the model has no weights, the target cannot build it, or a `backend` does not use Inductor.
+
+        Example:
+            >>> fxlab.explore(lambda x: (x @ x).relu(), torch.ones(8, 8)).kernels(seconds=0.01).kernel.tolist()
+            ['k0 mm', 'k1 relu']
+        """
+        from fxlab.measure.kernel_times import kernel_times
+
+        with self._lock:
+            self._measure("kernels", lambda bench: kernel_times(bench, seconds))
+            return self._trace.kernels()
+
+    def force_fusion(self, first: str, second: str, *, seconds: float = 2.0) -> Result:
+        """Have Inductor join two kernels that only a heuristic or a limit kept apart, and time both ways.
+
+        This is an experiment: the lab goes on using the scheduler's own choice.
+
+        Args:
+            first: A kernel, as `trace.boundaries()` names it in a row whose `can_force` is True. "k3" is enough.
+            second: The other kernel of that row.
+            seconds: The budget for timed runs.
+
+        Returns:
+            A result whose `.table` has the rows "apart" and "fused", with `kernels`, `median_ms`, `speedup` and its
+            95% interval, and `correct`.
+
+        Raises:
+            FxlabError: If a name is unknown, or more than a heuristic or a limit keeps the two apart.
+        """
+        from fxlab.measure.forced_fusion import forced_fusion
+
+        return self._measure("force_fusion", lambda bench: forced_fusion(bench, first, second, seconds))
 
     @property
     def timings(self) -> pd.DataFrame:
@@ -427,6 +473,7 @@ class Lab:
     def _publish(self, trace: Trace | None = None) -> None:
         trace = trace or self._compiler.trace(self._settings)
         trace.measurements = tuple(replace(m, stale=key != self._settings.key) for key, m in self._measured)
+        trace.schedules = trace.schedules or self._schedules.get(self._settings.key, ())
         self._trace = trace
         self._listeners = [listener for listener in self._listeners if listener()]
         for listener in self._listeners:
@@ -452,6 +499,8 @@ class Lab:
             replaced = {m.kind for m in new} - {"benchmark"} | ({"node_errors"} if call == "verify" else set())
             self._measured = [(key, m) for key, m in self._measured if m.kind not in replaced]
             self._measured += [(self._settings.key, measurement) for measurement in new]
+            if result.schedules:
+                self._schedules = {self._settings.key: result.schedules}
             self._publish()
             return result
 

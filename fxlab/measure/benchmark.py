@@ -40,7 +40,7 @@ Sweep = Sequence[object] | Mapping[Any, object]
 
 
 def benchmark(bench: Bench, against: Against, seconds: float, sweep: Sweep | None) -> Result:
-    _require_budget(seconds)
+    require_budget(seconds)
     ours = bench.compiler.name if bench.compiler.name not in ("eager", STOCK) else f"backend {bench.compiler.name}"
     runners = {ours: bench.compiler.runner(bench.settings, bench.progress)}
     ops = {"eager": _ops(step.before for step in _first_steps(bench)), ours: _final_ops(bench, bench.settings)}
@@ -57,10 +57,10 @@ def benchmark(bench: Bench, against: Against, seconds: float, sweep: Sweep | Non
             runners[name], ops[name] = bench.compiler.runner(settings, bench.progress), _final_ops(bench, settings)
     rows, workloads = [], _swept(bench.workload, sweep)
     for size, workload in workloads:
-        measured, times = _measure(bench, workload, runners, seconds / len(workloads), with_eager=True)
+        measured, times = measure_variants(bench, workload, runners, seconds / len(workloads), with_eager=True)
         for name, row in measured.items():
             ratio = timing.speedup(times["eager"], times[name])
-            rows.append(row | _ratio_columns(ratio) | {"variant": name, "size": size, "ops": ops.get(name)})
+            rows.append(row | ratio_columns(ratio) | {"variant": name, "size": size, "ops": ops.get(name)})
     columns = [c for c in _COLUMNS if c != "in_engine" or any(row.get(c) is not None for row in rows)]
     notes = [f"{row['variant']}: {row['note']}" for row in rows if row["note"]]
     if sweep is None:
@@ -69,7 +69,7 @@ def benchmark(bench: Bench, against: Against, seconds: float, sweep: Sweep | Non
 
 
 def ablate(bench: Bench, seconds: float) -> Result:
-    _require_budget(seconds)
+    require_budget(seconds)
     counts = bench.compiler.trace(bench.settings).rewrite_counts()
     all_on = "(all on)"
     runners = {all_on: bench.compiler.runner(bench.settings, bench.progress)}
@@ -77,12 +77,11 @@ def ablate(bench: Bench, seconds: float) -> Result:
         runners[name] = bench.compiler.runner(bench.settings.switched("pattern", name, False), bench.progress)
     if not counts:
         return Result(bench.measurement("ablate", _ABLATION_COLUMNS, [], ["No pattern rewrote anything."]))
-    measured, times = _measure(bench, bench.workload, runners, seconds * len(counts), with_eager=False)
+    measured, times = measure_variants(bench, bench.workload, runners, seconds * len(counts), with_eager=False)
     rows, on = list[Row](), measured[all_on]
     for name, count in counts.items():
         ratio, off = timing.speedup(times[name], times[all_on]), measured[name]
-        effect = "faster" if ratio.low > 1 else "slower" if ratio.high < 1 else "no measurable effect"
-        row = on | _ratio_columns(ratio) | {"pattern": name, "rewrites": count, "effect": effect}
+        row = on | ratio_columns(ratio) | {"pattern": name, "rewrites": count, "effect": effect_of(ratio)}
         rows.append(row | {"off_ms": off["median_ms"], "correct": on["correct"] and off["correct"]})
     rows.sort(key=lambda row: -row["speedup"])
     return Result(
@@ -90,16 +89,20 @@ def ablate(bench: Bench, seconds: float) -> Result:
     )
 
 
-def _require_budget(seconds: object) -> None:
+def require_budget(seconds: object) -> None:
     if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
         raise UsageError(f"seconds is the time budget, and must be a positive number, not {seconds!r}.")
 
 
-def _ratio_columns(ratio: timing.Ratio) -> Row:
+def effect_of(ratio: timing.Ratio) -> str:
+    return "faster" if ratio.low > 1 else "slower" if ratio.high < 1 else "no measurable effect"
+
+
+def ratio_columns(ratio: timing.Ratio) -> Row:
     return {"speedup": ratio.value, "speedup_low": ratio.low, "speedup_high": ratio.high}
 
 
-def _measure(
+def measure_variants(
     bench: Bench, workload: Workload, runners: Mapping[str, Runner], seconds: float, with_eager: bool
 ) -> tuple[dict[str, Row], dict[str, list[float]]]:
     bench.peers.require_same({"what is timed": list(runners), "seconds": seconds})

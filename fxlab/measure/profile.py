@@ -18,13 +18,16 @@ from fxlab.compiler.runs import Runner
 from fxlab.graph.nodes import function_of
 from fxlab.graph.state import GraphState
 from fxlab.measure.bench import Bench
-from fxlab.measure.results import Profile
+from fxlab.measure.kernel_times import time_kernels
+from fxlab.measure.results import Profile, Result
 from fxlab.targets.aten import op_by_op
 from fxlab.trace.cost import cost_of, predicted
+from fxlab.trace.kernels import Schedule
 from fxlab.trace.records import BEFORE_AUTOGRAD, Node
 from fxlab.workload.sandbox import Sandbox
 
 _RUNS = 7
+_SECONDS_FOR_KERNELS = 0.5
 _MARK = "fxlab:"
 _RUN_MARK = f"{_MARK}run"
 _NO_KERNELS = "The profiler recorded no GPU kernel, so there are no times. It needs CUPTI, and permission to use it."
@@ -40,6 +43,8 @@ def profile(bench: Bench) -> Profile:
     has_nodes = not compiler.recompiles and bench.target == "aten"
     by_node = has_nodes and not bench.settings.cuda_graphs
     with bench.sandbox() as sandbox:
+        if schedules := _inductors_schedules(bench, sandbox):
+            return _by_kernel(bench, time_kernels(bench, sandbox, schedules, _SECONDS_FOR_KERNELS))
         if has_nodes:
             own = compiler.own_pipeline("A profile by node")
             # A node that one rewrite made and the next removed runs only in a graph between the two.
@@ -67,6 +72,29 @@ def profile(bench: Bench) -> Profile:
     return Profile(
         bench.measurement("profile", columns, rows, notes),
         bench.measurement("savings", _SAVINGS, _savings(bench, times)),
+    )
+
+
+def _inductors_schedules(bench: Bench, sandbox: Sandbox) -> list[Schedule]:
+    """None where a CUDA graph is replayed: only the profiler sees into that."""
+    if bench.settings.cuda_graphs or not (bench.compiler.recompiles or bench.target == "inductor"):
+        return []
+    return [s for s in bench.compiler.schedules(bench.settings, sandbox, bench.progress) if s.made_by == "inductor"]
+
+
+def _by_kernel(bench: Bench, timed: Result) -> Profile:
+    kernels = (kernel for schedule in timed.schedules for kernel in schedule.kernels)
+    rows: list[dict[str, Any]] = [
+        row | {"op": row["kernel"], "bytes": kernel.bytes_read + kernel.bytes_written}
+        for row, kernel in zip(timed.measurement.records(), kernels, strict=True)
+    ]
+    rows.sort(key=lambda row: -(row["ms"] or 0.0))
+    columns = ("op", "ms", "share", "calls", "bytes", "gb_s", "copy_gb_s", "graph")
+    return Profile(
+        bench.measurement("profile", columns, rows, timed.notes),
+        bench.measurement("savings", _SAVINGS, _savings(bench, {})),
+        timed.measurement,
+        schedules=timed.schedules,
     )
 
 

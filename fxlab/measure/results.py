@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ import pandas as pd
 
 from fxlab.errors import UsageError
 from fxlab.plumbing.files import PathLike
+from fxlab.trace.kernels import Schedule
 from fxlab.trace.records import Measurement, Node, Rewrite, Step
 from fxlab.viewer import wording
 
@@ -33,6 +34,7 @@ class Result:
     """What a measurement returns: a table, with the device and the notes that a reader of it needs."""
 
     measurement: Measurement
+    schedules: tuple[Schedule, ...] = field(default=(), kw_only=True)  # the kernels that it is about
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -42,7 +44,7 @@ class Result:
     @property
     def measurements(self) -> list[Measurement]:
         """All of this result's tables, as a trace keeps them."""
-        return [value for field in fields(self) if isinstance(value := getattr(self, field.name), Measurement)]
+        return [value for part in fields(self) if isinstance(value := getattr(self, part.name), Measurement)]
 
     @property
     def device(self) -> str:
@@ -132,6 +134,7 @@ class Profile(Result):
     """What `Lab.profile` returns: where the time goes, and in `rewrites` what each rewrite saved."""
 
     savings: Measurement | None = None
+    kernel_times: Measurement | None = None
 
     @cached_property
     def rewrites(self) -> pd.DataFrame:

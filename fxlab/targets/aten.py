@@ -1,15 +1,15 @@
 """Running the graph as it stands, op by op."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.node import Target
 
 from fxlab._torch import graphs, inductor
+from fxlab.explain.kernels.terms import working_nodes
 from fxlab.graph.nodes import RESHAPES, aten, calls
 from fxlab.ops.kernels import call_kernels_directly, kernel_of
 from fxlab.passes.pipeline import Pipeline
@@ -42,17 +42,39 @@ class Aten:
         devices = {graphs.value_of(node.args[0]).device for node in gm.graph.nodes if kernel_of(node.target)}
         lacking = filter(None, map(inductor.missing_compiler, devices))
         notes = [f"Fused ops ran as their unfused references, as {reason}." for reason in lacking]
-        return Program(op_by_op(gm).forward, notes, lambda args: _kernel_code(runnable(gm), args))
+        module = runnable(gm)
+        run = _with_marks(op_by_op(gm), build, build.mark) if build.mark else op_by_op(gm)
+        return Program(
+            run.forward,
+            notes,
+            lambda args: {title: source for _, title, source in _kernel_code(module, args)},
+            node_code=lambda args: {name: source for name, _, source in _kernel_code(module, args)},
+        )
 
 
-def _kernel_code(module: fx.GraphModule, args: Sequence[Any]) -> dict[str, str]:
-    code: dict[str, str] = {}
+def _with_marks(module: fx.GraphModule, build: Build, mark: Callable[[str], None]) -> fx.GraphModule:
+    def call_mark(name: str) -> None:
+        mark(name)
+
+    working = {node.name for node in working_nodes(build.snapshot.nodes)}
+    for node in list(module.graph.nodes):
+        if node.op == "output" or (node.op.startswith("call") and node.name in working):
+            with module.graph.inserting_before(node):
+                module.graph.call_function(call_mark, ("" if node.op == "output" else node.name,))
+    return fx.GraphModule(module, module.graph)
+
+
+def _kernel_code(module: fx.GraphModule, args: Sequence[Any]) -> list[tuple[str, str, str]]:
+    """For each fused op that has a generated kernel: its node's name, a title, and the source."""
+    code = []
 
     class Collector(fx.Interpreter):
-        def call_function(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            result = super().call_function(target, args, kwargs)
-            if (kernel := kernel_of(target)) and (sources := kernel.compiled_for(args).sources):
-                code[f"{str(target).split('.')[1]} {list(args[0].shape)}"] = sources[-1]
+        def run_node(self, node: fx.Node) -> Any:
+            result = super().run_node(node)
+            if kernel := kernel_of(node.target):
+                args = self.fetch_args_kwargs_from_env(node)[0]
+                if sources := kernel.compiled_for(args).sources:
+                    code.append((node.name, f"{str(node.target).split('.')[1]} {list(args[0].shape)}", sources[-1]))
             return result
 
     with torch.no_grad():

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from torch import fx
 
 from fxlab.passes.pipeline import Pipeline
+from fxlab.trace.kernels import Schedule
 from fxlab.trace.records import Snapshot, Step
 
 
@@ -28,6 +29,8 @@ class Program:
     steps: list[Step] = field(default_factory=list)  # work done while building, to show after the passes
     engine_ops: tuple[int, int] | None = None  # how many ops run in an engine, and how many there are
     cuda_graphs: Collection[HeldMemory] = ()  # those captured so far
+    node_code: Callable[[Sequence[Any]], dict[str, str]] = lambda args: {}  # of each fused op, by its node's name
+    schedules: list[Schedule] = field(default_factory=list)  # one for each time that Inductor has compiled it
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Build:
     observers: Sequence[object]
     progress: Callable[[str], None]
     snapshot: Snapshot  # the graph after the last pass, where the program's steps begin
+    # For timing: the program calls this with the name of each node or engine that starts, and with "" at its end.
+    mark: Callable[[str], None] | None = None
 
 
 class Target(Protocol):

@@ -1,7 +1,9 @@
 """Handing the rewritten graph to Inductor."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,12 +11,17 @@ from torch import fx
 
 from fxlab._torch import graphs, inductor
 from fxlab._torch.any_size import AnySize
+from fxlab._torch.scheduler import tags
+from fxlab._torch.scheduler.facts import ScheduleFacts
+from fxlab._torch.scheduler.watch import watching_scheduler
+from fxlab.explain.kernels.scheduled import schedule_of
 from fxlab.ops.kernels import inline_references
 from fxlab.passes.base import describe_pass
 from fxlab.passes.pipeline import Pipeline
 from fxlab.passes.tune_linears import gains_from_tuning, tune_linears
 from fxlab.targets.aten import runnable
 from fxlab.targets.base import Build, Program, without_reinplacing
+from fxlab.trace.kernels import Schedule
 
 _TUNE_LINEARS = describe_pass(tune_linears)
 
@@ -29,7 +36,7 @@ class Inductor:
     def build(self, gm: fx.GraphModule, build: Build) -> Program:
         # As opaque ops they would wall off the fusions that Inductor makes with their neighbours.
         inline_references(gm.graph, keep=gains_from_tuning)
-        module, sources = runnable(gm), list[str]()
+        module, sources, schedules = runnable(gm), list[str](), list[Schedule]()
         for device in {arg.device for arg in build.args if isinstance(arg, torch.Tensor)}:
             if missing := inductor.missing_compiler(device):
                 return Program(
@@ -39,14 +46,31 @@ class Inductor:
         def code(_: Sequence[object]) -> dict[str, str]:
             return {f"Inductor, {build.label}": "\n".join(sources)}
 
+        name_of = tags.tag_with_own_names(module)
         if not build.dynamic:
-            with inductor.collecting_code(sources), inductor.eager_random_numbers():
-                return Program(inductor.compile_graph(module, build.args), code=code)
+            with _compiling(build, name_of, sources, schedules):
+                return Program(inductor.compile_graph(module, build.args), code=code, schedules=schedules)
 
         def compile_for(fakes: Sequence[object]) -> Callable[..., object]:
-            with graphs.real_tensors(), inductor.collecting_code(sources), inductor.eager_random_numbers():
+            with graphs.real_tensors(), _compiling(build, name_of, sources, schedules):
                 return inductor.compile_for_fakes(fx.GraphModule(module, copy.deepcopy(module.graph)), fakes)
 
         any_size = AnySize([graphs.value_of(node) for node in module.graph.find_nodes(op="placeholder")], compile_for)
         any_size.compile(build.args)
-        return Program(any_size, code=code)
+        return Program(any_size, code=code, schedules=schedules)
+
+
+@contextlib.contextmanager
+def _compiling(build: Build, name_of: tags.NameOf, sources: list[str], schedules: list[Schedule]) -> Iterator[None]:
+    def note(facts: ScheduleFacts) -> None:
+        if facts.is_whole_graph:
+            schedules.append(schedule_of(facts, build.label, build.snapshot, name_of))
+
+    thread = threading.get_ident()
+    with (
+        inductor.collecting_code(sources),
+        inductor.eager_random_numbers(),
+        inductor.graph_caches_bypassed(thread),
+        watching_scheduler(note, thread),
+    ):
+        yield

@@ -27,6 +27,7 @@ def _from_format_1(body: Body) -> Body:
         "steps": steps,
         "graphs": [{"label": label, "part_of": "" if whole == label else whole} for label, whole in wholes.items()],
         "settings": [],
+        "schedules": [],
     }
 
 

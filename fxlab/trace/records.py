@@ -20,7 +20,9 @@ BEFORE_AUTOGRAD = "before autograd"  # the stage of fxlab's passes on a forward 
 
 NodeKind = Literal["compute", "input", "constant", "output", "view", "scalar", "assert", "collective"]
 SwitchKind = Literal["pattern", "pass"]
-MeasurementKind = Literal["benchmark", "sweep", "ablate", "verify", "node_errors", "profile", "savings"]
+MeasurementKind = Literal[
+    "benchmark", "sweep", "ablate", "verify", "node_errors", "profile", "savings", "kernels", "forced_fusion"
+]
 Cell = bool | int | float | str | None
 
 

@@ -32,11 +32,17 @@ class Table(pd.DataFrame):
         self.attrs["details"] = ([name for name in columns if name in self.columns], list(self.columns))
         return self
 
+    def with_notes(self, notes: Sequence[str]) -> Table:
+        """Show these sentences below the table."""
+        self.attrs["notes"] = tuple(notes)
+        return self
+
     def _shown(self) -> tuple[pd.DataFrame, str]:
         details, of_columns = self.attrs.get("details", ([], []))
         hidden = details if list(self.columns) == of_columns else []
         frame = pd.DataFrame(self).drop(columns=hidden).rename(columns=self.attrs.get("headings", {}))
-        return frame, f"More columns: {', '.join(hidden)}" if hidden else ""
+        more = [f"More columns: {', '.join(hidden)}"] if hidden else []
+        return frame, "\n".join([*more, *(self.attrs.get("notes", ()) if list(self.columns) == of_columns else ())])
 
     def __repr__(self) -> str:
         frame, more = self._shown()

@@ -15,6 +15,7 @@ from fxlab.trace import display, file
 from fxlab.trace.activations import activations_of
 from fxlab.trace.cost import worsening
 from fxlab.trace.explanation import Explanation
+from fxlab.trace.kernels import Schedule
 from fxlab.trace.records import GraphInfo, Measurement, Snapshot, Step, Switch
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ _SAVED_PARTS = {
     "explanations": tuple[Explanation, ...],
     "graphs": tuple[GraphInfo, ...],
     "settings": tuple[tuple[str, str], ...],
+    "schedules": tuple[Schedule, ...],
 }
 
 
@@ -54,6 +56,7 @@ class Trace:
         explanations: Those that a saved trace holds.
         graphs: For each graph, its function, and why Dynamo ended it or captured it again.
         settings: Inductor's settings, where they differed from its defaults.
+        schedules: The kernels of each graph for which code was generated. `kernels` and `boundaries` list them.
     """
 
     title: str = ""
@@ -64,6 +67,7 @@ class Trace:
     explanations: tuple[Explanation, ...] = field(default=(), compare=False)
     graphs: tuple[GraphInfo, ...] = ()
     settings: tuple[tuple[str, str], ...] = ()
+    schedules: tuple[Schedule, ...] = ()
     _explainer: Explains | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
@@ -150,6 +154,30 @@ class Trace:
             what = (node.name, node.label, node.type, item.saved_bytes)
             rows.append((*what, node.module, node.source, readers, item.is_recomputed, item.forward))
         return Table(rows, columns=columns)
+
+    def kernels(self) -> pd.DataFrame:
+        """List the kernels that run the graphs, in launch order. It is empty if no code was generated.
+
+        Returns:
+            A row for each `kernel`, with its `graph`, its `kind` ("generated" or "library"), its `loops`,
+            `bytes_read` and `bytes_written`, its `nodes` in the graph's last step, its `function` and its `code`.
+            After `Lab.kernels`, it has their times too.
+        """
+        from fxlab.trace.kernel_tables import kernel_table
+
+        return kernel_table(self.schedules, self.measurements)
+
+    def boundaries(self) -> pd.DataFrame:
+        """Say why two kernels are not one, for the pairs that pass a value or read the same one.
+
+        Returns:
+            A row for each pair, the costliest first: the kernels `first` and `second`, the `bytes` of memory traffic
+            that one kernel would save, the `cause`, and the `reason` as a sentence. `can_force` marks the pairs
+            that `Lab.force_fusion` can join.
+        """
+        from fxlab.trace.kernel_tables import boundary_table
+
+        return boundary_table(self.schedules)
 
     def explain(self, name: str | None = None) -> Explanation:
         """Say why a pattern did not match.

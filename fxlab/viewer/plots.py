@@ -32,8 +32,8 @@ def figure(measurement: Measurement, titled: bool = True) -> Figure:
     height = 3.2 if measurement.kind == "sweep" else 1.0 + 0.36 * min(max(len(rows), 1), _MOST_BARS)
     chart = Chart(figsize=(6.6, height if titled else height - 0.25), layout="constrained")
     axes = chart.subplots()
-    plot = {"benchmark": _times, "ablate": _worth, "sweep": _sweep, "verify": _errors}.get(measurement.kind, _profile)
-    plot(axes, rows)
+    plots = {"benchmark": _times, "forced_fusion": _times, "ablate": _worth, "sweep": _sweep, "verify": _errors}
+    plots.get(measurement.kind, _profile)(axes, rows)
     if titled:
         is_wrong = any(row.get("correct") is False for row in rows)
         facts = ["WRONG OUTPUTS" if is_wrong else "", "stale" if measurement.stale else "", wording.setup(measurement)]
@@ -85,14 +85,15 @@ def _bars(
 
 
 def _times(axes: Axes, rows: Sequence[Record]) -> None:
-    own = next((row for row in rows if row["variant"] != "eager"), None)
+    baseline = "apart" if rows and "kernels" in rows[0] else "eager"
+    own = next((row for row in rows if row["variant"] != baseline), None)
     colors, labels = [], []
     for row in rows:
         colors.append(_RED if not row["correct"] else _BLUE if row is own else _GREY)
         time = f"{number(row, 'median_ms'):.3g} ms"
-        labels.append(time if row["variant"] == "eager" else f"{time} · {wording.interval(row)}")
+        labels.append(time if row["variant"] == baseline else f"{time} · {wording.interval(row)}")
     _bars(axes, _texts(rows, "variant"), _numbers(rows, "median_ms"), colors, labels)
-    axes.set_xlabel("median time per call in ms, with the speed-up over eager and its 95% interval")
+    axes.set_xlabel(f"median time per call in ms, with the speed-up over {baseline} and its 95% interval")
 
 
 def _worth(axes: Axes, rows: Sequence[Record]) -> None:

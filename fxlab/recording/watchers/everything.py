@@ -14,12 +14,13 @@ from fxlab.recording.watchers import (
     pattern_matcher,
     plain_edits,
     quantization,
+    scheduler,
     subgraph_matcher,
 )
 
 _WATCHERS = (
     *(dynamo, observer, pattern_matcher, subgraph_matcher, pass_classes, pass_managers),
-    *(fx_transformer, export, quantization, plain_edits),
+    *(fx_transformer, export, quantization, plain_edits, scheduler),
 )
 
 

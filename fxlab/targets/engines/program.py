@@ -71,13 +71,19 @@ class _Assembly:
                 note, lowered = f"build failed: {lowered.failed(error)}", None
                 self._change(name, lambda node: node._replace(partition=f"{TORCH}_for_{name}", note=note))
         if lowered:
+            self._mark(name)
             self._call(name, lowered, [self._sizes_node, *map(self._copy, part.inputs)], part, restride=True)
+            self._mark("")
         else:
             self._facts.notes.extend(in_torch.notes)
             self._call(name, in_torch.run, list(map(self._copy, part.inputs)), part, restride=False)
         seconds = time.perf_counter() - started
         self._steps.append(Step(self._build.label, STAGE, step, before, self._snapshot, seconds=seconds))
         notify(observers, "after_pass", step, module)
+
+    def _mark(self, name: str) -> None:
+        if self._build.mark:
+            self._apply("mark", functools.partial(self._build.mark, name))
 
     def _change(self, partition: str, change: Callable[[Node], Node]) -> None:
         self._snapshot = Snapshot(tuple(change(n) if n.partition == partition else n for n in self._snapshot.nodes))

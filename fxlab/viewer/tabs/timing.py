@@ -19,6 +19,7 @@ _TITLES = {
     "sweep": "Speed-up against input size",
     "ablate": "What each pattern is worth",
     "verify": "Results against eager",
+    "forced_fusion": "Two kernels, apart and as one",
     "profile": "Where the time goes",
     "savings": "What each pattern saved: predicted kernels and bytes, measured time",
 }
@@ -58,7 +59,7 @@ def _timing(timeline: Timeline, address: Address) -> Draft:
     cards = []
     newest_first = reversed(measurements)
     for measurement in sorted(newest_first, key=lambda measurement: measurement.stale):
-        if measurement is charted or measurement.kind not in ("benchmark", "node_errors"):
+        if measurement is charted or measurement.kind not in ("benchmark", "node_errors", "kernels"):
             cards.append(_card(measurement, [] if measurement.stale else _links(timeline, measurement)))
         if measurement is charted and len(runs) > 1:
             cards.append(_history(runs))

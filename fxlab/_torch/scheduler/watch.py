@@ -1,0 +1,145 @@
+"""Hooks that tell of each graph that Inductor schedules. They change nothing in the compile."""
+
+import contextlib
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from torch import fx
+from torch._inductor.codegen.cpp import KernelGroup
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.graph import GraphLowering
+from torch._inductor.scheduler import BaseSchedulerNode, Scheduler, WhyNoFuse
+from torch._inductor.virtualized import V
+
+from fxlab._torch.hooks import hooked
+from fxlab._torch.scheduler.code import CodeLog
+from fxlab._torch.scheduler.facts import ScheduleFacts
+from fxlab._torch.scheduler.origins import Lowered
+from fxlab._torch.scheduler.reading import read_schedule
+from fxlab.errors import FxlabWarning, brief
+
+Inner = Callable[..., object]
+
+
+@dataclass
+class _Notes:
+    """Of one graph, from its lowering until its code is generated."""
+
+    lowered: Lowered = field(default_factory=Lowered)
+    refusals: dict[tuple[str, str], str] = field(default_factory=dict)
+
+
+class _Generating(threading.local):
+    def __init__(self) -> None:
+        self.logs: list[CodeLog] = []  # the last is the innermost subgraph's
+        self.cpp_nodes: Sequence[BaseSchedulerNode] = ()  # those of the C++ function whose call is being written
+
+
+@contextlib.contextmanager
+def watching_scheduler(tell: Callable[[ScheduleFacts], None], thread: int | None = None) -> Iterator[None]:
+    """Call `tell` for each graph once its code is generated. On a hit in Inductor's graph cache there is none."""
+    watcher = _SchedulerWatcher(tell)
+    hooks = {
+        GraphLowering.run_node: watcher.lower,
+        WhyNoFuse.__call__: watcher.refuse,
+        Scheduler.can_fuse: watcher.try_pair,
+        Scheduler.codegen: watcher.generate,
+        KernelGroup.finalize_kernel: watcher.write_loop_nest,
+        KernelGroup.call_kernel: watcher.call_cpp_function,
+        PythonWrapperCodegen.define_kernel: watcher.define,
+        PythonWrapperCodegen.generate_kernel_call: watcher.call,
+    }
+    with contextlib.ExitStack() as stack:
+        for function, around in hooks.items():
+            stack.enter_context(hooked(function, around, thread))
+        yield
+
+
+class _SchedulerWatcher:
+    def __init__(self, tell: Callable[[ScheduleFacts], None]) -> None:
+        self._tell = tell
+        self._notes = weakref.WeakKeyDictionary[GraphLowering, _Notes]()
+        self._generating = _Generating()
+
+    def lower(self, inner: Inner, graph: GraphLowering, node: fx.Node) -> object:
+        known = len(graph.buffers)
+        value = inner(graph, node)
+        if node.graph is graph.module.graph:  # some lowerings run the nodes of a small graph of their own
+            notes = self._notes.get(graph) or self._notes.setdefault(graph, _Notes())
+            notes.lowered.note(node, value, graph.buffers[known:])
+        return value
+
+    def try_pair(
+        self, inner: Inner, scheduler: Scheduler, *nodes: BaseSchedulerNode, **options: BaseSchedulerNode
+    ) -> object:
+        if len(nodes) >= 2 and (notes := self._notes.get(V.graph)):
+            notes.refusals[nodes[0].get_name(), nodes[1].get_name()] = ""
+        return inner(scheduler, *nodes, **options)
+
+    def refuse(self, inner: Inner, why: WhyNoFuse, reason: str, *args: object) -> object:
+        if notes := self._notes.get(V.graph):
+            notes.refusals[why.name1, why.name2] = reason
+        return inner(why, reason, *args)
+
+    def generate(self, inner: Inner, scheduler: Scheduler) -> object:
+        facts, logs = None, self._generating.logs
+        if notes := self._notes.pop(V.graph, None):
+            with _only_warning():
+                facts = read_schedule(scheduler, notes.lowered, notes.refusals)
+        logs.append(log := CodeLog(logs[-1].definitions if logs else {}))
+        try:
+            result = inner(scheduler)
+        finally:
+            logs.pop()
+        if facts:
+            with _only_warning():
+                _add_code(facts, log)
+                self._tell(facts)
+        return result
+
+    def write_loop_nest(
+        self, inner: Inner, group: KernelGroup, kernel: object, nodes: Sequence[BaseSchedulerNode]
+    ) -> object:
+        known = len(group.loops_code._lines)
+        result = inner(group, kernel, nodes)
+        if self._generating.logs and nodes:
+            self._generating.logs[-1].note_loop_nest(nodes, group.loops_code._lines[known:])
+        return result
+
+    def call_cpp_function(self, inner: Inner, group: KernelGroup, *args: object) -> object:
+        self._generating.cpp_nodes = group.scheduled_nodes
+        try:
+            return inner(group, *args)
+        finally:
+            self._generating.cpp_nodes = ()
+
+    def define(self, inner: Inner, wrapper: PythonWrapperCodegen, *args: str, **options: str) -> object:
+        given = dict(zip(("kernel_name", "kernel_body"), args, strict=False)) | options
+        if self._generating.logs:
+            self._generating.logs[-1].definitions[given["kernel_name"]] = given["kernel_body"]
+        return inner(wrapper, *args, **options)
+
+    def call(self, inner: Inner, wrapper: PythonWrapperCodegen, *args: str, **options: str) -> object:
+        current = getattr(V.graph.scheduler, "current_node", None)
+        if self._generating.logs and (nodes := self._generating.cpp_nodes or (current and current.get_nodes())):
+            self._generating.logs[-1].note_call(nodes, args[0] if args else options["kernel_name"])
+        return inner(wrapper, *args, **options)
+
+
+def _add_code(facts: ScheduleFacts, log: CodeLog) -> None:
+    for kernel in facts.kernels:
+        kernel.code = log.code_of(kernel.operations)
+        kernel.function = ", ".join(log.functions_of(kernel.operations)) or kernel.function
+        kernel.writes = {name: size for name, size in kernel.writes.items() if name not in V.graph.removed_buffers}
+
+
+@contextlib.contextmanager
+def _only_warning() -> Iterator[None]:
+    """The user's compile must go on, also where this torch's scheduler is not as fxlab knows it."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"The kernels of one graph were not recorded: {brief(error)}", FxlabWarning, stacklevel=1)

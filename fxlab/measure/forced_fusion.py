@@ -1,0 +1,76 @@
+"""Overruling the scheduler for one pair of kernels: is the result right, and is it faster?"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fxlab._torch.scheduler.forcing import forcing_fusion
+from fxlab.errors import RunError, UsageError, WrongTypeError, unknown_name
+from fxlab.measure import timing
+from fxlab.measure.bench import Bench
+from fxlab.measure.benchmark import effect_of, measure_variants, ratio_columns, require_budget
+from fxlab.measure.kernel_times import no_kernels
+from fxlab.measure.results import Result
+from fxlab.trace.kernels import Schedule, with_names
+
+_COLUMNS = ("variant", "kernels", "median_ms", "speedup", "speedup_low", "speedup_high", "max_abs_error", "correct")
+
+
+class _Place(NamedTuple):
+    name: str
+    schedule: Schedule
+    number: int
+
+
+def forced_fusion(bench: Bench, first: str, second: str, seconds: float) -> Result:
+    require_budget(seconds)
+    with bench.sandbox() as sandbox:
+        schedules = bench.compiler.schedules(bench.settings, sandbox, bench.progress)
+        if not schedules:
+            raise no_kernels(bench)
+        one, other = sorted((_place(name, schedules) for name in (first, second)), key=lambda place: place.number)
+        _require_forceable(one, other)
+        operations = [place.schedule.kernels[place.number].operations for place in (one, other)]
+        bench.progress(f"Compiling again, with {one.name} and {other.name} as one")
+        with forcing_fusion(one.schedule.digest, *operations):
+            compiler = bench.compiler.on(bench.workload, bench.settings)
+            forced = compiler.schedules(bench.settings, sandbox, bench.progress)
+    kernels = (kernel for schedule in forced if schedule.graph == one.schedule.graph for kernel in schedule.kernels)
+    if not any({*operations[0], *operations[1]} <= set(kernel.operations) for kernel in kernels):
+        raise RunError(f"Inductor does not join {one.name} and {other.name}, even without its rules of thumb.")
+    compilers = {"apart": bench.compiler, "fused": compiler}
+    runners = {name: each.runner(bench.settings, bench.progress) for name, each in compilers.items()}
+    measured, times = measure_variants(bench, bench.workload, runners, seconds, with_eager=False)
+    counts = {name: sum(len(s.kernels) for s in side) for name, side in (("apart", schedules), ("fused", forced))}
+    ratios = {name: timing.speedup(times["apart"], times[name]) for name in measured}
+    rows = [
+        row | ratio_columns(ratios[name]) | {"variant": name, "kernels": counts[name]} for name, row in measured.items()
+    ]
+    verdict = effect_of(ratios["fused"]) if measured["fused"]["correct"] else "WRONG OUTPUTS"
+    notes = [f"{one.name} and {other.name} as one kernel: {verdict}. The times are those of the whole call."]
+    return Result(bench.measurement("forced_fusion", _COLUMNS, rows, notes), schedules=tuple(schedules))
+
+
+def _place(name: str, schedules: Sequence[Schedule]) -> _Place:
+    if not isinstance(name, str):
+        raise WrongTypeError(f"A kernel is named as in trace.kernels(), such as 'k3', and not by {name!r}.")
+    places = [
+        _Place(known, schedule, number)
+        for schedule, names in with_names(schedules)
+        for number, known in enumerate(names)
+    ]
+    for place in places:
+        if name in (place.name, place.name.partition(" ")[0]):
+            return place
+    raise unknown_name("kernel", name, [place.name for place in places])
+
+
+def _require_forceable(one: _Place, other: _Place) -> None:
+    boundaries = one.schedule.boundaries if one.schedule is other.schedule else ()
+    boundary = next((b for b in boundaries if (b.first, b.second) == (one.number, other.number)), None)
+    if boundary is None:
+        raise UsageError(f"There is no boundary between {one.name} and {other.name}. See trace.boundaries().")
+    if not boundary.can_force:
+        raise UsageError(
+            f"More than a rule of thumb keeps {one.name} and {other.name} apart ({boundary.cause}). "
+            f"{boundary.reason} Choose a boundary whose can_force is True."
+        )

@@ -1,0 +1,102 @@
+"""The kernels of a target that fuses nothing itself: one for each op, and one for each engine."""
+
+from collections.abc import Mapping, Sequence
+
+from fxlab._torch.scheduler.code import kernels_in
+from fxlab.evidence.history import History
+from fxlab.explain.kernels.scheduled import library_code
+from fxlab.explain.kernels.terms import Terms, title_of, working_nodes
+from fxlab.targets.base import Program, Target
+from fxlab.targets.engines.interface import TORCH, engine_of
+from fxlab.trace.cost import format_bytes
+from fxlab.trace.kernels import Boundary, Schedule, ScheduledKernel
+from fxlab.trace.meetings import Meeting, meetings
+from fxlab.trace.records import Node, Snapshot
+
+
+def schedule_of_program(
+    program: Program, label: str, history: History, target: Target, args: Sequence[object]
+) -> Schedule:
+    """Call this after the program has run on `args`."""
+    if program.schedules:
+        return program.schedules[0]
+    snapshot = program.steps[-1].after if program.steps else history.state.snapshot
+    sources = program.node_code(args)
+    return _unfused_schedule(label, snapshot, target.name, {name: kernels_in(text) for name, text in sources.items()})
+
+
+def _unfused_schedule(label: str, snapshot: Snapshot, target: str, generated: Mapping[str, str]) -> Schedule:
+    groups: dict[str, list[Node]] = {}
+    for node in snapshot.nodes:
+        if _is_in_engine(node):
+            groups.setdefault(node.partition, []).append(node)
+        elif working_nodes([node]):
+            groups[node.name] = [node]
+    members, terms = list(groups.values()), Terms(snapshot, is_backward=" backward" in label)
+    reads = [_reads(nodes, snapshot) for nodes in members]
+    outputs = set(_reads(snapshot.nodes[-1:], snapshot))
+    needed = outputs.union(*reads)
+    writes = [_writes(nodes, needed, snapshot) for nodes in members]
+    kernels = []
+    for nodes, read, written in zip(members, reads, writes, strict=True):
+        in_engine = _is_in_engine(nodes[0])
+        code = "" if in_engine else generated.get(nodes[0].name, "")
+        kernels.append(
+            ScheduledKernel(
+                nodes[0].partition if in_engine else title_of(nodes),
+                "generated" if code else "library",
+                tuple(node.name for node in nodes),
+                sum(read.values()),
+                sum(written.values()),
+                code=code or "\n".join(library_code("", node, snapshot) for node in working_nodes(nodes)),
+                operations=(nodes[0].partition if in_engine else nodes[0].name,),
+            )
+        )
+    boundaries = (_boundary(meeting, members, terms, target) for meeting in meetings(reads, writes, outputs))
+    return Schedule(label, target, tuple(kernels), tuple(boundaries))
+
+
+def _is_in_engine(node: Node) -> bool:
+    return engine_of(node.partition) != TORCH
+
+
+def _stored(node: Node, snapshot: Snapshot) -> Node:
+    """The node whose memory this one's value lies in. An item of a tuple has memory of its own."""
+    while node.kind == "view" and node.inputs and node.target != "operator.getitem" and not _is_in_engine(node):
+        node = snapshot.by_name[node.inputs[0]]
+    return node
+
+
+def _reads(nodes: Sequence[Node], snapshot: Snapshot) -> dict[str, int]:
+    own, reads = {node.name for node in nodes}, dict[str, int]()
+    for name in dict.fromkeys(name for node in nodes for name in node.inputs):
+        view = snapshot.by_name[name]
+        stored = _stored(view, snapshot)
+        if stored.name not in own and stored.nbytes:
+            reads[stored.name] = min(reads.get(stored.name, 0) + view.nbytes, stored.nbytes)
+    return reads
+
+
+def _writes(nodes: Sequence[Node], needed: set[str], snapshot: Snapshot) -> dict[str, int]:
+    if _is_in_engine(nodes[0]):
+        return {node.name: node.nbytes for node in nodes if node.name in needed}
+    items = [user for user in snapshot.users.get(nodes[0].name, ()) if user.target == "operator.getitem"]
+    return {node.name: node.nbytes for node in items or nodes}
+
+
+def _boundary(meeting: Meeting, members: Sequence[Sequence[Node]], terms: Terms, target: str) -> Boundary:
+    first, second, value = members[meeting.first], members[meeting.second], meeting.main_value
+    reader, size = terms.op(terms.reader(second, value)), format_bytes(meeting.nbytes)
+    if meeting.passed:
+        met = f"{reader} reads {terms.value(value)}"
+    else:
+        met = f"{terms.op(terms.reader(first, value))} and {reader} both read {terms.value(value)}"
+    left_out = [nodes[0] for nodes in (first, second) if not _is_in_engine(nodes[0])]
+    if not left_out:
+        why = "they are in two engines"
+    elif left_out[0].partition and left_out[0].note:
+        why = f"`{left_out[0].label}` stayed in torch ({left_out[0].note})"
+    else:
+        why = f"the target {target} runs each op by itself"
+    reason = f"{met}, but {why}, so {size} go through memory."
+    return Boundary(meeting.first, meeting.second, meeting.nbytes, "library_call", reason, value, bool(meeting.passed))
