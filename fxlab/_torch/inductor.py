@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor import config as inductor_config
 from torch._inductor.virtualized import V
 
-from fxlab._torch.graphs import FakeTensorMode, fake_like, new_fake_mode
+from fxlab._torch.graphs import FakeTensorMode, fake_like, fake_mode_of, new_fake_mode, without_autocast
 from fxlab._torch.hooks import hooked, stack
 from fxlab._torch.origin import passes_all_through
 
@@ -72,6 +73,32 @@ def graph_caches_bypassed(thread: int | None = None) -> Iterator[None]:
         hooked(FxGraphCache._check_can_cache, refuse, thread),  # both caches ask this, also where options turn them on
     ):
         yield
+
+
+def run_passes_again(gm: fx.GraphModule, from_joint: bool, is_inference: bool) -> None:
+    """Inductor's post-grad passes, as `compile_fx` calls them. For inference, its joint passes can come first."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._inductor import compile_fx
+
+    inputs = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
+    mode = detect_fake_mode(inputs) or fake_mode_of(gm.graph) or new_fake_mode()
+    with (
+        torch.no_grad(),
+        without_autocast(),
+        enable_python_dispatcher(),
+        tracing(TracingContext(mode)),
+        V.set_fake_mode(mode),
+        mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext(),
+    ):
+        if from_joint:
+            device = next((value.device for value in inputs if isinstance(value, torch.Tensor)), None)
+            has_device = "input_device" in inspect.signature(compile_fx._recursive_joint_graph_passes).parameters
+            options: dict[str, Any] = {"input_device": device} if has_device else {}
+            gm = compile_fx._recursive_joint_graph_passes(gm, **options) or gm
+            compile_fx.view_to_reshape(gm)
+            compile_fx.fake_tensor_prop(gm, inputs)
+        with compile_fx.get_cuda_device_context(gm):
+            compile_fx._recursive_post_grad_passes(gm, is_inference=is_inference)
 
 
 def missing_compiler(device: torch.device) -> str:

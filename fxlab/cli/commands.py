@@ -15,8 +15,12 @@ from fxlab.errors import FxlabError, MissingFileError, PathError, UsageError, un
 from fxlab.lab.compare import as_trace, compare
 from fxlab.plumbing.files import as_path
 from fxlab.plumbing.version import VERSION
+from fxlab.trace.cost import format_bytes
 from fxlab.trace.file import is_trace
+from fxlab.trace.kernels import costliest_kinds, count_text, with_names
 from fxlab.trace.trace import Trace
+
+_MOST_BOUNDARIES = 10
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,7 +63,8 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         if command is not html:
             command.add_argument("--json", action="store_true", help="print JSON")
-    show.add_argument("--all", action="store_true", help="also the steps that changed nothing")
+    show.add_argument("--all", action="store_true", help="also the steps that changed nothing, or all boundaries")
+    show.add_argument("--kernels", action="store_true", help="list the kernels, and why they are apart")
     explain.add_argument("pattern", nargs="?", help="default: the nearest misses of all patterns")
     html.add_argument("-o", "--output", type=Path, help="default: beside the trace")
     comparing.add_argument("other", type=Path)
@@ -99,6 +104,8 @@ def _same_file(output: Path, source: Path) -> bool:
 
 def _show(options: argparse.Namespace) -> None:
     trace = as_trace(options.trace)
+    if options.kernels:
+        return _show_kernels(trace, options)
     steps, matches = trace.to_frame(), trace.matches()
     if options.json:
         tables = {"steps": steps.to_dict("records"), "matches": matches.to_dict("records")}
@@ -117,6 +124,30 @@ def _show(options: argparse.Namespace) -> None:
         print(f"\nWarning: {warning}")
     for step in (step for step in trace.steps if step.error):
         print(f"\n{step.name} failed: {step.error}")
+
+
+def _show_kernels(trace: Trace, options: argparse.Namespace) -> None:
+    kernels, boundaries = trace.kernels(), trace.boundaries()
+    if kernels.empty:
+        raise UsageError(f"{options.trace} holds no kernels. Record a compile in which Inductor generates code.")
+    if options.json:
+        # Through pandas, which writes a missing time as null.
+        kernel_rows, boundary_rows = (json.loads(table.to_json(orient="records")) for table in (kernels, boundaries))
+        print(json.dumps({"kernels": kernel_rows, "boundaries": boundary_rows}, indent=2))
+        return
+    print(f"{count_text(trace.schedules)}\n")
+    print(kernels.drop(columns=["nodes", "function", "code"]).to_string(index=False))
+    kinds = [
+        (names, kind)
+        for schedule, names in with_names(trace.schedules)
+        for kind in costliest_kinds(schedule, schedule.boundaries)
+    ]
+    kinds.sort(key=lambda item: -item[1][0].nbytes)
+    for names, (first, *alike) in kinds if options.all else kinds[:_MOST_BOUNDARIES]:
+        size = format_bytes(first.nbytes) + (f", and {len(alike)} more like it" if alike else "")
+        print(f"\n{names[first.first]} | {names[first.second]}: {first.cause}, {size}\n{first.reason}")
+    if len(kinds) > _MOST_BOUNDARIES and not options.all:
+        print(f"\n{len(kinds) - _MOST_BOUNDARIES} more kinds of boundary cost less. --all lists them.")
 
 
 def _explain(options: argparse.Namespace) -> None:
@@ -140,10 +171,10 @@ def _compare(options: argparse.Namespace) -> int:
         raise UsageError("--only chooses the patterns that --check looks at. Pass --check too.")
     comparison = compare(options.trace, options.other)
     checked = _checked_patterns(comparison.traces[0], options.trace, options.only) if options.check else set()
-    tables = {name: getattr(comparison, name).reset_index().to_dict("records") for name in ("patterns", "ops")}
+    names = ("patterns", "ops", "kernels", "settings")
+    tables = {name: getattr(comparison, name).reset_index().to_dict("records") for name in names}
     first = comparison.first and {name: getattr(comparison.first, name) for name in ("graph", "stage", "name")}
     data = {"same": comparison.same, **tables, "diff": comparison.diff, "lost": comparison.lost, "first": first}
-    data["settings"] = comparison.settings.reset_index().to_dict("records")
     print(json.dumps(data, indent=2) if options.json else comparison)
     if lost := [name for name in comparison.lost if name in checked]:
         say(f"fusions were lost: {', '.join(lost)}")

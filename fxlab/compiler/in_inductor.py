@@ -18,6 +18,7 @@ from fxlab.errors import FxlabWarning, UsageError
 from fxlab.evidence.history import History
 from fxlab.graph.describe import Describer
 from fxlab.graph.nodes import module_of, written_bases
+from fxlab.graph.state import GraphState
 from fxlab.ops.kernels import inline_references
 from fxlab.targets.aten import runnable
 
@@ -50,7 +51,8 @@ class InductorPass(pre_grad.CustomGraphPass):
             aten = pre_grad.inference_graph(gm, self._settings.decompositions)
         if not pre_grad.has_same_signature(aten.graph, graph) or _returns_written_input(graph, aten.graph):
             return _leave("it takes tensor subclasses, or its inputs or results share memory that it writes")
-        captured = CapturedGraph(f"pre-grad graph {len(self._histories)}", aten, Describer(origin_of(gm, inputs)))
+        state = GraphState.of(aten.graph, Describer(origin_of(gm, inputs)))
+        captured = CapturedGraph(f"pre-grad graph {len(self._histories)}", state)
         replay = captured.replay(self._settings)
         size_guards.add_guards(graphs.fake_mode_of(aten.graph), replay.assumptions)
         rewritten = replay.history.state.module()

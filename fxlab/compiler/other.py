@@ -1,22 +1,25 @@
-"""Somebody else's `torch.compile` backend as a lab's compiler. Each setting is a compile of its own, recorded."""
+"""Somebody else's `torch.compile` backend as a lab's compiler. What runs is a compile of its own for each setting, recorded."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from fxlab._torch import dynamo, inductor
 from fxlab._torch.shapes import size_hint
+from fxlab.compiler.inductor_replay import CannotReplay, Off, replayed
 from fxlab.compiler.own import OwnPipeline
 from fxlab.compiler.runs import MOST_CALLS_KEPT, GraphCall, Progress, Runner, copies_of, no_graph, silent
 from fxlab.compiler.settings import Settings
-from fxlab.errors import RunError, UsageError, WrongTypeError, unknown_name
+from fxlab.errors import FxlabWarning, RunError, UsageError, WrongTypeError, unknown_name
 from fxlab.evidence.history import History
 from fxlab.recording.recorder import Recorder
 from fxlab.recording.selection import LabSwitches
@@ -31,8 +34,7 @@ from fxlab.workload.sandbox import Sandbox
 from fxlab.workload.workload import Workload
 
 _COMPILES_KEPT = 24
-
-Off = frozenset[tuple[SwitchKind, str]]
+_REPLAYED = "Replayed: Inductor's passes ran again on the captured graphs. Code is generated when the model next runs."
 
 
 class CompileFailed(RunError):
@@ -108,6 +110,14 @@ def _comparable_with_eager(sources: list[str]) -> Iterator[None]:
         yield
 
 
+class _Capture(NamedTuple):
+    """A compile of stock Inductor that replays start from."""
+
+    histories: list[History]
+    off: Off
+    settings: dict[str, str]
+
+
 class OtherBackend:
     """It meets the `Compiler` protocol. `passes` are as in `record`."""
 
@@ -129,13 +139,41 @@ class OtherBackend:
         self.workload, self.backend, self.dynamic, self.passes = workload, backend, dynamic, passes
         self.function = dynamo.lookup_backend(backend)
         self._compile = functools.lru_cache(_COMPILES_KEPT)(self._compile_anew)
+        self._compiled = weakref.WeakValueDictionary[Off, _Compile]()  # those that the cache above holds
+        self._capture: _Capture | None = None
+        self._replays: dict[Off, list[History]] = {}
+        self._why_compiled: dict[Off, str] = {}
+        self._replays_hold = backend == "inductor"
         self._seen: dict[tuple[SwitchKind, str], Switch] = {}
         self._plain: OwnPipeline | None = None
 
     def _compile_anew(self, off: Off) -> _Compile:
-        compiled = _Compile(self, off)
-        self._seen = {(switch.kind, switch.name): switch for switch in switches_seen(compiled.histories)} | self._seen
+        compiled = self._compiled[off] = _Compile(self, off)
+        self._note_switches(compiled.histories)
+        if self._replays_hold and not self._capture:
+            self._capture = _Capture(compiled.histories, off, inductor.changed_settings())
+        replay = self._replays.pop(off, None)
+        if replay and _final_graphs(replay) != _final_graphs(compiled.histories):
+            self._replays_hold, self._capture, self._replays = False, None, {}
+            warnings.warn(
+                "Inductor's whole compile ended in another graph than the replay that the lab showed. The trace now "
+                "shows the compile, and each toggle compiles again.",
+                FxlabWarning,
+                stacklevel=1,
+            )
         return compiled
+
+    def _note_switches(self, histories: list[History]) -> None:
+        self._seen = {(switch.kind, switch.name): switch for switch in switches_seen(histories)} | self._seen
+
+    def _replay(self, capture: _Capture, off: Off) -> list[History]:
+        if capture.settings != inductor.changed_settings():
+            raise CannotReplay("Inductor's settings have changed")
+        if off not in self._replays:
+            self._replays = dict(list(self._replays.items())[-_COMPILES_KEPT:])
+            self._replays[off] = replayed(capture.histories, off ^ capture.off, off, self.passes)
+            self._note_switches(self._replays[off])
+        return self._replays[off]
 
     def target_name(self, settings: Settings) -> str:
         return self.name
@@ -158,17 +196,29 @@ class OtherBackend:
         return tuple(replace(seen, on=key not in settings.off) for key, seen in self._seen.items())
 
     def histories(self, settings: Settings) -> list[History]:
+        """Those of a whole compile if there has been one, or if Inductor's passes cannot be replayed."""
+        if self._capture and settings.off not in self._compiled:
+            try:
+                return self._replay(self._capture, settings.off)
+            except CannotReplay as reason:
+                self._replays.pop(settings.off, None)
+                self._why_compiled[settings.off] = f"Compiled again, as {reason}."
         return self._compile(settings.off).histories
 
     def trace(self, settings: Settings) -> Trace:
-        return trace_of(self.histories(settings), self.workload.name, self.switches(settings))
+        histories = self.histories(settings)
+        trace = trace_of(histories, self.workload.name, self.switches(settings))
+        trace.note = self._why_compiled.get(settings.off, "") if settings.off in self._compiled else _REPLAYED
+        return trace
 
     def built_steps(self, settings: Settings) -> int:
-        return 0
+        return int(settings.off in self._compiled)
 
     def refresh(self, only_if_changed: bool) -> None:
         if not only_if_changed:  # the backend may have frozen the weights
             self._compile.cache_clear()
+            self._compiled.clear()
+            self._capture, self._replays = None, {}
 
     def runner(self, settings: Settings, progress: Progress = silent) -> Runner:
         progress(f"Compiling with {self.name}")
@@ -183,3 +233,7 @@ class OtherBackend:
 
     def graph_calls(self, settings: Settings, sandbox: Sandbox) -> list[GraphCall]:
         return self._compile(settings.off).graph_calls(sandbox)
+
+
+def _final_graphs(histories: list[History]) -> list[str]:
+    return [history.state.snapshot.code for history in histories]

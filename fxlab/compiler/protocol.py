@@ -20,7 +20,7 @@ class Compiler(Protocol):
     """It is bound to one workload. The settings are passed to each method, so several can be in use at once."""
 
     name: str  # its row in a timing table
-    recompiles: bool  # whether a switch costs a whole compile, in which the model runs
+    recompiles: bool  # whether a switch can cost a whole compile, in which the model runs
     dynamic: bool | None
 
     def target_name(self, settings: Settings) -> str:

@@ -572,8 +572,17 @@ class Controls:
 
     def measure(self, what: Measure, against: Sequence[str] = ()) -> None:
         lab = self.lab
-        methods: dict[str, Callable[[], Result]] = {"ablate": lab.ablate, "verify": lab.verify, "profile": lab.profile}
-        between_cells(methods.get(what, lambda: lab.benchmark(against=against)))
+        methods: dict[str, Callable[[], object]] = {
+            "benchmark": lambda: lab.benchmark(against=against),
+            "ablate": lab.ablate,
+            "verify": lab.verify,
+            "profile": lab.profile,
+            "kernels": lab.kernels,
+        }
+        between_cells(methods[what])
+
+    def force_fusion(self, first: str, second: str) -> None:
+        between_cells(lambda: self.lab.force_fusion(first, second))
 
     def generated_code(self) -> dict[str, str]:
         return between_cells(self.lab.generated_code)

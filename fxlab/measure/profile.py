@@ -92,7 +92,7 @@ def _by_kernel(bench: Bench, timed: Result) -> Profile:
     columns = ("op", "ms", "share", "calls", "bytes", "gb_s", "copy_gb_s", "graph")
     return Profile(
         bench.measurement("profile", columns, rows, timed.notes),
-        bench.measurement("savings", _SAVINGS, _savings(bench, {})),
+        bench.measurement("savings", _SAVINGS, _savings(bench, {}, timed.schedules)),
         timed.measurement,
         schedules=timed.schedules,
     )
@@ -222,7 +222,14 @@ def _rows(microseconds: Iterable[tuple[str, float]]) -> list[dict[str, Any]]:
     return [{"op": op, "ms": sum(t) / _RUNS / 1000, "calls": round(len(t) / _RUNS)} for op, t in spent.items()]
 
 
-def _savings(bench: Bench, times: NodeTimes) -> Iterable[dict[str, Any]]:
+def _savings(bench: Bench, times: NodeTimes, schedules: Sequence[Schedule] = ()) -> Iterable[dict[str, Any]]:
+    """With Inductor's `schedules`, the kernels after a rewrite are counted. Those without it are not known."""
+    kernels_of = defaultdict(set)
+    for schedule in schedules:
+        for place, kernel in enumerate(schedule.kernels):
+            for name in kernel.nodes:
+                kernels_of[schedule.graph, name].add(place)
+
     def spent(graph: str, nodes: Iterable[Node]) -> float | None:
         return sum(times.get((graph, node.name), 0.0) for node in nodes) if times else None
 
@@ -231,7 +238,10 @@ def _savings(bench: Bench, times: NodeTimes) -> Iterable[dict[str, Any]]:
             before, after = predicted(rewrite)
             root = next((node for node in rewrite.before if (node.name,) == rewrite.matched[-1:]), rewrite.before[0])
             place = (rewrite.pattern, step.graph, root.name, root.module)
-            figures = (before.kernels, after.kernels, before.nbytes, after.nbytes)
+            figures: tuple[int | None, ...] = (before.kernels, after.kernels, before.nbytes, after.nbytes)
+            if schedules:
+                real = {place for n in rewrite.added if n.kind != "view" for place in kernels_of[step.graph, n.name]}
+                figures = (None, len(real) or None, None, None)
             measured = (spent(step.graph, rewrite.removed), spent(step.graph, rewrite.added))
             if step.stage == BEFORE_AUTOGRAD:  # those nodes never run: autograd traces the graph again
                 measured = (None, None)

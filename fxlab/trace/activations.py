@@ -19,6 +19,7 @@ class Activation(NamedTuple):
     needed_by: tuple[Node, ...]
     is_recomputed: bool  # computed again by the backward graph, and so not kept
     names: tuple[str, ...]  # its own and those of the views under which it is saved
+    partitioned: Snapshot  # the forward graph, before the passes that may rename its nodes
 
     @property
     def saved_bytes(self) -> int:
@@ -29,7 +30,7 @@ def activations_of(steps: Sequence[Step], graphs: Sequence[GraphInfo]) -> list[A
     """The largest first. Weights and inputs do not count, as they stay in memory anyway."""
     halves: dict[str, list[str]] = {}
     for graph in graphs:
-        if graph.part_of:
+        if graph.part_of and graph.label in (f"{graph.part_of} forward", f"{graph.part_of} backward"):
             halves.setdefault(graph.part_of, []).append(graph.label)
     found = [
         activation
@@ -49,21 +50,18 @@ def _between(steps: Sequence[Step], forward_label: str, backward_label: str) -> 
     forward, backward = _as_partitioned(steps, forward_label), _as_partitioned(steps, backward_label)
     if not forward or not backward:
         return
-    results = set(forward.nodes[-1].inputs)
+    labels, results = (forward_label, backward_label), set(forward.nodes[-1].inputs)
     saved: dict[Node, list[str]] = {}
     for node in backward.nodes:
         if node.kind == "input" and node.name in results:
             saved.setdefault(_storage_of(forward.by_name[node.name], forward), []).append(node.name)
     for node, names in saved.items():
         if node.kind not in ("input", "constant", "scalar"):
-            readers = _readers(names, backward)
-            yield Activation(forward_label, backward_label, node, readers, False, (node.name, *names))
+            yield Activation(*labels, node, _readers(names, backward), False, (node.name, *names), forward)
     for node in backward.nodes:
         twin = forward.by_name.get(node.name.removesuffix("_recomputed"))
         if node.kind == "compute" and ((twin and twin.target == node.target) or node.target == _REPEATS_RANDOM_OP):
-            yield Activation(
-                forward_label, backward_label, twin or node, _readers([node.name], backward), True, (node.name,)
-            )
+            yield Activation(*labels, twin or node, _readers([node.name], backward), True, (node.name,), forward)
 
 
 def _as_partitioned(steps: Sequence[Step], label: str) -> Snapshot | None:

@@ -83,6 +83,19 @@ class Comparison:
         return table.with_headings({"first": self.names[0], "second": self.names[1]})
 
     @cached_property
+    def kernels(self) -> pd.DataFrame:
+        """How often each kind of kernel runs. It is empty unless both traces hold their kernels."""
+        counts = [Counter(k.title for s in trace.schedules for k in s.kernels) for trace in self.traces]
+        first, second = counts if all(counts) else (Counter[str](), Counter[str]())
+        return _differing("kernel", first, second, self.names)
+
+    @property
+    def kernels_text(self) -> str:
+        """The number of kernels on each side, if both are known."""
+        counts = [sum(len(schedule.kernels) for schedule in trace.schedules) for trace in self.traces]
+        return "{} → {} kernels".format(*counts) if all(counts) else ""
+
+    @cached_property
     def explanations(self) -> dict[str, Explanation]:
         """For each pattern that rewrote less in one trace, why it missed there. A saved trace may not hold that."""
         explained = {}
@@ -104,6 +117,8 @@ class Comparison:
 
     def __repr__(self) -> str:
         parts = [self.parting_text, *self._results_text()]
+        if not self.kernels.empty:
+            parts.append(f"{self.kernels_text}:\n{self._text(self.kernels)}")
         if not self.settings.empty:
             parts.append(f"Settings that differ:\n{self.settings.to_string(header=['kind', *self.names])}")
         for name, change in self.patterns.change.items():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fxlab.trace.records import Node, Rewrite, Step
 
-_INDUCTORS_STAGES = ("pre-grad", "joint", "post-grad")
+INDUCTORS_STAGES = ("pre-grad", "joint", "post-grad")
 
 
 class Cost(NamedTuple):
@@ -32,7 +32,7 @@ def worsening(step: Step, rewrite: Rewrite) -> str:
     The count says nothing where Inductor goes on to fuse the ops, or where data crosses a network.
     """
     changed = (*rewrite.removed, *rewrite.added)
-    if step.stage in _INDUCTORS_STAGES or any(node.kind == "collective" for node in changed):
+    if step.stage in INDUCTORS_STAGES or any(node.kind == "collective" for node in changed):
         return ""
     before, after = predicted(rewrite)
     if after == before or after.kernels < before.kernels or after.nbytes < before.nbytes:

@@ -84,3 +84,12 @@ def count_text(schedules: Iterable[Schedule]) -> str:
     kinds = Counter(kernel.kind for schedule in schedules for kernel in schedule.kernels)
     total = f"{kinds.total()} kernel{'' if kinds.total() == 1 else 's'}"
     return f"{total} ({kinds['generated']} generated, {kinds['library']} library)"
+
+
+def costliest_kinds(schedule: Schedule, boundaries: Iterable[Boundary]) -> list[list[Boundary]]:
+    """Boundaries, with those together that repeat from layer to layer."""
+    kinds: dict[tuple[str, str, str, int], list[Boundary]] = {}
+    for boundary in sorted(boundaries, key=lambda boundary: -boundary.nbytes):
+        first, second = (schedule.kernels[place].title for place in (boundary.first, boundary.second))
+        kinds.setdefault((first, second, boundary.cause, boundary.nbytes), []).append(boundary)
+    return list(kinds.values())

@@ -28,6 +28,7 @@ def _from_format_1(body: Body) -> Body:
         "graphs": [{"label": label, "part_of": "" if whole == label else whole} for label, whole in wholes.items()],
         "settings": [],
         "schedules": [],
+        "note": "",
     }
 
 

@@ -32,6 +32,7 @@ _SAVED_PARTS = {
     "graphs": tuple[GraphInfo, ...],
     "settings": tuple[tuple[str, str], ...],
     "schedules": tuple[Schedule, ...],
+    "note": str,
 }
 
 
@@ -57,6 +58,7 @@ class Trace:
         graphs: For each graph, its function, and why Dynamo ended it or captured it again.
         settings: Inductor's settings, where they differed from its defaults.
         schedules: The kernels of each graph for which code was generated. `kernels` and `boundaries` list them.
+        note: After a toggle on stock Inductor: that the steps are a replay, or why they took a whole compile.
     """
 
     title: str = ""
@@ -68,6 +70,7 @@ class Trace:
     graphs: tuple[GraphInfo, ...] = ()
     settings: tuple[tuple[str, str], ...] = ()
     schedules: tuple[Schedule, ...] = ()
+    note: str = field(default="", compare=False)
     _explainer: Explains | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
@@ -273,7 +276,7 @@ class Trace:
         changed = sum(step.changed for step in self.steps)
         return (
             f"<Trace: {len(self.final_graphs())} graph(s), {len(self.steps)} steps, {changed} with changes, "
-            f"{self.rewrite_counts().total()} rewrites>"
+            f"{self.rewrite_counts().total()} rewrites{self.note and '. '}{self.note}>"
         )
 
     def _repr_mimebundle_(self, **_: object) -> object:

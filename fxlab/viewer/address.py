@@ -8,7 +8,7 @@ from typing import Literal, TypedDict, cast, get_args
 
 from fxlab.errors import UsageError
 
-View = Literal["change", "whole", "toggled", "code", "generated", "backend", "why", "timing", "summary"]
+View = Literal["change", "whole", "toggled", "kernels", "code", "generated", "backend", "why", "timing", "summary"]
 NO_SHADING = "none"
 
 

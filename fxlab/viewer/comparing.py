@@ -125,6 +125,7 @@ class ComparedScenes:
                 ("Switches, settings and versions", comparison.settings, ["kind"]),
                 ("Rewrites", comparison.patterns, []),
                 ("Ops in the final graphs", comparison.ops, []),
+                *([("Kernels", comparison.kernels, [])] if comparison.kernels_text else []),
             )
         ]
         final = "The final graphs differ." if comparison.diff else "The final graphs are the same."

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 from fxlab.trace.records import SwitchKind
 from fxlab.trace.trace import Trace
 
-Measure = Literal["benchmark", "ablate", "verify", "profile"]
+Measure = Literal["benchmark", "ablate", "verify", "profile", "kernels"]
 
 
 class NewPattern(Protocol):
@@ -23,7 +23,7 @@ class NewPattern(Protocol):
 
 class LabControls(Protocol):
     device: str
-    recompiles: bool  # whether a switch costs a whole compile
+    recompiles: bool  # whether a switch can cost a whole compile
     targets: tuple[str, ...]  # those to choose from, and none where the lab explores another backend
 
     @property
@@ -48,6 +48,8 @@ class LabControls(Protocol):
 
     def measure(self, what: Measure, against: Sequence[str] = ()) -> None:
         """The result arrives in the trace."""
+
+    def force_fusion(self, first: str, second: str) -> None: ...
 
     def generated_code(self) -> dict[str, str]: ...
 

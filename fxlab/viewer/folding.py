@@ -23,8 +23,8 @@ class Nesting(NamedTuple):
 
 
 class Folding:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, noun: str = "nodes") -> None:
+        self.snapshot, self._noun = snapshot, noun
         self._tree = ModuleTree(snapshot)
         self._items: dict[str, list[Item]] = {}
 
@@ -101,7 +101,7 @@ class Folding:
         nodes += [Node(key, "", "", inputs=read_by(item.nodes)) for key, item in folded.items()]
         own_roles = {node.name: roles[node.name] for node in loose if node.name in roles}
         picture = draw_nodes(nodes, own_roles, context=stubs, shading=shading, bookkeeping=scope == REST)
-        boxes = {key: _folded_box(key, item, roles, shading) for key, item in folded.items()}
+        boxes = {key: _folded_box(key, item, self._noun, roles, shading) for key, item in folded.items()}
         picture.boxes = [boxes.get(box.key, box) for box in picture.boxes]
         return picture
 
@@ -114,9 +114,9 @@ class Folding:
         return node.shape is not None and not is_weight
 
 
-def _folded_box(key: str, item: Folded, roles: Mapping[str, Role], shading: Shading | None) -> Box:
+def _folded_box(key: str, item: Folded, noun: str, roles: Mapping[str, Role], shading: Shading | None) -> Box:
     layers, (part, parts) = len(item.scopes), item.part
-    facts = [f"{len(item.nodes) // layers} nodes each" if layers > 1 else f"{len(item.nodes)} nodes"]
+    facts = [f"{len(item.nodes) // layers} {noun} each" if layers > 1 else f"{len(item.nodes)} {noun}"]
     if parts > 1:
         facts.insert(0, f"part {part}:")
     marks = Counter(roles[node.name] for node in item.nodes if node.name in roles)

@@ -20,6 +20,7 @@ from fxlab.viewer.picture import Picture
 
 _SECONDS = 30
 _POINTS = 72
+_INNER_SPACING = {"rankdir": "LR", "nodesep": "0.05", "ranksep": "0.13"}
 
 # The pygraphviz wheel holds Graphviz as a library, with no `dot` program. Importing the whole package would take
 # longer than the layout, so this loads its extension module alone where that works.
@@ -48,8 +49,9 @@ class Layout(NamedTuple):
 
 
 def dot_source(picture: Picture) -> str:
+    spacing = {"nodesep": "0.12", "ranksep": "0.3" if picture.arrow_names else "0.16"}
     graph = graphviz.Digraph(
-        graph_attr={"nodesep": "0.12", "ranksep": "0.16", "nslimit": "4"},
+        graph_attr={"nslimit": "4"} | (_INNER_SPACING if picture.is_inner else spacing),
         node_attr={"shape": "box", "fixedsize": "true", "label": ""},
         edge_attr={"arrowhead": "none"},
     )

@@ -1,8 +1,11 @@
 """Following a node across steps: what it came from, and what it became. Each link selects the nodes that it names."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Literal, NamedTuple
 
+from fxlab.trace.activations import Activation
+from fxlab.trace.cost import format_bytes
 from fxlab.trace.records import Node
 from fxlab.trace.sites import Site, is_other_op
 from fxlab.viewer.address import Address
@@ -36,7 +39,8 @@ class Lineage:
         life = self._life(node.name, row, side)
         key = (row.step.graph, life, node)
         if key not in self._details:
-            self._details[key] = _details(node, self._story(row.step.graph, node.name, life))
+            story = self._story(row.step.graph, node.name, life) + self._fate(row.step.graph, node, life)
+            self._details[key] = _details(node, story)
         return self._details[key]
 
     def _life(self, name: str, row: Row, side: Side) -> _Life:
@@ -63,6 +67,30 @@ class Lineage:
         events.append((life.ended, "removed"))
         found = [(row, event, self._sites_of(row).get((event, name))) for row, event in events if row]
         return [_link(name, row, event, *place) for row, event, place in found if place]
+
+    def _fate(self, graph: str, node: Node, life: _Life) -> list[Link]:
+        """The kernels that a node ends up in, and the backward nodes that need it."""
+        kernels, links = self._timeline.kernel_graphs.get(graph), []
+        if kernels and life.ended is None:
+            keys = kernels.of_node.get(node.name, [])[:_MOST_NAMES]
+            links += [kernels.link(f"runs in {kernels.names[key]}", key) for key in keys]
+        item = self._activations.get((graph, node.name))
+        if item and item.needed_by and item.partitioned.by_name.get(node.name) == node:
+            links.append(self._need(item))
+        return links
+
+    @cached_property
+    def _activations(self) -> dict[tuple[str, str], Activation]:
+        return {(item.forward, item.node.name): item for item in reversed(self._timeline.activations)}
+
+    def _need(self, item: Activation) -> Link:
+        reader, rows = item.needed_by[0], self._timeline.graphs[item.backward]
+        row = next(row for row in rows if row.step.after.by_name.get(reader.name) == reader)
+        scope, page = self._timeline.folding(row.step.after).places[reader.name]
+        what = "recomputed" if item.is_recomputed else f"{format_bytes(item.saved_bytes)} saved"
+        address = Address("whole", row.id, scope=scope, page=page)
+        text = f"{what} for the backward pass's {reader.name}"
+        return Link(text=text, address=address.to_json(), picks=[(-1, reader.name)])
 
     def _sites_of(self, row: Row) -> dict[tuple[_Event, str], tuple[Address, Site]]:
         if row not in self._sites:

@@ -1,10 +1,12 @@
 """The viewer's header and its lists of graphs, steps and patterns."""
 
+from fxlab.trace.activations import saved_bytes
+from fxlab.trace.cost import format_bytes
 from fxlab.trace.records import GraphInfo, Step
 from fxlab.trace.trace import Trace
 from fxlab.viewer import wording
 from fxlab.viewer.address import Address
-from fxlab.viewer.payloads import GraphRow, Headline, LabRow, Outline, PatternRow, StepRow
+from fxlab.viewer.payloads import GraphRow, Headline, LabRow, Link, Outline, PatternRow, StepRow
 from fxlab.viewer.tabs.why import saved_answers
 from fxlab.viewer.timeline import Timeline
 
@@ -14,6 +16,8 @@ def outline(timeline: Timeline, lab: LabRow | None = None) -> Outline:
     return Outline(
         title=trace.title or "Trace",
         sizes=_sizes(timeline),
+        note=trace.note,
+        totals=_totals(timeline),
         headline=_headline(trace),
         graphs=graph_rows(timeline),
         steps=_steps(timeline),
@@ -35,6 +39,21 @@ def _sizes(timeline: Timeline) -> str:
     return f"{captured} → {running} nodes"
 
 
+def _totals(timeline: Timeline) -> list[Link]:
+    totals = []
+    if graphs := list(timeline.kernel_graphs.values()):
+        count = sum(len(graph.keys) for graph in graphs)
+        text = f"{count} kernel{'s' if count > 1 else ''}"
+        totals.append(Link(text=text, address=graphs[0].opening.to_json(), picks=[]))
+    for row in timeline.distinct_rows():
+        names = [shading.name for shading in timeline.shadings_of(row)]
+        if "saved bytes" in names:
+            address = Address("whole", row.id, shading="saved bytes" if names.index("saved bytes") else "")
+            text = f"saves {format_bytes(saved_bytes(timeline.activations))}"
+            return [*totals, Link(text=text, address=address.to_json(), picks=[])]
+    return totals
+
+
 def graph_rows(timeline: Timeline) -> list[GraphRow]:
     known = {graph.label: graph for graph in timeline.trace.graphs}
     rows = []
@@ -48,7 +67,8 @@ def graph_rows(timeline: Timeline) -> list[GraphRow]:
         if own.recompile:
             reasons.append(f"Recompiled: {own.recompile}")
         origin = ", ".join(filter(None, (named.function, _file_and_line(named.source))))
-        rows.append(GraphRow(label=label, origin=origin, reasons=reasons))
+        kernels = timeline.kernel_graphs[label].opening.to_json() if label in timeline.kernel_graphs else None
+        rows.append(GraphRow(label=label, origin=origin, reasons=reasons, kernels=kernels))
     return rows
 
 

@@ -83,10 +83,11 @@ class PairedSteps:
         comparison = self._comparison
         graphs = {row["label"]: row for trace in comparison.traces for row in graph_rows(Timeline(trace))}
         sizes = (sum(len(graph.nodes) for graph in trace.running_graphs().values()) for trace in comparison.traces)
+        nodes = "{} → {} nodes in the final graphs".format(*sizes)
         settings, patterns = comparison.settings, comparison.patterns.sort_values("change", kind="stable")
         return ComparedOutline(
             title=" → ".join(comparison.names),
-            sizes="{} → {} nodes in the final graphs".format(*sizes),
+            sizes=" · ".join(filter(None, (nodes, comparison.kernels_text))),
             headline=self._headline(),
             graphs=list(graphs.values()),
             steps=[self._step_row(row) for row in self.rows.values()],

@@ -51,6 +51,7 @@ class GraphRow(TypedDict):
     label: str
     origin: str  # its function and line
     reasons: list[str]  # for a graph break or a recompile
+    kernels: AddressJson | None
 
 
 class StepRow(TypedDict):
@@ -98,6 +99,8 @@ class LabRow(TypedDict):
 class Outline(TypedDict):
     title: str
     sizes: str
+    note: str  # its first words say it in short
+    totals: list[Link]  # of kernels, and of what training saves
     headline: Headline | None
     graphs: list[GraphRow]
     steps: list[StepRow]

@@ -1,5 +1,7 @@
 """A picture before layout: boxes and arrows."""
 
+from __future__ import annotations
+
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +18,7 @@ BOOKKEEPING = ("assert", "scalar")  # kinds of node that are drawn only where th
 _TITLE_CHARS, _DETAIL_CHARS = 31, 34
 _TITLE_WIDTH, _DETAIL_WIDTH = 6.7, 5.8  # of a character in the monospace fonts of graph.css
 _MOST_ALIKE_NEIGHBOURS = 6
+HEADING = 9  # the room for a box's title, beyond the margin of the picture inside it
 
 
 def _columns(text: str) -> int:
@@ -40,6 +43,8 @@ class Box:
     opens: str | None = None  # the scope that a click opens
     badge: str = ""
     shade: Shade | None = None
+    inner: Picture | None = None  # drawn inside the box, from left to right
+    inner_size: tuple[int, int] = (0, 0)  # known once that is laid out
 
     def __post_init__(self) -> None:
         self.title, self.detail = _clipped(self.title, _TITLE_CHARS), _clipped(self.detail, _DETAIL_CHARS)
@@ -48,6 +53,8 @@ class Box:
     def size(self) -> tuple[int, int]:
         scale = _DETAIL_WIDTH if "small" in self.styles else _TITLE_WIDTH
         width = round(max(_columns(self.title) * scale, _columns(self.detail) * _DETAIL_WIDTH) + 14)
+        if self.inner:
+            return max(width, self.inner_size[0]), HEADING + self.inner_size[1]
         if not self.detail:
             return width, 17
         return width, 38 if "module" in self.styles else 29
@@ -57,6 +64,8 @@ class Box:
 class Picture:
     boxes: list[Box] = field(default_factory=list)
     arrows: list[tuple[str, str]] = field(default_factory=list)
+    arrow_names: dict[tuple[str, str], str] = field(default_factory=dict)  # of those that a click selects
+    is_inner: bool = False
 
     def numbered_arrows(self) -> tuple[tuple[int, int], ...]:
         index = {box.key: place for place, box in enumerate(self.boxes)}

@@ -19,6 +19,8 @@ class Scenes:
         self._views = {view: build for tab in TABS for view, build in tab.views.items()}
 
     def first_address(self) -> Address:
+        if kernels := self.timeline.telling_kernels():
+            return kernels.opening
         row = self.timeline.most_telling()
         return row.address if row else Address("timing")
 
@@ -51,13 +53,14 @@ class Scenes:
     def _pane(self, pane: PaneDraft, drawing: Drawing) -> Pane:
         boxes = pane.picture.boxes
         # The details go with the picture, so that selecting a node needs no kernel.
-        names = [name for box in boxes for name in box.nodes]
+        names = [name for box in boxes for name in box.nodes if name in pane.nodes]
+        arrows = [(name,) for name in pane.picture.arrow_names.values()]
         return Pane(
             title=pane.title,
             body=drawing.body,
             width=drawing.width,
             height=drawing.height,
-            boxes=[box.nodes for box in boxes],
-            opens=[box.opens for box in boxes],
+            boxes=[*arrows, *(box.nodes for box in boxes)],
+            opens=[*(None for _ in arrows), *(box.opens for box in boxes)],
             nodes={name: self._lineage.details(pane.nodes[name], pane.row, pane.side) for name in names},
         )

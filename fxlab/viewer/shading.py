@@ -1,10 +1,12 @@
 """A value for each node, laid over a graph: as a tint, as a figure on each box, and with a legend."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fxlab.trace.activations import Activation, saved_bytes
+from fxlab.trace.cost import format_bytes
 from fxlab.trace.records import Cell, Measurement, Snapshot, Step
 from fxlab.trace.trace import Trace
 
@@ -49,16 +51,35 @@ def _number(cell: Cell) -> float:
 
 
 def _by_time(trace: Trace, profile: Measurement) -> Iterator[Shading]:
-    def shade(shares: Mapping[str, float]) -> Shade:
-        share = sum(shares.values())
-        return Shade(min(share / 0.5, 1), f"{share:.0%}" if share >= 0.005 else "")
-
-    legend = tuple(shade({"": share}) for share in (0.01, 0.1, 0.25, 0.5))
     for label, graph in trace.final_graphs().items():
         shares = {str(row["node"]): _number(row["share"] or 0) for row in profile.records() if row["graph"] == label}
         if shares:
-            slowest = max(shares, key=shares.__getitem__)
-            yield Shading("time", "share of the profiled time", label, graph, shares, shade, legend, slowest)
+            yield by_share_of_time(label, graph, shares)
+
+
+def by_share_of_time(label: str, graph: Snapshot, shares: Mapping[str, float]) -> Shading:
+    def shade(values: Mapping[str, float]) -> Shade:
+        share = sum(values.values())
+        return Shade(min(share / 0.5, 1), f"{share:.0%}" if share >= 0.005 else "")
+
+    legend = tuple(shade({"": share}) for share in (0.01, 0.1, 0.25, 0.5))
+    slowest = max(shares, key=shares.__getitem__)
+    return Shading("time", "share of the profiled time", label, graph, shares, shade, legend, slowest)
+
+
+def by_saved_bytes(activations: Sequence[Activation]) -> Iterator[Shading]:
+    """One for each forward graph. A box's strength is its share of all that training saves."""
+    total = saved_bytes(activations)
+
+    def shade(values: Mapping[str, float]) -> Shade:
+        size = sum(values.values())
+        return Shade(min(size / max(total, 1) / 0.5, 1), format_bytes(size) if size else "recomputed")
+
+    legend = tuple(shade({"": total * share}) for share in (0.01, 0.1, 0.5) if total)
+    for label, graph in {item.forward: item.partitioned for item in activations}.items():
+        sizes = {item.node.name: item.saved_bytes for item in reversed(activations) if item.forward == label}
+        largest = max(sizes, key=sizes.__getitem__)
+        yield Shading("saved bytes", "saved for the backward pass", label, graph, sizes, shade, legend, largest)
 
 
 def _by_error(trace: Trace, measurement: Measurement) -> Iterator[Shading]:

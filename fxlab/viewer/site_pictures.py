@@ -1,6 +1,6 @@
 """Pictures of one site: a change before and after, or a pattern beside the place where it missed."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from fxlab.trace.cost import format_bytes
@@ -59,17 +59,24 @@ def unfused(site: Site, step: Step) -> Picture:
     return draw_nodes(shown, _with_role("added", (n for n in taken if n.name not in was)), context=around - names)
 
 
-def figures(site: Site) -> str:
-    """What the change does to the cost of running op by op. Only figures that the trace bears out are given."""
+def figures(site: Site, kernels: Sequence[str] | None = None) -> str:
+    """What the change does to the cost of running op by op. Only figures that the trace bears out are given.
+
+    Where Inductor fuses the ops, that cost means nothing. `kernels` are then those in which the new nodes run.
+    """
     if site.retraced:  # an op of the model's own is not one kernel, so nothing but a count compares
         return _change_in_number(len(site.removed), len(site.added), "op") if site.removed and site.added else ""
     before, after = costs(site)
+    if kernels is not None:
+        ops = _change_in_number(before.kernels, after.kernels, "op") if before.kernels != after.kernels else ""
+        real = f"in {len(kernels)} of Inductor's kernels" if len(kernels) > 1 else "".join(f"in {k}" for k in kernels)
+        return ", ".join(filter(None, (ops, real)))
     if before == after:
         return ""
-    kernels = _change_in_number(before.kernels, after.kernels, "kernel")
+    count = _change_in_number(before.kernels, after.kernels, "kernel")
     if not _has_sizes(site):
-        return kernels
-    return f"{kernels}, {format_bytes(before.nbytes)} → {format_bytes(after.nbytes)} moved"
+        return count
+    return f"{count}, {format_bytes(before.nbytes)} → {format_bytes(after.nbytes)} moved"
 
 
 def _change_in_number(before: int, after: int, noun: str) -> str:

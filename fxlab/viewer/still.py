@@ -6,6 +6,7 @@ from html import escape
 from re import sub
 
 from fxlab.trace.explanation import Explanation
+from fxlab.trace.kernels import count_text
 from fxlab.trace.records import Snapshot
 from fxlab.viewer.assets import graph_css
 from fxlab.viewer.comparing import ComparedScenes
@@ -62,6 +63,9 @@ def explanation_svg(explanation: Explanation) -> str:
 
 def trace_svg(timeline: Timeline, heading: str) -> str:
     """What the workbench opens on."""
+    if kernels := timeline.telling_kernels():
+        title = " · ".join(filter(None, (kernels.schedule.graph, kernels.opening.scope)))
+        return _still([heading, count_text(timeline.trace.schedules)], {title: kernels.picture(kernels.opening.scope)})
     row = timeline.most_telling()
     if row is None:
         return _still([heading, "Nothing was compiled, and no pass ran."], {})
@@ -72,7 +76,12 @@ def trace_svg(timeline: Timeline, heading: str) -> str:
         return _still(lines, {title: timeline.folding(step.after).picture()})
     change = row.changes[0]
     site = change.sites[0]
-    facts = (step.name, f"{change.title} ×{len(change.sites)}", site.module, figures(site))
+    facts = (
+        step.name,
+        f"{change.title} ×{len(change.sites)}",
+        site.module,
+        figures(site, timeline.kernels_of(row, site)),
+    )
     before, after = change_pictures(site)
     return _still([*lines, " · ".join(filter(None, facts))], {"before": before, "after": after})
 

@@ -1,12 +1,12 @@
 """A laid-out picture as SVG. Colours come from graph.css, so that the viewer can follow the page's theme."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
 from fxlab.viewer.layout import Layout, Point, lay_out
-from fxlab.viewer.picture import Box, Picture
+from fxlab.viewer.picture import HEADING, Box, Picture
 from fxlab.viewer.shading import Shade
 
 _MARGIN = 10
@@ -19,26 +19,36 @@ class Drawing(NamedTuple):
 
 
 def draw(pictures: Sequence[Picture]) -> list[Drawing]:
-    """A drawing holds no names of nodes, so identical layers share one. Its boxes are in the picture's order."""
+    """A drawing holds no names of nodes, so identical layers share one.
+
+    What a click can select comes in the picture's order: the named arrows, and then the boxes.
+    """
     looks = [_look(picture) for picture in pictures]
     distinct = dict(zip(looks, pictures, strict=True))
-    layouts = lay_out(list(distinct.values()))
-    drawings = {look: _drawing(distinct[look], layout) for look, layout in zip(distinct, layouts, strict=True)}
+    inner = [(box, box.inner) for picture in distinct.values() for box in picture.boxes if box.inner]
+    bodies = {}
+    for (box, _), drawing in zip(inner, draw([picture for _, picture in inner]) if inner else [], strict=True):
+        box.inner_size, bodies[id(box)] = (drawing.width, drawing.height), drawing.body
+    layouts = zip(distinct, lay_out(list(distinct.values())), strict=True)
+    drawings = {look: _drawing(distinct[look], layout, bodies) for look, layout in layouts}
     return [drawings[look] for look in looks]
 
 
 def _look(picture: Picture) -> Hashable:
-    boxes = tuple((box.title, box.detail, box.styles, box.badge, box.shade) for box in picture.boxes)
-    return boxes, picture.numbered_arrows()
+    boxes = tuple((b.title, b.detail, b.styles, b.badge, b.shade, b.inner and _look(b.inner)) for b in picture.boxes)
+    return boxes, picture.numbered_arrows(), tuple(picture.arrow_names)
 
 
 def opacity(shade: Shade) -> float:
     return round(0.04 + 0.56 * shade.strength, 2)
 
 
-def _drawing(picture: Picture, layout: Layout) -> Drawing:
+def _drawing(picture: Picture, layout: Layout, inner_bodies: Mapping[int, str]) -> Drawing:
+    curves = {(picture.boxes[tail].key, picture.boxes[head].key): points for tail, head, points in layout.curves}
     parts = [_arrow(points, layout.centres[head]) for _, head, points in layout.curves]
-    parts += [_box(box, centre) for box, centre in zip(picture.boxes, layout.centres, strict=True)]
+    parts += [_handle(curves[ends]) for ends in picture.arrow_names]
+    for box, centre in zip(picture.boxes, layout.centres, strict=True):
+        parts.append(_box(box, centre, "member" if picture.is_inner else "box", inner_bodies.get(id(box), "")))
     body = f'<g transform="translate({_MARGIN} {_MARGIN})">{"".join(parts)}</g>'
     return Drawing(body, round(layout.size[0]) + 2 * _MARGIN, round(layout.size[1]) + 2 * _MARGIN)
 
@@ -49,12 +59,23 @@ def _arrow(points: Sequence[Point], head: Point) -> str:
     x, y = points[-1]
     toward = next((point for point in reversed(points) if math.dist(point, (x, y)) > 2), (x, y - 1))
     angle = math.degrees(math.atan2(y - toward[1], x - toward[0]))
-    curve = f"M{points[0][0]} {points[0][1]}C" + " ".join(f"{px} {py}" for px, py in points[1:])
     tip = f'<path class="fx-tip" d="M0 0l-5 2.6v-5.2z" transform="translate({x} {y}) rotate({angle:.0f})"/>'
-    return f'<path class="fx-arrow" d="{curve}"/>{tip}'
+    return f'<path class="fx-arrow" d="{_curve(points)}"/>{tip}'
 
 
-def _box(box: Box, centre: Point) -> str:
+def _curve(points: Sequence[Point]) -> str:
+    return f"M{points[0][0]} {points[0][1]}C" + " ".join(f"{x} {y}" for x, y in points[1:])
+
+
+def _handle(points: Sequence[Point]) -> str:
+    """A wide stroke to click on, and a dot in its middle that says so."""
+    start = (len(points) - 1) // 6 * 3
+    weights = (1, 3, 3, 1) if len(points) % 6 == 4 else (8, 0, 0, 0)  # half way along a cubic piece, or at a joint
+    x, y = (sum(w * point[axis] for w, point in zip(weights, points[start:], strict=False)) / 8 for axis in (0, 1))
+    return f'<g class="fx-box fx-boundary"><path d="{_curve(points)}"/><circle cx="{x:.1f}" cy="{y:.1f}" r="3.5"/></g>'
+
+
+def _box(box: Box, centre: Point, style: str, inner_body: str) -> str:
     width, height = box.size
     radius = 8 if "input" in box.styles else 4
     frame = f'x="{-width / 2}" y="{-height / 2}" width="{width}" height="{height}" rx="{radius}"'
@@ -64,7 +85,10 @@ def _box(box: Box, centre: Point) -> str:
     parts.append(f"<rect {frame}/>")
     if box.shade:
         parts.append(f'<rect class="fx-heat" {frame} fill-opacity="{opacity(box.shade)}"/>')
-    parts.append(f'<text y="{-3 if box.detail else 3.4}">{escape(box.title)}</text>')
+    if box.inner:
+        parts.append(f'<g transform="translate({-box.inner_size[0] / 2} {HEADING - height / 2})">{inner_body}</g>')
+    baseline = 13 - height / 2 if box.inner else -3 if box.detail else 3.4
+    parts.append(f'<text y="{baseline}">{escape(box.title)}</text>')
     if box.detail:
         parts.append(f'<text class="fx-detail" y="10.5">{escape(box.detail)}</text>')
     if badge := box.badge or (box.shade and box.shade.label):
@@ -73,5 +97,5 @@ def _box(box: Box, centre: Point) -> str:
             f'<g class="fx-badge" transform="translate({width / 2 - size / 2 + 5} {-height / 2 - 2})">'
             f'<rect x="{-size / 2}" y="-6" width="{size}" height="12" rx="6"/><text y="3">{escape(badge)}</text></g>'
         )
-    classes = " ".join(f"fx-{style}" for style in ("box", *box.styles))
+    classes = " ".join(f"fx-{name}" for name in (style, *box.styles))
     return f'<g class="{escape(classes)}" transform="translate({centre[0]} {centre[1]})">{"".join(parts)}</g>'

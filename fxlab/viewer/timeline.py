@@ -8,15 +8,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fxlab.errors import UsageError
+from fxlab.trace.activations import Activation, activations_of
+from fxlab.trace.cost import INDUCTORS_STAGES
 from fxlab.trace.diff import Change, moved, other_changes, rewrite_changes
+from fxlab.trace.kernels import with_names
 from fxlab.trace.records import CAPTURE, Snapshot, Step
 from fxlab.trace.sites import Site, touched
 from fxlab.trace.trace import Trace
 from fxlab.viewer.address import Address
 from fxlab.viewer.folding import Folding
+from fxlab.viewer.kernel_graph import KernelGraph
 from fxlab.viewer.payloads import Written
 from fxlab.viewer.picture import Role
-from fxlab.viewer.shading import Shading, shadings
+from fxlab.viewer.shading import Shading, by_saved_bytes, shadings
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +70,12 @@ class Row:
     def address(self) -> Address:
         """The view that the step opens on."""
         return Address("change" if self.step.changed and not self.is_partitioned else "whole", self.id)
+
+
+def _is_inductors_own(step: Step) -> bool:
+    is_in_hook = any("custom" in name for name in (*step.within, step.name))
+    has_users_pattern = any(not rewrite.source.startswith("torch/") for rewrite in step.rewrites)
+    return step.stage in INDUCTORS_STAGES and not is_in_hook and not has_users_pattern
 
 
 def where(site: Site) -> str:
@@ -140,8 +150,41 @@ class Timeline:
         return self._foldings[id(snapshot)]
 
     @cached_property
+    def activations(self) -> list[Activation]:
+        return activations_of(self.trace.steps, self.trace.graphs)
+
+    @cached_property
+    def kernel_graphs(self) -> dict[str, KernelGraph]:
+        """For each graph that has kernels."""
+        last = {label: self.alike[rows[-1].id] for label, rows in self.graphs.items()}
+        return {
+            label: KernelGraph(named, last[label].step.after, last[label].id)
+            for named in with_names(self.trace.schedules)
+            if (label := named.schedule.graph) in last and named.names
+        }
+
+    def kernels_of(self, row: Row, site: Site) -> list[str] | None:
+        """The kernels that hold a change's new nodes. It is None where each op is a kernel."""
+        graph = self.kernel_graphs.get(row.step.graph)
+        if graph is None or graph.schedule.made_by != "inductor":
+            return [] if row.step.stage in INDUCTORS_STAGES else None
+        rows = self.graphs[row.step.graph]
+        if any(later.step.retraced for later in rows[rows.index(row) + 1 :]):
+            return []
+        keys = (key for node in site.added if node.kind != "view" for key in graph.of_node.get(node.name, ()))
+        return [graph.names[key] for key in dict.fromkeys(keys)]
+
+    def telling_kernels(self) -> KernelGraph | None:
+        """The largest graph's, if Inductor made them, nothing failed, and only torch's own code changed a graph."""
+        if any(step.error or (step.changed and not _is_inductors_own(step)) for step in self.trace.steps):
+            return None
+        graphs = [graph for graph in self.kernel_graphs.values() if graph.schedule.made_by == "inductor"]
+        forward = [graph for graph in graphs if " backward" not in graph.schedule.graph]
+        return max(forward or graphs, key=lambda graph: len(graph.keys), default=None)
+
+    @cached_property
     def shadings(self) -> list[Shading]:
-        return shadings(self.trace)
+        return [*shadings(self.trace), *by_saved_bytes(self.activations)]
 
     def shadings_of(self, row: Row) -> list[Shading]:
         return [s for s in self.shadings if s.label == row.step.graph and s.snapshot is row.step.after]

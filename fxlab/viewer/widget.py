@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 class Request(TypedDict, total=False):
     action: Required[
         Literal["show", "index", "stop", "dismiss", "ping", "switch", "target", "generate", "reproducer"]
-        | Literal["repair", "make_pattern"]
+        | Literal["repair", "make_pattern", "force_fusion"]
         | Measure
     ]
     id: int  # rises with each request, and comes back in `shown` or `done`
@@ -34,6 +34,7 @@ class Request(TypedDict, total=False):
     on: bool
     against: list[str]
     nodes: list[str]
+    kernels: list[str]
 
 
 class SceneWidget(anywidget.AnyWidget):

@@ -21,7 +21,7 @@ from fxlab.viewer.search import search_index
 from fxlab.viewer.timeline import LabOutputs, Timeline
 from fxlab.viewer.widget import Request, SceneWidget
 
-_FIRST_REPORTS = {"switch": "Compiling", "repair": "Writing a repair", "make_pattern": "Making a pattern"}
+_FIRST_REPORTS = {"switch": "Running the passes", "repair": "Writing a repair", "make_pattern": "Making a pattern"}
 
 
 class Workbench(SceneWidget):
@@ -118,7 +118,9 @@ class Workbench(SceneWidget):
         elif action == "make_pattern":
             address = Address.from_json(request["address"])
             self._add(controls, pattern_of_nodes(self.timeline, controls, address, request["nodes"]))
-        elif action in ("benchmark", "ablate", "verify", "profile"):
+        elif action == "force_fusion":
+            controls.force_fusion(*request["kernels"])
+        elif action in ("benchmark", "ablate", "verify", "profile", "kernels"):
             controls.measure(action, request.get("against", []))
 
     def _repair(self, address: Address) -> None:

@@ -85,7 +85,7 @@ def test_a_forced_fusion_is_checked_and_timed_and_leaves_the_lab_as_it_was(devic
     table = lab.force_fusion(pair["first"], pair["second"].split()[0], seconds=0.01).table
     assert table.kernels.to_dict() == {"apart": 4, "fused": 3} and table.correct.all() and (table.median_ms > 0).all()
     assert lab.trace.kernels().equals(before) and before.ms.notna().all()
-    with pytest.raises(FxlabError, match="More than a rule of thumb .*library_call"):
+    with pytest.raises(FxlabError, match=r"More than a rule of thumb .*library_call"):
         lab.force_fusion(named(before, "nap").kernel, named(before, "mm").kernel)
     with pytest.raises(FxlabError, match="k9"):
         lab.force_fusion("k0", "k9")

@@ -6,12 +6,13 @@ const HINT = "Click a node for its details. Drag to pan, and hold Ctrl and scrol
 const MOST_NAMES = 40;
 
 // `untitled` names a pane that has no title, `doc` stands in for a node's details, and `picks` for a selection.
-// With a `choice`, the nodes that are clicked are also gathered for a new pattern.
-export function picturePanes(app, scene, { untitled = "", doc = "", picks: usual = [], choice = null } = {}) {
+// With a `choice`, the nodes that are clicked are also gathered for a new pattern. `detailsOf` takes the selected name,
+// if there is one, and replaces the usual details.
+export function picturePanes(app, scene, { untitled = "", doc = "", picks: usual = [], choice = null, detailsOf = null } = {}) {
   return app.once(scene, () => {
     const panes = scene.panes.map((data) => makePane(data, data.title || untitled));
     const camera = makeCamera(panes);
-    const details = h(".details", { "aria-live": "polite" });
+    const details = h(`.details.${detailsOf ? "tall" : ""}`, { "aria-live": "polite" });
     let [drawnPicks, clickedPicks] = [null, null];
 
     const boxOf = ([pane, name]) => panes.at(pane)?.boxes.get(name);
@@ -40,7 +41,8 @@ export function picturePanes(app, scene, { untitled = "", doc = "", picks: usual
       const picks = selection();
       mark("fx-selected", scene.pairs ? picks : picks.flatMap(counterparts));
       mark("fx-chosen", (choice?.names() ?? []).flatMap((name) => counterparts([0, name])));
-      patch(details, picks.length ? describe(app, picks[0], panes.at(picks[0][0]).data) : h(".prose", {}, withCode(doc || HINT)));
+      if (detailsOf) details.replaceChildren(detailsOf(picks[0]?.[1]));
+      else patch(details, picks.length ? describe(app, picks[0], panes.at(picks[0][0]).data) : h(".prose", {}, withCode(doc || HINT)));
       if (drawnPicks !== clickedPicks) camera.reveal(focus()); // what was clicked must not move
     }
 
@@ -89,7 +91,7 @@ function makePane(data, title) {
   });
   const nothing = !data.boxes.length && h(".nothing", {}, title === "after" ? "nothing is left here" : "no nodes here");
   const attributes = { "data-title": title, style: `--fx-width: ${Math.max(data.width, 200)}; --fx-height: ${Math.max(data.height, 60)}` };
-  const element = h(".pane", attributes, h(".pane-title", {}, title), canvas, nothing);
+  const element = h(".pane", attributes, title && h(".pane-title", {}, title), canvas, nothing);
   return { data, canvas, element, boxes, targets, layer: canvas.querySelector("g") };
 }
 

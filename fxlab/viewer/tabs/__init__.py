@@ -3,6 +3,6 @@
 To add a tab, write those two files, name its views in `address.View`, and list it here and in static/tabs/index.js.
 """
 
-from fxlab.viewer.tabs import code, graph, timing, why
+from fxlab.viewer.tabs import code, graph, kernels, timing, why
 
-TABS = (graph.TAB, code.TAB, why.TAB, timing.TAB)
+TABS = (graph.TAB, kernels.TAB, code.TAB, why.TAB, timing.TAB)

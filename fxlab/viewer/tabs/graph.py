@@ -45,7 +45,7 @@ class GraphContent(TypedDict, total=False):
     shadings: list[str]
 
 
-def _legend(shading: Shading | None) -> Legend | None:
+def legend_of(shading: Shading | None) -> Legend | None:
     if shading is None:
         return None
     stops = [(opacity(shade), shade.label) for shade in shading.legend]
@@ -65,13 +65,14 @@ def _change(timeline: Timeline, address: Address) -> Draft:
     before, after = change_pictures(site, shading)
     switches = (switch for switch in timeline.trace.switches if (switch.kind, switch.name) == ("pattern", site.pattern))
     source = site.rewrite.source.rpartition("/")[2] if site.rewrite else ""
+    kernels = timeline.kernels_of(row, site)
     is_worse = site.rewrite is not None and worsening(row.step, site.rewrite)
     content = GraphContent(
         changes=row.change_titles,
         sites=row.site_titles[number],
-        caption=" · ".join(filter(None, ("⚠ worse by count" if is_worse else "", figures(site), source))),
+        caption=" · ".join(filter(None, ("⚠ worse by count" if is_worse else "", figures(site, kernels), source))),
         doc=next((switch.doc for switch in switches), "") if site.pattern else "",
-        legend=_legend(shading),
+        legend=legend_of(shading),
         written=timeline.added.get((site.pattern, site.rewrite.source)) if site.rewrite else None,
     )
     panes = [
@@ -151,7 +152,7 @@ def _whole(timeline: Timeline, address: Address, caption: str = "") -> Draft:
     if compared and row.step.retraced:
         caption = "traced anew: the same name on both sides need not be the same node"
     names = [shading.name for shading in timeline.shadings_of(row)]
-    content = GraphContent(caption=caption, crumbs=crumbs, pages=pages, shadings=names, legend=_legend(shading))
+    content = GraphContent(caption=caption, crumbs=crumbs, pages=pages, shadings=names, legend=legend_of(shading))
     return Draft(replace(address, scope=scope, page=page), content, panes, pairs=[] if row.step.retraced else None)
 
 

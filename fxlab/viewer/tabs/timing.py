@@ -108,7 +108,8 @@ def _savings(measurement: Measurement) -> list[Record]:
 
     def change(rows: list[Record], what: str, show: Callable[[float], str]) -> str:
         if any(row[f"{what}_before"] is None for row in rows):
-            return ""
+            counts = [row[f"{what}_after"] for row in rows]
+            return "" if None in counts else f"now {show(sum(wording.number(row, f'{what}_after') for row in rows))}"
         totals = (sum(wording.number(row, f"{what}_{side}") for row in rows) for side in ("before", "after"))
         return " → ".join(map(show, totals))
 

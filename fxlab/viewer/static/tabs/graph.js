@@ -56,7 +56,7 @@ function siteStepper(app, address, { sites }) {
   return sites && stepper("site", names, address.site ?? 0, (site) => app.go({ ...address, site }));
 }
 
-function crumbs(app, address, { crumbs: path = [] }) {
+export function crumbs(app, address, { crumbs: path = [] }) {
   const go = (scope) => app.go({ ...address, scope, page: 0 });
   const crumb = ({ title, scope, layers }) => {
     // The same module stays open in the other layer.
@@ -67,7 +67,7 @@ function crumbs(app, address, { crumbs: path = [] }) {
   return h(".crumbs", {}, link("all", () => go("")), path.map(crumb));
 }
 
-function wholeControls(app, address, { pages = 1, shadings = [], legend }) {
+export function wholeControls(app, address, { pages = 1, shadings = [], legend }) {
   const names = Array.from({ length: pages }, (_, index) => `page ${index + 1} of ${pages}`);
   const choices = [...shadings, "none"];
   const labels = [...shadings.map((name) => `shade by ${name}`), "no shading"];

@@ -1,0 +1,83 @@
+"""Running stock Inductor's passes again on graphs that were captured before, with other switches and no code generation.
+
+This gives only the picture. What runs is always a whole compile, which `other.py` checks the replay against.
+"""
+
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from torch import fx
+
+from fxlab._torch import inductor
+from fxlab.errors import brief
+from fxlab.evidence.history import History
+from fxlab.recording.recorder import Recorder
+from fxlab.recording.selection import LabSwitches
+from fxlab.recording.watchers import everything
+from fxlab.recording.watchers.named import NamedPasses
+from fxlab.trace.records import SwitchKind
+
+_log = logging.getLogger(__name__)
+
+Off = frozenset[tuple[SwitchKind, str]]
+
+
+class CannotReplay(Exception):
+    """Its text completes the sentence "It was compiled again, as …"."""
+
+
+def replayed(histories: Sequence[History], changed: Off, off: Off, passes: Collection[object]) -> list[History]:
+    """`histories` as they would be with `off`, which differs from their own switches by `changed`."""
+    stages = {name: _stages_of(kind, name, histories) for kind, name in changed}
+    _require_replayable(histories, stages)
+    from_joint = any("joint" in own for own in stages.values())
+    split = {history.part_of for history in histories}
+    recorder = Recorder(LabSwitches(off))
+    try:
+        with NamedPasses(passes).watching(recorder), everything.watching(recorder), inductor.eager_random_numbers():
+            return [h if h.label in split else _replay(h, from_joint, recorder) for h in histories]
+    except Exception as error:
+        _log.debug("A replay of Inductor's passes failed", exc_info=True)
+        raise CannotReplay(f"its passes failed in a replay ({brief(error)})") from error
+
+
+def _stages_of(kind: SwitchKind, name: str, histories: Sequence[History]) -> set[str]:
+    if kind == "pass":
+        return {step.stage for history in histories for step in history.steps if step.name == name}
+    sweeps = (sweep for history in histories for sweep in history.sweeps)
+    return {sweep.stage for sweep in sweeps if any(identity.name == name for identity, _ in sweep.entries)}
+
+
+def _require_replayable(histories: Sequence[History], stages: dict[str, set[str]]) -> None:
+    if any("freezing" in history.settings for history in histories):
+        raise CannotReplay("freezing works on the real weights")
+    attributes = (value for history in histories for value in history.state.attributes().values())
+    if any(isinstance(value, fx.GraphModule) for value in attributes):
+        raise CannotReplay("a graph has subgraphs, which the passes edit in place")
+    for name, own in stages.items():
+        if not own or own - {"joint", "post-grad"}:
+            raise CannotReplay(f"`{name}` can change what AOTAutograd traces")
+        if "joint" in own and any(history.part_of for history in histories):
+            raise CannotReplay(f"`{name}` can change how the joint graph is cut into forward and backward")
+
+
+def _replay(history: History, from_joint: bool, recorder: Recorder) -> History:
+    stages = ("joint", "post-grad") if from_joint else ("post-grad",)
+    first = next((index for index, step in enumerate(history.steps) if step.stage in stages and step.switchable), None)
+    if first is None:  # a graph without any work, which Inductor leaves alone
+        return history
+    snapshot = history.steps[first].before
+    last = next(index for index, moment in enumerate(history.moments) if moment.state.snapshot is snapshot)
+    gm, state = history.moments[last].state.resume()
+    again = replace(
+        history,
+        steps=history.steps[:first],
+        moments=[*history.moments[:last], history.moments[last]._replace(state=state)],
+        sweeps=[sweep for sweep in history.sweeps if sweep.stage not in stages],
+        schedule=None,
+    )
+    live = recorder.graphs.adopt(again, gm)
+    inductor.run_passes_again(gm, from_joint, is_inference=not history.part_of)
+    live.catch_up()
+    return again

@@ -1,0 +1,140 @@
+"""The Kernels tab: what runs a graph in the end, and why two kernels are not one."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import TypedDict
+
+from fxlab.trace.cost import format_bytes
+from fxlab.trace.kernels import Boundary, costliest_kinds, count_text, current_times
+from fxlab.viewer import wording
+from fxlab.viewer.address import Address
+from fxlab.viewer.kernel_graph import KernelGraph, arrow_name
+from fxlab.viewer.payloads import Link
+from fxlab.viewer.shading import by_share_of_time
+from fxlab.viewer.tabs.base import Draft, PaneDraft, Tab, clamped
+from fxlab.viewer.tabs.graph import Crumb, Legend, crumbs_to, legend_of
+from fxlab.viewer.timeline import Timeline
+
+_MOST_BOUNDARIES = 8  # in one list
+
+
+class BoundaryDetails(TypedDict):
+    kernels: tuple[str, str]
+    cause: str
+    reason: str
+    size: str
+    can_force: bool
+    link: Link  # to its arrow, or else to its later kernel
+
+
+class KernelDetails(TypedDict):
+    name: str
+    facts: str
+    sources: list[tuple[str, str]]  # a place in the model, and its line
+    code: str
+    boundaries: list[BoundaryDetails]
+
+
+class KernelsContent(TypedDict, total=False):
+    graph: str
+    caption: str
+    crumbs: list[Crumb]
+    pages: int
+    legend: Legend | None
+    kernels: dict[str, KernelDetails]
+    arrows: dict[str, BoundaryDetails]
+    costliest: list[BoundaryDetails]  # of the kernels on show
+
+
+def _kernels(timeline: Timeline, address: Address) -> Draft:
+    graphs = timeline.kernel_graphs
+    graph = graphs.get(timeline.row(address).step.graph) if address.step else None
+    if graph is None and graphs:
+        return _kernels(timeline, next(iter(graphs.values())).opening)
+    if graph is None:
+        return Draft(address, message="No code has been generated, so there are no kernels to show.")
+    crumbs = crumbs_to([graph.folding], address.scope)
+    scope = crumbs[-1]["scope"] if crumbs else ""
+    pages = graph.folding.pages(scope)
+    page = clamped(address.page, pages)
+    times = _times(timeline)
+    shares = {key: wording.number(times[name], "share") for key, name in graph.names.items() if name in times}
+    shares = {key: share for key, share in shares.items() if not math.isnan(share)}
+    shading = by_share_of_time(graph.schedule.graph, graph.folding.snapshot, shares) if shares else None
+    picture = graph.picture(scope, page, shading)
+    keys = [box.key for box in picture.boxes if len(box.nodes) == 1]
+    own = [key for key in keys if graph.folding.places[key] == (scope, page)]
+    arriving = [b for key in own for b in graph.boundaries[key] if graph.ends(b)[1] == key]
+    costliest = costliest_kinds(graph.schedule, arriving if scope else graph.schedule.boundaries)
+    content = KernelsContent(
+        graph=graph.schedule.graph,
+        caption=f"{count_text([graph.schedule])}, by {graph.schedule.made_by}",
+        crumbs=crumbs,
+        pages=pages,
+        legend=legend_of(shading),
+        kernels={key: _kernel(graph, key, times.get(graph.names[key])) for key in keys},
+        arrows={arrow_name(*graph.ends(b)): _boundary(graph, b) for b in arriving if b.passes_value},
+        costliest=[_boundary(graph, kind[0], len(kind)) for kind in costliest[:_MOST_BOUNDARIES]],
+    )
+    return Draft(Address("kernels", graph.step, scope=scope, page=page), content, [PaneDraft("", picture, {})])
+
+
+def _times(timeline: Timeline) -> Mapping[str, wording.Record]:
+    measured = current_times(timeline.trace.measurements)
+    return {str(row["kernel"]): row for row in measured.records()} if measured else {}
+
+
+def _kernel(graph: KernelGraph, key: str, timed: wording.Record | None) -> KernelDetails:
+    kernel = graph.kernels[key]
+    facts = [
+        f"loops {kernel.loops}" if kernel.loops else kernel.kind,
+        f"reads {format_bytes(kernel.bytes_read)}, writes {format_bytes(kernel.bytes_written)}",
+    ]
+    if timed and timed["calls"]:
+        facts.append(f"{wording.number(timed, 'ms'):.3g} ms")
+    if timed and timed["gb_s"]:
+        speed, copy = (wording.number(timed, column) for column in ("gb_s", "copy_gb_s"))
+        facts.append(f"{speed:.3g} GB/s, where a copy reaches {copy:.3g}")
+    members = graph.members(kernel)
+    working = [node for node in members if node.kind != "view"] or members
+    return KernelDetails(
+        name=graph.names[key],
+        facts="  ·  ".join(facts),
+        sources=list(dict.fromkeys((node.where, node.source_text) for node in working if node.where)),
+        code=kernel.code,
+        boundaries=[_boundary(graph, boundary) for boundary in graph.boundaries[key][:_MOST_BOUNDARIES]],
+    )
+
+
+def _boundary(graph: KernelGraph, boundary: Boundary, times: int = 1) -> BoundaryDetails:
+    first, second = graph.ends(boundary)
+    places = graph.folding.places
+    # A kernel inside a folded layer has no arrow of its own.
+    has_arrow = boundary.passes_value and (places[first] == places[second] or not _is_inside(graph, first, second))
+    text = f"{graph.names[first]} {'→' if boundary.passes_value else 'and'} {graph.names[second]}"
+    return BoundaryDetails(
+        kernels=(first, second),
+        cause=boundary.cause,
+        reason=boundary.reason,
+        size=format_bytes(boundary.nbytes) + (f", in each of {times} places" if times > 1 else ""),
+        can_force=boundary.can_force,
+        link=graph.link(text, second, arrow_name(first, second) if has_arrow else ""),
+    )
+
+
+def _is_inside(graph: KernelGraph, key: str, other: str) -> bool:
+    """Whether one kernel lies in a box of the scope that draws the other."""
+    inner, outer = (graph.folding.places[each][0] for each in (key, other))
+    return outer in ["", *(crumb["scope"] for crumb in crumbs_to([graph.folding], inner))]
+
+
+def _addresses(timeline: Timeline) -> Iterator[Address]:
+    if not timeline.kernel_graphs:
+        yield Address("kernels")
+    for graph in timeline.kernel_graphs.values():
+        for scope in graph.folding.scopes:
+            for page in range(graph.folding.pages(scope)):
+                yield Address("kernels", graph.step, scope=scope, page=page)
+
+
+TAB = Tab({"kernels": _kernels}, _addresses)
