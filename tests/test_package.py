@@ -19,14 +19,20 @@ def test_every_public_name_resolves_and_is_documented():
     assert all(getattr(fxlab, name) and re.search(rf"\b{name}\b", manual) for name in fxlab.__all__)
 
 
-def test_private_torch_apis_are_imported_in_one_package():
-    private = re.compile(r"^\s*(?:from|import) torch[\w.]*\._|(?<![\"'])\btorch\._[a-zA-Z]", re.MULTILINE)
-    files = [path for path in (ROOT / "fxlab").rglob("*.py") if private.search(path.read_text())]
-    assert {path.parent.name for path in files} == {"_torch"}
-
-
 def source_trees():
     return {path.relative_to(ROOT): ast.parse(path.read_text()) for path in (ROOT / "fxlab").rglob("*.py")}
+
+
+def imported_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from (f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names)
+
+
+def test_private_torch_apis_are_imported_in_one_package():
+    private = re.compile(r"torch\b.*\._[a-zA-Z]")
+    files = [path for path, tree in source_trees().items() if any(map(private.match, imported_names(tree)))]
+    assert {path.parts[1] for path in files} == {"_torch"}
 
 
 def test_no_private_attribute_of_torch_is_used_outside_that_package():
@@ -42,7 +48,7 @@ def test_no_private_attribute_of_torch_is_used_outside_that_package():
         for path, tree in trees.items()
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and re.match("_[a-zA-Z]", node.attr) and "_torch" not in path.parts
-        if node.attr not in own
+        if node.attr not in own and not re.match(r"aten$|torch\.ops\b", ast.unparse(node.value))  # names of ops
     ]
     assert used == []
 

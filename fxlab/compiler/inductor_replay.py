@@ -1,4 +1,4 @@
-"""Running stock Inductor's passes again on graphs that were captured before, with other switches and no code generation.
+"""Running stock Inductor's passes again on captured graphs, with other switches and without generating code.
 
 This gives only the picture. What runs is always a whole compile, which `other.py` checks the replay against.
 """

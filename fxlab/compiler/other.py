@@ -1,4 +1,4 @@
-"""Somebody else's `torch.compile` backend as a lab's compiler. What runs is a compile of its own for each setting, recorded."""
+"""Somebody else's `torch.compile` backend as a lab's compiler. Each setting that runs is a recorded compile."""
 
 from __future__ import annotations
 

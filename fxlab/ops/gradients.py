@@ -28,11 +28,19 @@ def backward_of(reference: Callable[..., object], results: int) -> Backward:
         def of_wanted(*tensors: object) -> object:
             return reference(*[tensors[places.index(at)] if at in places else arg for at, arg in enumerate(inputs)])
 
-        found = torch.func.vjp(of_wanted, *[inputs[at] for at in places])[1](grads[0] if results == 1 else grads)
-        return [empty.copy_(grad) for empty, grad in zip(empty_gradients(*args), found, strict=True)]
+        return list(torch.func.vjp(of_wanted, *[inputs[at] for at in places])[1](grads[0] if results == 1 else grads))
 
-    backward.__name__ = backward.__qualname__ = f"{reference.__name__}_backward"
     return backward
+
+
+def laid_out_as_inputs(backward: Backward, name: str) -> Backward:
+    """For an op of its own, whose fake kernel must know each gradient's strides."""
+
+    def laid_out(*args: object) -> list[torch.Tensor]:
+        return [empty.copy_(grad) for empty, grad in zip(empty_gradients(*args), backward(*args), strict=True)]
+
+    laid_out.__name__ = laid_out.__qualname__ = name
+    return laid_out
 
 
 def with_results_apart(kernel: Callable[..., torch.Tensor | Sequence[torch.Tensor]]) -> Backward:

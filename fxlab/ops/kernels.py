@@ -210,6 +210,7 @@ def _define_gradient(op: graphs.OpOverload, name: str, reference: Callable[..., 
     backward = gradients.backward_of(reference, len(schema.returns))
     fused = plain = ignoring_autocast(backward)
     if has_kernel:
+        backward = gradients.laid_out_as_inputs(backward, f"{name}_backward")
         kernel, qualified = Kernel(backward), f"{gradients.NAMESPACE}::{name}_backward"
         run = gradients.with_results_apart(kernel)
         fused = _define(qualified, gradients.backward_schema(schema), run, gradients.empty_gradients)

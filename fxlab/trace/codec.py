@@ -9,7 +9,7 @@ from typing import Any
 from fxlab.trace.records import Node, Snapshot
 
 
-class Encoder:
+class RecordEncoder:
     def __init__(self) -> None:
         self.nodes: dict[Node, int] = {}
         self.snapshots: list[list[int]] = []
@@ -35,7 +35,7 @@ def _hints(kind: type) -> dict[str, Any]:
     return typing.get_type_hints(kind)
 
 
-class Decoder:
+class RecordDecoder:
     """Raises ValueError or TypeError for anything that does not have the annotated form."""
 
     def __init__(self, node_fields: object, nodes: object, snapshots: object) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from fxlab.errors import MissingFileError, PathError, TraceFileError, brief
 from fxlab.plumbing.files import PathLike, as_path, write_atomically
-from fxlab.trace.codec import Decoder, Encoder
+from fxlab.trace.codec import RecordDecoder, RecordEncoder
 from fxlab.trace.migrations import FORMAT, migrate
 from fxlab.trace.records import Node
 
@@ -22,7 +22,7 @@ _MEMORY_ALWAYS_ALLOWED, _MEMORY_PER_FILE_BYTE = 256 * 2**20, 4000  # real traces
 
 
 def write(path: PathLike, parts: Mapping[str, object]) -> Path:
-    encoder = Encoder()
+    encoder = RecordEncoder()
     body = {name: encoder.encode(part) for name, part in parts.items()}
     tables = {"snapshots": encoder.snapshots, "node_fields": Node._fields, "nodes": list(encoder.nodes)}
     text = json.dumps(body | tables, separators=(",", ":"))
@@ -37,7 +37,7 @@ def read(path: PathLike, types: Mapping[str, object]) -> dict[str, Any]:
     version, text = _unpack(path)
     try:
         body = migrate(json.loads(text), version)
-        decoder = Decoder(body["node_fields"], body["nodes"], body["snapshots"])
+        decoder = RecordDecoder(body["node_fields"], body["nodes"], body["snapshots"])
         return {name: decoder.decode(kind, body[name]) for name, kind in types.items()}
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise TraceFileError(f"{path} is truncated or damaged ({brief(error)}). Save it again.") from None

@@ -1,5 +1,6 @@
 """Which kernels meet at a value, and how much memory traffic it costs that they are two."""
 
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -27,9 +28,15 @@ class Meeting:
 
 
 def meetings(
-    reads: Sequence[Mapping[str, int]], writes: Sequence[Mapping[str, int]], outputs: Collection[str]
+    reads: Sequence[Mapping[str, int]],
+    writes: Sequence[Mapping[str, int]],
+    outputs: Collection[str],
+    generated: Collection[int] = (),
 ) -> list[Meeting]:
-    """`reads` and `writes` have each kernel's values with their bytes, in launch order. A value has one writer."""
+    """`reads` and `writes` have each kernel's values with their bytes, in launch order. A value has one writer.
+
+    Only two `generated` kernels could be one, so library calls between them do not count towards the limit above.
+    """
     writers = {value: index for index, values in enumerate(writes) for value in values}
     readers: dict[str, list[int]] = {}
     for index, values in enumerate(reads):
@@ -41,11 +48,15 @@ def meetings(
         return found.setdefault((first, second), Meeting(first, second))
 
     for value, kernels in readers.items():
+        loops = deque[int](maxlen=MOST_EARLIER_READERS)
         for place, reader in enumerate(kernels):
             read, writer = reads[reader][value], writers.get(value)
             if writer is not None and writer < reader:
                 is_only_for_it = read and len(kernels) == 1 and value not in outputs
                 meeting(writer, reader).passed[value] = read + (writes[writer][value] if is_only_for_it else 0)
-            for earlier in kernels[max(place - MOST_EARLIER_READERS, 0) : place]:
+            nearest = kernels[max(place - MOST_EARLIER_READERS, 0) : place]
+            for earlier in (*nearest, *loops) if reader in generated else nearest:
                 meeting(earlier, reader).shared[value] = min(read, reads[earlier][value])
+            if reader in generated:
+                loops.append(reader)
     return [found[pair] for pair in sorted(found)]

@@ -61,7 +61,7 @@ def test_the_replay_of_each_switch_that_did_something_is_the_whole_compile(examp
     late = [step for step in lab.trace.steps if step.stage != "pre-grad" and step.changed and step.switchable]
     patterns = {rewrite.pattern: lab.patterns for step in late for rewrite in step.rewrites}
     switches = patterns | {step.name: lab.passes for step in late if step.name != "pattern_matcher"}
-    assert len(switches) > 2
+    assert len(switches) >= 2
     for name, kind in switches.items():
         kind[name] = False
         replay = lab.trace

@@ -71,7 +71,7 @@ def across_a_break(x, y):
         (lambda x, y: (x.tanh().flatten(1) * y.flatten(1)).sum(-1) / x.shape[0], {"dynamic": True}, [1]),
         (lambda x, y: x.tanh().view(x.shape[0], -1) * y.view(x.shape[0], -1), {"dynamic": True}, [1]),
         (lambda x, y: ((x.sin() * y).exp(), x.sin()), {}, [1]),
-        (lambda x, y: torch.where(y > 0, x.tanh(), 0.0) @ y.mT, {"grad": True}, [1, 1]),
+        (lambda x, y: torch.where(y > 0, x.tanh(), 0.0) @ y.mT, {"grad": True}, [1]),
         (across_a_break, {}, [2]),
     ],
 )

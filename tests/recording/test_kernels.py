@@ -121,7 +121,7 @@ def test_aot_inductor(monkeypatch):
     from torch._inductor.codecache import AotCodeCompiler
 
     monkeypatch.setattr(AotCodeCompiler, "compile", lambda *_, **__: "")  # building it takes half a minute
-    program = torch.export.export(nn.Sequential(nn.Linear(8, 8), nn.GELU()), (torch.randn(4, 8),))
+    program = torch.export.export(nn.Sequential(nn.Linear(8, 16), nn.GELU()), (torch.randn(4, 8),))
     with fxlab.record() as trace, torch.no_grad():
         torch._inductor.aot_compile(program.module(), (torch.randn(4, 8),))
     assert trace.kernels().kind.tolist() == ["library", "generated"] and "erf" in trace.kernels().code[1]

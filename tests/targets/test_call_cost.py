@@ -75,7 +75,7 @@ def test_writes_and_views_are_as_in_eager_without_the_second_wrappers(dynamic):
 
 def test_a_guard_that_the_compiler_adds_is_checked_at_each_call():
     lab = fxlab.explore(lambda x: x.view(-1).sin(), torch.ones(6, 4), dynamic=True)
-    captured = [graphs.value_of(node) for node in lab._compiler.graphs[0].state.module().graph.nodes]
+    captured = [graphs.value_of(node) for node in lab._compiler.capturer.graphs[0].state.module().graph.nodes]
     compiles = []
 
     def compile_for(fakes):

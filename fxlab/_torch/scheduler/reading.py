@@ -30,7 +30,8 @@ class _Reader:
         graph, kernels = V.graph, self._kernels
         outputs = {part for name in graph.get_output_names() for part in self._parts.get(name, [name])}
         outputs |= self._scheduler.mutation_real_name.keys()
-        pairs = meetings([kernel.reads for kernel in kernels], [kernel.writes for kernel in kernels], outputs)
+        generated = {place for place, kernel in enumerate(kernels) if kernel.kind == "generated"}
+        pairs = meetings([k.reads for k in kernels], [k.writes for k in kernels], outputs, generated)
         is_whole = graph.name is None and not graph.is_const_graph
         serial = self._scheduler.post_grad_graph_id
         return ScheduleFacts(

@@ -146,7 +146,7 @@ _TEMPLATES: dict[ObstacleKind, Template] = {
     "far_apart": Template(
         "heuristic",
         "{meeting}, but they are far apart in the graph, and the scheduler fears keeping a result alive for that "
-        "long. Compute them next to each other.",
+        "long.",
     ),
     "peak_memory": Template(
         "heuristic",

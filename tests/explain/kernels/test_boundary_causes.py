@@ -60,15 +60,15 @@ def joined(x, fixed=False):
 
 def scattered(x, fixed=False):
     if fixed:
-        return torch.where(torch.arange(64, device=x.device)[:, None] % 2 == 0, 0.0, x.sin()).cos()
+        return torch.where(x[:, :1] > 0, 0.0, x.sin()).cos()
     y = x.sin()
-    y[torch.arange(32, device=x.device) * 2] = 0.0
+    y[torch.where(x[:, 0] > 0, torch.arange(64), 0)] = 0.0
     return y.cos()
 
 
 def overwritten(x, fixed=False):
-    flipped = x.flip(0) * 2
-    return flipped, x + 1 if fixed else x.add_(1)
+    flipped = x.flip(0) * x
+    return flipped, x + x.flip(0) if fixed else x.add_(1)
 
 
 def halves(x, fixed=False):
@@ -84,10 +84,10 @@ def many_results(x, fixed=False):
 
 
 def far_apart(x, fixed=False):
-    early, late, other = x.sin(), x.cos() if fixed else None, x.T
+    early, other = x.sin(), x.T
     for _ in range(70):
         other = other @ x[:, :64]
-    return early, other, late if fixed else x.cos()
+    return early, other, x.cos()
 
 
 class Case(NamedTuple):
@@ -110,11 +110,11 @@ CASES = {
     "gather": Case(gathered, "indexing", r"positions that are known only at run time", True),
     "other_index": Case(rolled, "indexing", r"`totals` .* at other positions"),
     "joined": Case(joined, "indexing", r"one part of a concatenation", True),
-    "scatters": Case(scattered, "mutation", r"`index_put` .* writes in place at positions", True),
+    "scatters": Case(scattered, "mutation", r"`index_put_?` .* writes in place at positions", True),
     "overwrites": Case(overwritten, "mutation", r"writes into `x` in place", True),
     "different_parts": Case(halves, "heuristic", r"both read `x`, but not the same elements"),
     "little_shared": Case(two_values, "heuristic", "under 10 bytes", True, None, {"score_fusion_memory_threshold": 1}),
-    "far_apart": Case(far_apart, "heuristic", "far apart", True),
+    "far_apart": Case(far_apart, "heuristic", "far apart"),
     "side_by_side": Case(many_results, "limit", "at most 16 operations side by side", True, None, ROOMY),
     "too_many_ops": Case(many_results, "limit", "at most 12 op", True, ROOMY | {"max_fusion_size": 12}, ROOMY),
 }
