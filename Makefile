@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
 CORE := tests/recording tests/explain tests/ops tests/patterns tests/passes tests/lab tests/compiler tests/workload tests/targets/test_*.py tests/measure "tests/test_docs.py::test_the_code_on_a_page_runs[export.md]"
 
-.PHONY: lab test test-cuda gpu-report quick core lint notebooks
+.PHONY: lab test test-cuda gpu-report quick core lint api notebooks
 
 lab: $(READY)
 	$(BIN)/jupyter lab --ip=127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/01_quick_start.ipynb
@@ -38,6 +38,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+api: $(READY)
+	$(BIN)/python tests/support/api_reference.py
 
 notebooks: $(READY)
 	$(BIN)/python tests/support/notebooks.py

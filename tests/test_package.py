@@ -9,14 +9,7 @@ from pathlib import Path
 
 import pytest
 
-import fxlab
-
 ROOT = Path(__file__).parents[1]
-
-
-def test_every_public_name_resolves_and_is_documented():
-    manual = (ROOT / "docs" / "api.md").read_text()
-    assert all(getattr(fxlab, name) and re.search(rf"\b{name}\b", manual) for name in fxlab.__all__)
 
 
 def source_trees():

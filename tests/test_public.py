@@ -8,13 +8,13 @@ import re
 
 import pytest
 import torch
+from support import api_reference
 
 import fxlab
 from fxlab.cli.commands import _parser
 from fxlab.compiler.backend import Backend
 from fxlab.errors import FxlabError
 from fxlab.lab.switches import Switches
-from fxlab.measure.opportunities import Opportunities
 from fxlab.measure.results import Profile, Result, Verification
 from fxlab.patterns.library import LIBRARY
 from fxlab.trace.compare import Comparison
@@ -109,25 +109,12 @@ def test_released_names_and_commands_are_still_there():
     assert all(_parser().parse_args(command.split()).run for command in RELEASED_COMMANDS)
 
 
-def public_objects():
-    """Each public class and function, and each method and property that fxlab gives those classes."""
-    modules = (fxlab, fxlab.examples, fxlab.distributed)
-    found = {name: getattr(module, name) for module in modules for name in module.__all__}
-    found |= {
-        cls.__name__: cls for cls in (Result, Verification, Profile, Comparison, Backend, Switches, Opportunities)
-    }
-    for name, value in found.items():
-        if not inspect.ismodule(value):
-            yield name, value
-        if inspect.isclass(value):
-            for attribute, member in vars(value).items():
-                member = getattr(member, "__func__", member)
-                is_code = inspect.isfunction(member) or isinstance(member, property | functools.cached_property)
-                if is_code and not attribute.startswith("_"):
-                    yield f"{name}.{attribute}", member
+PUBLIC = api_reference.top_level()
+PUBLIC |= {f"{name}.{key}": member for name, value in PUBLIC.items() for key, member in api_reference.members(value)}
 
 
-PUBLIC = dict(public_objects())
+def test_the_reference_is_what_the_docstrings_say():
+    assert api_reference.PAGE.read_text(encoding="utf-8") == api_reference.text(), "run `make api`"
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -145,7 +132,7 @@ def test_the_docstring_has_each_parameter_and_the_result(name):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (name == "run"))
+        pytest.param(name, marks=[pytest.mark.slow] * (name == "distributed.run"))
         for name, value in PUBLIC.items()
         if ">>>" in (value.__doc__ or "")
     ],

@@ -116,7 +116,9 @@ class _SymbolicInputs:
         else:
             source = LocalSource(f"t{len(self.symbols)}")
             symbol = self.env.create_symbol(actual, source, DimDynamic.DYNAMIC)
-            number = self.symbols[place] = self.env.create_symintnode(symbol, hint=actual, source=source)
+            number = self.env.create_symintnode(symbol, hint=actual, source=source)
+            assert isinstance(number, torch.SymInt)
+            self.symbols[place] = number
         if not expr.is_number:
             self._known.setdefault(expr, number)
         return number

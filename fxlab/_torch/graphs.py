@@ -51,6 +51,12 @@ class TensorLayout(NamedTuple):
     def empty(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
+    def fake(self, mode: FakeTensorMode) -> torch.Tensor:
+        """As `empty` under that mode, without the way through its dispatch."""
+        with torch._C._DisableTorchDispatch():
+            meta = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+        return FakeTensor(mode, meta, self.device)
+
 
 def layout_of(tensor: torch.Tensor) -> TensorLayout:
     return TensorLayout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)

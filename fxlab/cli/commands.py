@@ -39,18 +39,23 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("fxlab", description="Record what torch.compile does, and look at the record.")
+    parser = argparse.ArgumentParser(
+        "fxlab",
+        description="Record what torch.compile does, and look at the record.",
+        epilog="`fxlab record` saves the trace also if the script fails or is terminated, and exits with the script's "
+        "status. fxlab's own errors exit with 2.",
+    )
     parser.add_argument("--version", action="version", version=f"fxlab {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     record = commands.add_parser("record", help="run a script, and save a trace of its compiles")
-    record.add_argument("-o", "--output", type=Path, default=Path("run.fxtrace"), help="default: run.fxtrace")
+    record.add_argument("-o", "--output", type=Path, default=Path("run.fxtrace"), help="by default run.fxtrace")
     record.add_argument("--disable", action="append", default=[], metavar="NAME", help="a pattern or pass to leave out")
     record.add_argument("--explain", action="append", default=[], metavar="NAME", help="a pattern to explain too")
     record.add_argument(
         "--pass", dest="passes", action="append", default=[], metavar="NAME", help="a function or class to record too"
     )
-    record.add_argument("script", type=Path)
+    record.add_argument("script", type=Path, help="a Python file, or a launcher such as torchrun")
     record.add_argument("args", nargs=argparse.REMAINDER, help="passed on to the script")
     record.set_defaults(run=_record)
 
@@ -65,9 +70,9 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("--json", action="store_true", help="print JSON")
     show.add_argument("--all", action="store_true", help="also the steps that changed nothing, or all boundaries")
     show.add_argument("--kernels", action="store_true", help="list the kernels, and why they are apart")
-    explain.add_argument("pattern", nargs="?", help="default: the nearest misses of all patterns")
-    html.add_argument("-o", "--output", type=Path, help="default: beside the trace")
-    comparing.add_argument("other", type=Path)
+    explain.add_argument("pattern", nargs="?", help="by default the nearest misses of all patterns")
+    html.add_argument("-o", "--output", type=Path, help="by default beside the trace")
+    comparing.add_argument("other", type=Path, help="the second trace or exported program")
     comparing.add_argument("--check", action="store_true", help="exit with 1 if the other trace has lost a fusion")
     comparing.add_argument(
         "--only", action="append", default=[], metavar="NAME", help="check only this pattern, or those of a glob"

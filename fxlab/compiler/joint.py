@@ -22,7 +22,7 @@ def forward_of(joint: fx.Graph, dynamo_graph: fx.Graph) -> fx.GraphModule:
     outputs = len(graphs.pytree.tree_leaves(dynamo_graph.output_node().args))
     results = graphs.pytree.tree_leaves(joint.output_node().args)[:outputs]
     graph.output(fx.map_arg(tuple(results), copies.__getitem__))
-    gm = graphs.lazy_module({n.target: graphs.attribute_of(n) for n in copies if n.op == "get_attr"}, graph)
+    gm = graphs.lazy_module({str(n.target): graphs.attribute_of(n) for n in copies if n.op == "get_attr"}, graph)
     graph.eliminate_dead_code()
     for node, source in zip(graph.find_nodes(op="placeholder"), dynamo_graph.find_nodes(op="placeholder"), strict=True):
         node.meta[NEEDS_GRADIENT] = _has_gradient(source)

@@ -17,6 +17,7 @@ from fxlab.errors import FxlabError, RunError, brief
 from fxlab.evidence.history import History, Moment
 from fxlab.graph.builder import fake_result
 from fxlab.passes.base import Context, Pass
+from fxlab.plumbing.collector import collector_paused
 from fxlab.recording.recorder import Recorder
 from fxlab.recording.selection import LabSwitches
 from fxlab.recording.traces import trace_of
@@ -88,6 +89,7 @@ def run_passes(
     recorder = Recorder(LabSwitches({switch for switch in settings.off if switch[0] == "pattern"}), stage=stage)
     recorder.graphs.adopt(history, gm)
     with (
+        collector_paused(),  # on a large model it would take a quarter of the time, and find nothing
         observer.watching(recorder),
         pattern_matcher.watching(recorder),
         graphs.unset_fake_temporarily(),

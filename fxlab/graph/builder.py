@@ -34,9 +34,10 @@ def fake_result(
     # These run many ops to find their result's layout, and every layer asks the same question.
     is_costly = namespace_of(target) == "fxlab" or target is _SDPA
     with graphs.faking(mode):
-        if not is_costly or not all(map(_is_static, (*values, *keywords.values()))):
+        if not mode or not is_costly or not all(map(_is_static, (*values, *keywords.values()))):
             return target(*values, **keywords)
-        fakes = tuple(layout.empty() for layout in _result_layouts(_Call.of(target, values, keywords)))
+        layouts = _result_layouts(_Call.of(target, values, keywords))
+    fakes = tuple(layout.fake(mode) for layout in layouts)
     return fakes[0] if len(fakes) == 1 else fakes or None
 
 

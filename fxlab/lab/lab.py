@@ -53,7 +53,10 @@ _MOST_RECAPTURES = 3
 
 
 class Lab:
-    """What `explore` returns: a model with a switch for each pattern and pass. In a notebook it is the workbench."""
+    """What `explore` returns: a model with a switch for each pattern and pass. In a notebook it is the workbench.
+
+    `lab(*args, **kwargs)` runs the model as it is configured now. Code is generated at the first run.
+    """
 
     def __init__(self, workload: Workload, compiler: Compiler, settings: Settings) -> None:
         self._workload, self._compiler = workload, compiler

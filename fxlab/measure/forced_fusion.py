@@ -11,6 +11,7 @@ from fxlab.measure.benchmark import effect_of, measure_variants, ratio_columns, 
 from fxlab.measure.kernel_times import no_kernels
 from fxlab.measure.results import Result
 from fxlab.trace.kernels import Schedule, with_names
+from fxlab.trace.records import Cell
 
 _COLUMNS = ("variant", "kernels", "median_ms", "speedup", "speedup_low", "speedup_high", "max_abs_error", "correct")
 
@@ -42,8 +43,9 @@ def forced_fusion(bench: Bench, first: str, second: str, seconds: float) -> Resu
     measured, times = measure_variants(bench, bench.workload, runners, seconds, with_eager=False)
     counts = {name: sum(len(s.kernels) for s in side) for name, side in (("apart", schedules), ("fused", forced))}
     ratios = {name: timing.speedup(times["apart"], times[name]) for name in measured}
-    rows = [
-        row | ratio_columns(ratios[name]) | {"variant": name, "kernels": counts[name]} for name, row in measured.items()
+    rows: list[dict[str, Cell]] = [
+        {**row, **ratio_columns(ratios[name]), "variant": name, "kernels": counts[name]}
+        for name, row in measured.items()
     ]
     verdict = effect_of(ratios["fused"]) if measured["fused"]["correct"] else "WRONG OUTPUTS"
     notes = [f"{one.name} and {other.name} as one kernel: {verdict}. The times are those of the whole call."]

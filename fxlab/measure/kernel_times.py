@@ -77,7 +77,7 @@ def time_kernels(bench: Bench, sandbox: Sandbox, schedules: Sequence[Schedule], 
 
 
 @dataclass(frozen=True)
-class _Marking:
+class _MarkingTarget:
     """A target, which is told to mark its kernels."""
 
     target: Target
@@ -101,7 +101,7 @@ def _marked_build(
     bench.progress("Building again, with a clock between the kernels")
     settings = replace(bench.settings, cuda_graphs=False)
     if schedules[0].made_by != "inductor":
-        settings = replace(settings, target=_Marking(settings.target, clock))
+        settings = replace(settings, target=_MarkingTarget(settings.target, clock))
         runner = bench.compiler.on(bench.workload, settings).runner(settings, bench.progress)
         runner.observe(sandbox)
         return runner, {schedule.graph: schedule.graph for schedule in schedules}

@@ -226,9 +226,9 @@ def _savings(bench: Bench, times: NodeTimes, schedules: Sequence[Schedule] = ())
     """With Inductor's `schedules`, the kernels after a rewrite are counted. Those without it are not known."""
     kernels_of = defaultdict(set)
     for schedule in schedules:
-        for place, kernel in enumerate(schedule.kernels):
+        for index, kernel in enumerate(schedule.kernels):
             for name in kernel.nodes:
-                kernels_of[schedule.graph, name].add(place)
+                kernels_of[schedule.graph, name].add(index)
 
     def spent(graph: str, nodes: Iterable[Node]) -> float | None:
         return sum(times.get((graph, node.name), 0.0) for node in nodes) if times else None
@@ -240,7 +240,7 @@ def _savings(bench: Bench, times: NodeTimes, schedules: Sequence[Schedule] = ())
             place = (rewrite.pattern, step.graph, root.name, root.module)
             figures: tuple[int | None, ...] = (before.kernels, after.kernels, before.nbytes, after.nbytes)
             if schedules:
-                real = {place for n in rewrite.added if n.kind != "view" for place in kernels_of[step.graph, n.name]}
+                real = {index for n in rewrite.added if n.kind != "view" for index in kernels_of[step.graph, n.name]}
                 figures = (None, len(real) or None, None, None)
             measured = (spent(step.graph, rewrite.removed), spent(step.graph, rewrite.added))
             if step.stage == BEFORE_AUTOGRAD:  # those nodes never run: autograd traces the graph again

@@ -44,8 +44,8 @@ class SdpaCall:
         return not same_size(val(self.q).shape[1], val(self.k).shape[1])
 
     def kernel(self) -> SDPBackend | None:
-        operands = map(val, (self.q, self.k, self.v, self.mask))
-        return sdpa_kernel_for(*operands, self.dropout, self.is_causal, self.is_grouped)
+        q, k, v, mask = map(val, (self.q, self.k, self.v, self.mask))
+        return sdpa_kernel_for(q, k, v, mask, self.dropout, self.is_causal, self.is_grouped)
 
 
 def attend(build: Builder, call: SdpaCall) -> fx.Node:

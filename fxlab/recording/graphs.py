@@ -134,9 +134,9 @@ class LiveGraphs:
             return piece
         if whole.pieces and direction == "backward" and not is_subgraph:  # compiled later, and for any of the pieces
             describer = Describer(pieces.origin_of_piece(fx.Graph(), whole.history.state.describer.origin))
-            live = self._start(f"{whole.history.label} backward", gm, describer)
-            live.history.part_of = whole.history.label
-            return live
+            backward = self._start(f"{whole.history.label} backward", gm, describer)
+            backward.history.part_of = whole.history.label
+            return backward
         whole = whole.pieces[-1] if whole.pieces else whole
         describer = whole.history.state.describer
         if is_subgraph:

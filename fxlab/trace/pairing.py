@@ -14,7 +14,7 @@ from fxlab.trace.records import Node, Snapshot, Step
 from fxlab.trace.sites import Site, is_call, renamed, touched
 
 
-class Pairing:
+class NodePairing:
     def __init__(self, first: Snapshot, second: Snapshot) -> None:
         self.first, self.second = first, second
 

@@ -29,8 +29,8 @@ def _part(a: Step | None, b: Step | None) -> bool:
 
 def aligned(ours: list[Step], theirs: list[Step]) -> Iterator[Pair]:
     """Steps of the same name side by side, and each of the others alone."""
-    names = [[(step.stage, step.name) for step in steps] for steps in (ours, theirs)]
-    for tag, a, a_end, b, b_end in difflib.SequenceMatcher(None, *names, autojunk=False).get_opcodes():
+    our_names, their_names = ([(step.stage, step.name) for step in steps] for steps in (ours, theirs))
+    for tag, a, a_end, b, b_end in difflib.SequenceMatcher(None, our_names, their_names, autojunk=False).get_opcodes():
         if tag == "equal":
             yield from zip(ours[a:a_end], theirs[b:b_end], strict=True)
         else:

@@ -27,7 +27,23 @@ Cell = bool | int | float | str | None
 
 
 class Node(NamedTuple):
-    """One FX node, as text and numbers."""
+    """One FX node, as text and numbers.
+
+    Attributes:
+        name: Its name, which is unique in its graph.
+        op: FX's kind of node, such as "call_function" or "placeholder".
+        target: What it calls, such as "aten.add.Tensor".
+        args: Its arguments, as text.
+        inputs: The names of the nodes that it reads.
+        kind: "compute", "view", "input", "constant", "output", "scalar", "assert" or "collective".
+        shape: That of its result, or None if that is no tensor. A symbolic size is a string.
+        dtype: That of its result, such as "float32".
+        module: The path of the module that made it, as in `named_modules()`.
+        source: The file and line that made it.
+        source_text: The text of that line.
+        stack: The calls that led to that line, outermost first.
+        note: A remark for the reader, such as which attention kernel it runs.
+    """
 
     name: str
     op: str
@@ -37,12 +53,12 @@ class Node(NamedTuple):
     shape: tuple[int | str, ...] | None = None
     dtype: str = ""
     module: str = ""
-    source: str = ""  # file:line
+    source: str = ""
     source_text: str = ""
     kind: NodeKind = "compute"
     nbytes: int = 0
     partition: str = ""
-    note: str = ""  # a remark for the reader, such as why the node stayed in torch
+    note: str = ""
     model_name: str = ""  # of an input or a weight, as the model's author knows it
     group: str = ""  # a collective's process group
     transfer: str = ""  # what a collective moves, in words
@@ -167,7 +183,16 @@ class Snapshot:
 
 @dataclass(frozen=True, repr=False)
 class Rewrite:
-    """One application of a pattern that changed the graph, with the nodes around it before and after."""
+    """One application of a pattern that changed the graph, with the nodes around it before and after.
+
+    Attributes:
+        pattern: The pattern's name.
+        source: The file and line that define the pattern.
+        round: Which of the matcher's sweeps over the graph made it, counting from 1.
+        removed: The nodes that it removed.
+        added: The nodes that it added.
+        warning: Why it looks wrong, if it does.
+    """
 
     pattern: str
     source: str
@@ -175,7 +200,7 @@ class Rewrite:
     after: tuple[Node, ...]
     matched: tuple[str, ...] = ()
     round: int = 1
-    warning: str = ""  # why this rewrite looks wrong, if it does
+    warning: str = ""
 
     @property
     def removed(self) -> tuple[Node, ...]:

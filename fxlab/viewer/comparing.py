@@ -14,7 +14,7 @@ from fxlab.viewer.picture import Role
 from fxlab.viewer.scenes import Scenes
 from fxlab.viewer.site_pictures import change_pictures
 from fxlab.viewer.tabs import code, graph, why
-from fxlab.viewer.tabs.base import Draft, PaneDraft, by_name, clamped
+from fxlab.viewer.tabs.base import PaneDraft, SceneDraft, by_name, clamped
 from fxlab.viewer.timeline import Timeline, where
 
 
@@ -41,21 +41,21 @@ class ComparedScenes:
         # No pane belongs to a step of this timeline, so the nodes get no links into one of the two runs.
         return Scenes(self._timelines[0]).finish(self.draft(address))[0]
 
-    def draft(self, address: Address) -> Draft:
+    def draft(self, address: Address) -> SceneDraft:
         views = {"change": self._change, "whole": self._whole, "code": self._code, "why": self._why}
         try:
             return views.get(address.view, self._summary)(address)
         except FxlabError as error:
-            return Draft(address, message=str(error))
+            return SceneDraft(address, message=str(error))
 
-    def _change(self, address: Address) -> Draft:
+    def _change(self, address: Address) -> SceneDraft:
         row = self.steps.row(address)
         if not row.differs or row.lacks_a_graph:
             return self._whole(Address("whole", row.id))
         changes = row.pairing.changes
         if not changes:
             message = "The two graphs differ only in the names or the order of their nodes: see the Code tab."
-            return Draft(Address("change", row.id), message=message)
+            return SceneDraft(Address("change", row.id), message=message)
         number = clamped(address.number, len(changes))
         sites = changes[number].sites
         index = clamped(address.site, len(sites))
@@ -67,7 +67,7 @@ class ComparedScenes:
         )
         sides = zip(self.comparison.names, change_pictures(site), (site.before, site.after), strict=True)
         panes = [PaneDraft(name, picture, by_name(nodes)) for name, picture, nodes in sides]
-        return Draft(Address("change", row.id, number, index), content, panes, pairs=_pairs(row, site))
+        return SceneDraft(Address("change", row.id, number, index), content, panes, pairs=_pairs(row, site))
 
     def _key(self) -> str:
         first, second = self.comparison.names
@@ -76,7 +76,7 @@ class ComparedScenes:
             "Nodes are paired by their op, type and module, and not by their names."
         )
 
-    def _whole(self, address: Address) -> Draft:
+    def _whole(self, address: Address) -> SceneDraft:
         row = self.steps.row(address)
         foldings = [timeline.folding(snapshot) for timeline, snapshot in zip(self._timelines, row.graphs, strict=True)]
         crumbs = graph.crumbs_to(foldings, address.scope)
@@ -91,29 +91,29 @@ class ComparedScenes:
         pairs = [(first, second) for second, first in row.pairing.partners.items() if second in shown]
         caption = "" if row.differs else "the same in both"
         content = graph.GraphContent(caption=caption, crumbs=crumbs, pages=pages, doc=self._key())
-        return Draft(replace(address, scope=scope, page=page), content, panes, pairs=pairs)
+        return SceneDraft(replace(address, scope=scope, page=page), content, panes, pairs=pairs)
 
-    def _code(self, address: Address) -> Draft:
+    def _code(self, address: Address) -> SceneDraft:
         row = self.steps.row(address)
         diff = code_diff(*row.graphs)
         lines = code.shortened(diff or [f" {node.line}" for node in row.graphs[0].nodes])
-        return Draft(address, code.CodeContent(lines=lines, is_diff=bool(diff)))
+        return SceneDraft(address, code.CodeContent(lines=lines, is_diff=bool(diff)))
 
-    def _why(self, address: Address) -> Draft:
+    def _why(self, address: Address) -> SceneDraft:
         changes = self.comparison.patterns.change
         if changes.empty:
-            return Draft(address, message="Each pattern rewrote as often in one run as in the other.")
+            return SceneDraft(address, message="Each pattern rewrote as often in one run as in the other.")
         name = address.pattern if address.pattern in changes else str(changes.idxmin())
         address, side = replace(address, pattern=name), int(changes[name] < 0)
         heading = f"{name} rewrote less in “{self.comparison.names[side]}”."
         if name not in self.comparison.explanations:
             advice = f"It lacks the pattern, or was saved without explain=[{name!r}]."
-            return Draft(address, message=f"{heading} That trace holds no explanation of it. {advice}")
+            return SceneDraft(address, message=f"{heading} That trace holds no explanation of it. {advice}")
         draft = why.TAB.views["why"](self._timelines[side], address)
         panes = [replace(pane, row=None) for pane in draft.panes]
         return replace(draft, content={**draft.content, "heading": heading}, panes=panes)
 
-    def _summary(self, _: Address) -> Draft:
+    def _summary(self, _: Address) -> SceneDraft:
         comparison = self.comparison
         tables = [
             Listing(
@@ -130,7 +130,7 @@ class ComparedScenes:
         ]
         final = "The final graphs differ." if comparison.diff else "The final graphs are the same."
         parting = comparison.parting_text or "No step leaves the two with different graphs."
-        return Draft(Address("summary"), SummaryContent(sentences=[parting, final], tables=tables))
+        return SceneDraft(Address("summary"), SummaryContent(sentences=[parting, final], tables=tables))
 
 
 def _pairs(row: PairedRow, site: Site) -> list[tuple[str, str]]:

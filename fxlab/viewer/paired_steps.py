@@ -6,7 +6,7 @@ from functools import cached_property
 
 from fxlab.errors import UsageError
 from fxlab.trace.compare import Comparison
-from fxlab.trace.pairing import Pairing
+from fxlab.trace.pairing import NodePairing
 from fxlab.trace.parting import Pair, aligned
 from fxlab.trace.records import CAPTURE, Snapshot, Step
 from fxlab.viewer.address import Address
@@ -32,8 +32,8 @@ class PairedRow:
         return self.step.name
 
     @cached_property
-    def pairing(self) -> Pairing:
-        return Pairing(*self.graphs)
+    def pairing(self) -> NodePairing:
+        return NodePairing(*self.graphs)
 
     @cached_property
     def differs(self) -> bool:

@@ -8,7 +8,7 @@ from fxlab.viewer.lineage import Lineage
 from fxlab.viewer.payloads import Pane, Scene
 from fxlab.viewer.svg import Drawing, draw
 from fxlab.viewer.tabs import TABS
-from fxlab.viewer.tabs.base import Draft, PaneDraft
+from fxlab.viewer.tabs.base import PaneDraft, SceneDraft
 from fxlab.viewer.timeline import Timeline
 
 
@@ -31,13 +31,13 @@ class Scenes:
     def render(self, *addresses: Address) -> list[Scene]:
         return self.finish(*map(self._draft, addresses))
 
-    def _draft(self, address: Address) -> Draft:
+    def _draft(self, address: Address) -> SceneDraft:
         try:
             return self._views[address.view](self.timeline, address)
         except FxlabError as error:
-            return Draft(address, message=str(error))
+            return SceneDraft(address, message=str(error))
 
-    def finish(self, *drafts: Draft) -> list[Scene]:
+    def finish(self, *drafts: SceneDraft) -> list[Scene]:
         drawings = iter(draw([pane.picture for draft in drafts for pane in draft.panes]))
         return [
             Scene(

@@ -7,7 +7,7 @@ from support.viewing import graph, op
 
 import fxlab
 from fxlab import examples
-from fxlab.trace.pairing import Pairing
+from fxlab.trace.pairing import NodePairing
 from fxlab.trace.records import Step
 from fxlab.viewer.address import Address
 from fxlab.viewer.comparing import ComparedScenes
@@ -34,7 +34,7 @@ def test_nodes_are_paired_by_what_they_compute_and_not_by_name():
         op("add_1", "sin", "y"),
         op("mul", "add_1", literal="3"),
     )
-    pairing = Pairing(first, second)
+    pairing = NodePairing(first, second)
     assert pairing.partners["add_1"] == "add" and pairing.touched == (set(), {"add"}, {"mul": "mul"})
     assert {change.title for change in pairing.changes} == {"added add", "mul(_, 2) → mul(_, 3)"}
 

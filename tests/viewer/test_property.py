@@ -12,7 +12,7 @@ from support.viewing import recorded_compile
 import fxlab
 from fxlab import examples
 from fxlab.trace.diff import changes
-from fxlab.trace.pairing import Pairing
+from fxlab.trace.pairing import NodePairing
 from fxlab.viewer.address import Address
 from fxlab.viewer.page import page_data
 from fxlab.viewer.timeline import Timeline
@@ -151,8 +151,8 @@ def test_no_picture_of_a_whole_graph_has_a_circle(viewed):
 def test_a_comparison_of_a_graph_before_and_after_draws_all_that_it_cannot_pair(viewed):
     for rows in viewed[0].graphs.values():
         first, second = rows[0].step.before, rows[-1].step.after
-        assert not Pairing(second, second).changes
-        pairing = Pairing(first, second)
+        assert not NodePairing(second, second).changes
+        pairing = NodePairing(first, second)
         sites = [site for change in pairing.changes for site in change.sites]
         assert all(set(site.before) <= set(first.nodes) and set(site.after) <= set(second.nodes) for site in sites)
         removed, added = [n.name for s in sites for n in s.removed], [n.name for s in sites for n in s.added]

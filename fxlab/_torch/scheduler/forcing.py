@@ -2,7 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
+from typing import cast
 
+from torch import fx
 from torch._inductor import config
 from torch._inductor.choices import InductorChoices
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
@@ -37,7 +39,7 @@ def forcing_fusion(digest: str, first: Collection[str], second: Collection[str])
         nodes = inner(scheduler, nodes)
         by_operations = {frozenset(node.get_operation_names()): node for node in nodes}
         one, other = by_operations.get(frozenset(first)), by_operations.get(frozenset(second))
-        if one and other and digest_of(V.graph.module) == digest:
+        if one and other and digest_of(cast(fx.GraphModule, V.graph.module)) == digest:
             return _joined(scheduler, nodes, *in_tried_order(one, other))
         return nodes
 

@@ -12,7 +12,7 @@ from torch import fx
 from torch._inductor import ir
 
 
-class Lowered:
+class LoweredNodes:
     """What each node of one graph became."""
 
     def __init__(self) -> None:

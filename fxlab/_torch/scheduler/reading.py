@@ -1,5 +1,7 @@
 """The scheduler's final nodes as facts. Read them before code is generated, which changes their loops."""
 
+from typing import cast
+
 from torch import fx
 from torch._inductor.scheduler import BaseSchedulerNode, NopKernelSchedulerNode, Scheduler
 from torch._inductor.virtualized import V
@@ -7,16 +9,16 @@ from torch._inductor.virtualized import V
 from fxlab._torch.scheduler import nodes
 from fxlab._torch.scheduler.facts import KernelFacts, Obstacle, PairFacts, ScheduleFacts
 from fxlab._torch.scheduler.obstacles import Refusals, obstacle_between
-from fxlab._torch.scheduler.origins import Lowered
+from fxlab._torch.scheduler.origins import LoweredNodes
 from fxlab.trace.meetings import Meeting, meetings
 
 
-def read_schedule(scheduler: Scheduler, lowered: Lowered, refusals: Refusals) -> ScheduleFacts:
+def read_schedule(scheduler: Scheduler, lowered: LoweredNodes, refusals: Refusals) -> ScheduleFacts:
     return _Reader(scheduler, lowered, refusals).facts()
 
 
 class _Reader:
-    def __init__(self, scheduler: Scheduler, lowered: Lowered, refusals: Refusals) -> None:
+    def __init__(self, scheduler: Scheduler, lowered: LoweredNodes, refusals: Refusals) -> None:
         self._scheduler, self._lowered, self._refusals = scheduler, lowered, refusals
         self._nodes: list[BaseSchedulerNode] = []
         self._kernels: list[KernelFacts] = []
@@ -34,8 +36,9 @@ class _Reader:
         pairs = meetings([k.reads for k in kernels], [k.writes for k in kernels], outputs, generated)
         is_whole = graph.name is None and not graph.is_const_graph
         serial = self._scheduler.post_grad_graph_id
+        gm = cast(fx.GraphModule, graph.module)
         return ScheduleFacts(
-            graph.module, is_whole, nodes.digest_of(graph.module), serial, kernels, list(map(self._pair, pairs))
+            gm, is_whole, nodes.digest_of(gm), serial, kernels, list(map(self._pair, pairs))
         )
 
     def _add(self, node: BaseSchedulerNode) -> None:

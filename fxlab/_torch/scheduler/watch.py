@@ -17,7 +17,7 @@ from torch._inductor.virtualized import V
 from fxlab._torch.hooks import hooked
 from fxlab._torch.scheduler.code import CodeLog
 from fxlab._torch.scheduler.facts import ScheduleFacts
-from fxlab._torch.scheduler.origins import Lowered
+from fxlab._torch.scheduler.origins import LoweredNodes
 from fxlab._torch.scheduler.reading import read_schedule
 from fxlab.errors import FxlabWarning, brief
 
@@ -28,7 +28,7 @@ Inner = Callable[..., object]
 class _Notes:
     """Of one graph, from its lowering until its code is generated."""
 
-    lowered: Lowered = field(default_factory=Lowered)
+    lowered: LoweredNodes = field(default_factory=LoweredNodes)
     refusals: dict[tuple[str, str], str] = field(default_factory=dict)
 
 
@@ -42,7 +42,7 @@ class _Generating(threading.local):
 def watching_scheduler(tell: Callable[[ScheduleFacts], None], thread: int | None = None) -> Iterator[None]:
     """Call `tell` for each graph once its code is generated. On a hit in Inductor's graph cache there is none."""
     watcher = _SchedulerWatcher(tell)
-    hooks = {
+    hooks: dict[object, Inner] = {
         GraphLowering.run_node: watcher.lower,
         WhyNoFuse.__call__: watcher.refuse,
         Scheduler.can_fuse: watcher.try_pair,

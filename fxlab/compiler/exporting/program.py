@@ -45,7 +45,7 @@ def export_program(compiler: OwnPipeline, workload: Workload, settings: Settings
                 module,
                 workload.args,
                 workload.kwargs,
-                dynamic_shapes=shapes if dims else None,
+                dynamic_shapes=shapes if dims else None,  # type: ignore[arg-type]
                 strict=False,
                 prefer_deferred_runtime_asserts_over_guards=True,  # so that AOTInductor's code checks them too
             )

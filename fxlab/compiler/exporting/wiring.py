@@ -151,7 +151,7 @@ def _hold_constant(module: nn.Module, name: str, tensor: torch.Tensor) -> Callab
     if tensor.layout != torch.strided or _spans_its_storage(tensor):
         module.register_buffer(name, tensor, persistent=False)
         return lambda: getattr(module, name)
-    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
     stored = tensor.permute(order)
     stored = stored if _spans_its_storage(stored) else stored.clone(memory_format=torch.contiguous_format)
     module.register_buffer(name, stored, persistent=False)

@@ -15,7 +15,7 @@ from fxlab.graph.state import GraphState
 from fxlab.measure.bench import Bench
 from fxlab.measure.culprit import Fault
 from fxlab.measure.reproducer.inputs import recipe
-from fxlab.measure.reproducer.programs import Function, NotWritable, Snippet, as_function, import_line
+from fxlab.measure.reproducer.programs import Function, NotScriptable, Snippet, as_function, import_line
 from fxlab.measure.reproducer.script import FILL_IN, Script
 from fxlab.measure.rerun import Reference
 from fxlab.ops.kernels import inline_references, reference_of
@@ -26,10 +26,10 @@ _LARGEST_CONSTANT = 256  # elements
 def standalone_forms(bench: Bench, script: Script, fault: Fault | None) -> Iterator[Script]:
     """Compiling with the backend itself is best, since that script passes once the fault is fixed."""
     backend = bench.compiler.as_backend(bench.settings)
-    with contextlib.suppress(NotWritable):
+    with contextlib.suppress(NotScriptable):
         binding = [f"backend = {backend!r}"] if isinstance(backend, str) else [_import_of(backend, "backend")]
         yield _compiling(bench, script, [*_inductor_settings(), *binding])
-    with contextlib.suppress(NotWritable):
+    with contextlib.suppress(NotScriptable):
         if fault and fault.reference and not fault.step.retraced and fault.step.changed:
             yield _before_and_after(script, fault, fault.reference)
 
@@ -57,13 +57,13 @@ def _inductor_settings() -> Iterator[str]:
 
 def _import_of(value: object, name: str) -> str:
     """An object such as `aot_autograd(...)` has no name of its own, but some module may have one for it."""
-    with contextlib.suppress(NotWritable):
+    with contextlib.suppress(NotScriptable):
         return import_line(value, name)
     for module_name, module in list(sys.modules.items()):
         for attribute, candidate in list(getattr(module, "__dict__", {}).items()):
             if candidate is value and not module_name.startswith("__"):
                 return f"from {module_name} import {attribute} as {name}"
-    raise NotWritable(name)
+    raise NotScriptable(name)
 
 
 def _before_and_after(script: Script, fault: Fault, reference: Reference) -> Script:
@@ -106,7 +106,7 @@ def _standalone(state: GraphState, name: str, reference: Reference, constants: d
     for node in gm.graph.find_nodes(op="get_attr"):
         tensor = graphs.attribute_of(node)
         if not isinstance(tensor, torch.Tensor) or tensor.numel() > _LARGEST_CONSTANT:
-            raise NotWritable(node.name)
+            raise NotScriptable(node.name)
         copies[node] = graph.call_function(
             torch.tensor, (tensor.tolist(),), {"dtype": tensor.dtype, "device": tensor.device}
         )

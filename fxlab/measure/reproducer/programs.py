@@ -18,7 +18,7 @@ _LITERALS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch
 _OWN_NAMESPACES = ("aten", "prims", "higher_order", "inductor", "mkldnn", "mkl", "onednn", "quantized")
 
 
-class NotWritable(Exception):
+class NotScriptable(Exception):
     """A script has no way to name something that the graph calls or holds."""
 
 
@@ -64,7 +64,7 @@ def import_line(value: object, name: str) -> str:
     except (ImportError, AttributeError, ValueError):
         is_there = False
     if not is_there:
-        raise NotWritable(attribute or type(value).__name__)
+        raise NotScriptable(attribute or type(value).__name__)
     return f"from {module} import {attribute}" + f" as {name}" * (name != attribute)
 
 
@@ -116,7 +116,7 @@ class Whole:
 
         def outside(node: fx.Node) -> fx.node.Argument:
             if not self._is_known(node):
-                raise NotWritable(node.name)
+                raise NotScriptable(node.name)
             if not isinstance(value := self._values[node.name], _Recipe):
                 return value  # type: ignore[return-value]
             with graph.inserting_before(None):
@@ -157,6 +157,6 @@ def _has_a_name(target: object) -> bool:
         return True
     try:
         import_line(target, "_")
-    except NotWritable:
+    except NotScriptable:
         return False
     return True

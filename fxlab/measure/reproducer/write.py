@@ -21,7 +21,7 @@ from fxlab.measure.bench import Bench
 from fxlab.measure.culprit import Fault, StepSearch
 from fxlab.measure.progress import showing_progress
 from fxlab.measure.reproducer.forms import form_to_fill_in, standalone_forms
-from fxlab.measure.reproducer.programs import NotWritable, Snippet, Whole
+from fxlab.measure.reproducer.programs import NotScriptable, Snippet, Whole
 from fxlab.measure.reproducer.reduce import Ops, neighbourhoods, reduce
 from fxlab.measure.reproducer.script import FILL_IN, Script, execute, fails_alone, fails_here
 from fxlab.measure.rerun import Reference
@@ -120,7 +120,7 @@ class _Search:
         try:
             snippet = self._whole.part(ops, with_modes, only_last_results)
             failure = self._failure_of(snippet, len(ops))
-        except (NotWritable, FxlabError) as error:  # such as indices that, made up, are out of range
+        except (NotScriptable, FxlabError) as error:  # such as indices that, made up, are out of range
             log.debug("A part of %d ops cannot be tried: %s", len(ops), brief(error))
             return False
         if failure is None or (failure.fault and failure.fault.culprit) != (self._fault and self._fault.culprit):

@@ -20,7 +20,7 @@ class PaneDraft:
 
 
 @dataclass(frozen=True)
-class Draft:
+class SceneDraft:
     """A scene whose pictures are not laid out yet, so that many can share one run of Graphviz."""
 
     address: Address  # of what it shows, which is the nearest that there is to what was asked for
@@ -32,7 +32,7 @@ class Draft:
 
 @dataclass(frozen=True)
 class Tab:
-    views: Mapping[View, Callable[[Timeline, Address], Draft]]
+    views: Mapping[View, Callable[[Timeline, Address], SceneDraft]]
     addresses: Callable[[Timeline], Iterable[Address]]  # all that a click can lead to, for the offline page
 
 

@@ -6,7 +6,7 @@ from typing import TypedDict
 from fxlab.trace.diff import code_diff
 from fxlab.trace.records import Node
 from fxlab.viewer.address import Address
-from fxlab.viewer.tabs.base import Draft, Tab
+from fxlab.viewer.tabs.base import SceneDraft, Tab
 from fxlab.viewer.timeline import Timeline
 
 _MOST_LINES = 4000
@@ -29,12 +29,12 @@ def _line(node: Node, with_origins: bool) -> str:
     return f" {node.line}  # from {', '.join(node.origins)}" if with_origins and node.origins else f" {node.line}"
 
 
-def _code(timeline: Timeline, address: Address) -> Draft:
+def _code(timeline: Timeline, address: Address) -> SceneDraft:
     step = timeline.row(address).step
     # A diff across a new trace would pair lines that only share a name.
     diff = code_diff(step.before, step.after) if step.changed and not step.retraced else []
     lines = diff or [_line(node, step.retraced) for node in step.after.nodes]
-    return Draft(address, CodeContent(lines=shortened(lines), is_diff=bool(diff)))
+    return SceneDraft(address, CodeContent(lines=shortened(lines), is_diff=bool(diff)))
 
 
 def shortened(lines: list[str]) -> list[str]:
@@ -42,14 +42,14 @@ def shortened(lines: list[str]) -> list[str]:
     return [*lines[:_MOST_LINES], f"@@ {rest} more lines: trace.dump(folder) writes them all"] if rest > 0 else lines
 
 
-def _generated(timeline: Timeline, address: Address) -> Draft:
-    return Draft(address, GeneratedContent(code=timeline.outputs.code))
+def _generated(timeline: Timeline, address: Address) -> SceneDraft:
+    return SceneDraft(address, GeneratedContent(code=timeline.outputs.code))
 
 
-def _backend(timeline: Timeline, address: Address) -> Draft:
+def _backend(timeline: Timeline, address: Address) -> SceneDraft:
     if timeline.backend_code is None:
-        return Draft(address, message="Only a live lab has a backend.")
-    return Draft(address, BackendContent(code=timeline.backend_code()))
+        return SceneDraft(address, message="Only a live lab has a backend.")
+    return SceneDraft(address, BackendContent(code=timeline.backend_code()))
 
 
 def _addresses(timeline: Timeline) -> Iterator[Address]:

@@ -15,7 +15,7 @@ from fxlab.viewer.payloads import Written
 from fxlab.viewer.shading import Shading
 from fxlab.viewer.site_pictures import change_pictures, figures, unfused
 from fxlab.viewer.svg import opacity
-from fxlab.viewer.tabs.base import Draft, PaneDraft, Tab, by_name, clamped
+from fxlab.viewer.tabs.base import PaneDraft, SceneDraft, Tab, by_name, clamped
 from fxlab.viewer.timeline import Row, Timeline
 
 
@@ -52,12 +52,12 @@ def legend_of(shading: Shading | None) -> Legend | None:
     return Legend(name=shading.name, meaning=shading.meaning, stops=stops)
 
 
-def _change(timeline: Timeline, address: Address) -> Draft:
+def _change(timeline: Timeline, address: Address) -> SceneDraft:
     row = timeline.row(address)
     if not row.step.changed:  # a switch has emptied the step that was on show
         return _whole(timeline, Address("whole", row.id), caption=f"{row.step.name} changed nothing")
     if not row.changes:
-        return Draft(Address("change", row.id), message=_why_no_changes(row))
+        return SceneDraft(Address("change", row.id), message=_why_no_changes(row))
     number = clamped(address.number, len(row.changes))
     index = clamped(address.site, len(row.changes[number].sites))
     site = row.changes[number].sites[index]
@@ -80,7 +80,7 @@ def _change(timeline: Timeline, address: Address) -> Draft:
         PaneDraft("after", after, by_name(site.after), row, "after"),
     ]
     pairs = [(old.name, new.name) for old in site.removed for new in site.added] if site.retraced else None
-    return Draft(Address("change", row.id, number, index), content, panes, pairs=pairs)
+    return SceneDraft(Address("change", row.id, number, index), content, panes, pairs=pairs)
 
 
 def _why_no_changes(row: Row) -> str:
@@ -95,7 +95,7 @@ def _why_no_changes(row: Row) -> str:
     return f"{step.name} changed only the nodes' metadata."
 
 
-def switched_off(pattern: str, before: Timeline, now: Timeline) -> Draft | None:
+def switched_off(pattern: str, before: Timeline, now: Timeline) -> SceneDraft | None:
     """The place where a pattern had fired: as it was with the pattern, and as it is now."""
     rows = {row.key: row for row in now.rows.values()}
     for old in before.rows.values():
@@ -106,7 +106,7 @@ def switched_off(pattern: str, before: Timeline, now: Timeline) -> Draft | None:
                 PaneDraft("now, without it", unfused(site, row.step), row.step.after.by_name, row),
             ]
             content = GraphContent(caption=" · ".join(filter(None, (site.module, f"{pattern} is off"))))
-            return Draft(Address("toggled", row.id), content, panes, pairs=[])
+            return SceneDraft(Address("toggled", row.id), content, panes, pairs=[])
     return None
 
 
@@ -136,7 +136,7 @@ def crumbs_to(foldings: list[Folding], scope: str) -> list[Crumb]:
     return crumbs
 
 
-def _whole(timeline: Timeline, address: Address, caption: str = "") -> Draft:
+def _whole(timeline: Timeline, address: Address, caption: str = "") -> SceneDraft:
     row = timeline.row(address)
     shading = _shading(timeline, row, address.shading)
     foldings = {side: timeline.folding(snapshot) for side, snapshot in _sides(row, shading).items()}
@@ -153,7 +153,7 @@ def _whole(timeline: Timeline, address: Address, caption: str = "") -> Draft:
         caption = "traced anew: the same name on both sides need not be the same node"
     names = [shading.name for shading in timeline.shadings_of(row)]
     content = GraphContent(caption=caption, crumbs=crumbs, pages=pages, shadings=names, legend=legend_of(shading))
-    return Draft(replace(address, scope=scope, page=page), content, panes, pairs=[] if row.step.retraced else None)
+    return SceneDraft(replace(address, scope=scope, page=page), content, panes, pairs=[] if row.step.retraced else None)
 
 
 def _addresses(timeline: Timeline) -> Iterator[Address]:

@@ -11,7 +11,7 @@ from fxlab.viewer.address import Address
 from fxlab.viewer.kernel_graph import KernelGraph, arrow_name
 from fxlab.viewer.payloads import Link
 from fxlab.viewer.shading import by_share_of_time
-from fxlab.viewer.tabs.base import Draft, PaneDraft, Tab, clamped
+from fxlab.viewer.tabs.base import PaneDraft, SceneDraft, Tab, clamped
 from fxlab.viewer.tabs.graph import Crumb, Legend, crumbs_to, legend_of
 from fxlab.viewer.timeline import Timeline
 
@@ -46,13 +46,13 @@ class KernelsContent(TypedDict, total=False):
     costliest: list[BoundaryDetails]  # of the kernels on show
 
 
-def _kernels(timeline: Timeline, address: Address) -> Draft:
+def _kernels(timeline: Timeline, address: Address) -> SceneDraft:
     graphs = timeline.kernel_graphs
     graph = graphs.get(timeline.row(address).step.graph) if address.step else None
     if graph is None and graphs:
         return _kernels(timeline, next(iter(graphs.values())).opening)
     if graph is None:
-        return Draft(address, message="No code has been generated, so there are no kernels to show.")
+        return SceneDraft(address, message="No code has been generated, so there are no kernels to show.")
     crumbs = crumbs_to([graph.folding], address.scope)
     scope = crumbs[-1]["scope"] if crumbs else ""
     pages = graph.folding.pages(scope)
@@ -76,7 +76,7 @@ def _kernels(timeline: Timeline, address: Address) -> Draft:
         arrows={arrow_name(*graph.ends(b)): _boundary(graph, b) for b in arriving if b.passes_value},
         costliest=[_boundary(graph, kind[0], len(kind)) for kind in costliest[:_MOST_BOUNDARIES]],
     )
-    return Draft(Address("kernels", graph.step, scope=scope, page=page), content, [PaneDraft("", picture, {})])
+    return SceneDraft(Address("kernels", graph.step, scope=scope, page=page), content, [PaneDraft("", picture, {})])
 
 
 def _times(timeline: Timeline) -> Mapping[str, wording.Record]:

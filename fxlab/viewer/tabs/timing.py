@@ -10,7 +10,7 @@ from fxlab.trace.records import Cell, Measurement
 from fxlab.viewer import wording
 from fxlab.viewer.address import Address
 from fxlab.viewer.payloads import Link
-from fxlab.viewer.tabs.base import Draft, Tab
+from fxlab.viewer.tabs.base import SceneDraft, Tab
 from fxlab.viewer.timeline import Timeline
 from fxlab.viewer.wording import Record
 
@@ -51,7 +51,7 @@ class TimingContent(TypedDict):
     reproducer: tuple[str, str] | None  # its path and its text
 
 
-def _timing(timeline: Timeline, address: Address) -> Draft:
+def _timing(timeline: Timeline, address: Address) -> SceneDraft:
     """Current measurements first, and the newest of those first. All benchmarks are gathered in one table."""
     measurements = timeline.trace.measurements
     runs = [measurement for measurement in measurements if measurement.kind == "benchmark"]
@@ -63,7 +63,7 @@ def _timing(timeline: Timeline, address: Address) -> Draft:
             cards.append(_card(measurement, [] if measurement.stale else _links(timeline, measurement)))
         if measurement is charted and len(runs) > 1:
             cards.append(_history(runs))
-    return Draft(address, TimingContent(cards=cards, reproducer=timeline.outputs.reproducer))
+    return SceneDraft(address, TimingContent(cards=cards, reproducer=timeline.outputs.reproducer))
 
 
 @functools.lru_cache(maxsize=16)

@@ -10,7 +10,7 @@ from fxlab.trace.trace import Trace
 from fxlab.viewer.address import Address
 from fxlab.viewer.payloads import Written
 from fxlab.viewer.site_pictures import miss_pictures
-from fxlab.viewer.tabs.base import Draft, PaneDraft, Tab, by_name, clamped
+from fxlab.viewer.tabs.base import PaneDraft, SceneDraft, Tab, by_name, clamped
 from fxlab.viewer.timeline import Row, Timeline
 
 
@@ -43,18 +43,18 @@ def saved_answers(trace: Trace) -> dict[str, Address]:
     return answers | {saved.pattern: Address("why", pattern=saved.pattern) for saved in trace.explanations}
 
 
-def _why(timeline: Timeline, address: Address) -> Draft:
+def _why(timeline: Timeline, address: Address) -> SceneDraft:
     try:
         explanation = timeline.trace.explain(address.pattern or None)
     except UnknownNameError as error:
         names = [switch.name for switch in timeline.trace.switches if switch.kind == "pattern"]
         close = difflib.get_close_matches(address.pattern, names, n=5, cutoff=0.4)
-        return Draft(address, WhyContent(suggestions=close), message=str(error))
+        return SceneDraft(address, WhyContent(suggestions=close), message=str(error))
     misses = explanation.misses
     address = Address("why", number=clamped(address.number, len(misses)), pattern=address.pattern)
     content = WhyContent(summary=explanation.summary, warnings=explanation.warnings)
     if not misses:
-        return Draft(address, content)
+        return SceneDraft(address, content)
     miss = misses[address.number]
     content["misses"] = [other.headline for other in misses]
     content["differences"] = [
@@ -63,13 +63,13 @@ def _why(timeline: Timeline, address: Address) -> Draft:
     content["graph"], content["verdict"], content["proof"] = miss.graph, miss.verdict, miss.proof
     content["may_repair"], content["written"] = may_repair(miss), timeline.outputs.repairs.get(address)
     if not miss.site_nodes:
-        return Draft(address, content)
+        return SceneDraft(address, content)
     pattern, site = miss_pictures(miss)
     panes = [
         PaneDraft("the pattern", pattern, by_name(miss.pattern_nodes)),
         PaneDraft("the nearest site", site, by_name(miss.site_nodes), _row_of(timeline, miss)),
     ]
-    return Draft(address, content, panes, pairs=list(miss.links))
+    return SceneDraft(address, content, panes, pairs=list(miss.links))
 
 
 def _row_of(timeline: Timeline, miss: Miss) -> Row | None:
