@@ -33,8 +33,8 @@ def trimmed(text):
 def wrong_outputs(page, folder):
     """Runs the page's blocks as one script."""
     examples, checker = examples_of(page), doctest.OutputChecker()
-    (folder / "page.py").write_text(f"print({END_OF_BLOCK!r})\n".join(code for code, _ in examples))
-    done = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
+    (folder / "example.py").write_text(f"print({END_OF_BLOCK!r})\n".join(code for code, _ in examples))
+    done = subprocess.run([sys.executable, "example.py"], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return [
         f"The page says:\n{expected}\nThe code printed:\n{printed}"

@@ -142,4 +142,4 @@ def test_the_docstrings_example_prints_what_it_shows(name, tmp_path, monkeypatch
     names = {"torch": torch, "fxlab": fxlab, "__name__": "__main__"}
     example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, None)
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
-    assert runner.run(example).failed == 0
+    assert runner.run(example, clear_globs=False).failed == 0

@@ -32,6 +32,15 @@ def with_solutions(notebook):
     return notebook
 
 
+def with_claims(notebook):
+    """After each cell come the assertions of what the lesson says about it. Students do not see those."""
+    cells = []
+    for cell in notebook.cells:
+        cells += [cell, nbformat.v4.new_code_cell(cell.metadata["claim"])] if "claim" in cell.metadata else [cell]
+    notebook.cells = cells
+    return notebook
+
+
 def execute(notebook):
     with tempfile.TemporaryDirectory() as folder:
         options = {"timeout": 900, "kernel_name": "python3", "store_widget_state": False, "record_timing": False}

@@ -37,9 +37,7 @@ class _Reader:
         is_whole = graph.name is None and not graph.is_const_graph
         serial = self._scheduler.post_grad_graph_id
         gm = cast(fx.GraphModule, graph.module)
-        return ScheduleFacts(
-            gm, is_whole, nodes.digest_of(gm), serial, kernels, list(map(self._pair, pairs))
-        )
+        return ScheduleFacts(gm, is_whole, nodes.digest_of(gm), serial, kernels, list(map(self._pair, pairs)))
 
     def _add(self, node: BaseSchedulerNode) -> None:
         parents = {kernel for dep in node.unmet_dependencies for kernel in self._writers.get(dep.name, ())}

@@ -145,8 +145,7 @@ _TEMPLATES: dict[ObstacleKind, Template] = {
     ),
     "far_apart": Template(
         "heuristic",
-        "{meeting}, but they are far apart in the graph, and the scheduler fears keeping a result alive for that "
-        "long.",
+        "{meeting}, but they are far apart in the graph, and the scheduler fears keeping a result alive for that long.",
     ),
     "peak_memory": Template(
         "heuristic",
