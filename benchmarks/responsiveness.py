@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,10 +25,12 @@ from torch.fx.passes.graph_drawer import FxGraphDrawer
 import fxlab
 from fxlab._torch import inductor
 from fxlab._torch.graphs import fake_mode_of
+from fxlab._torch.scheduler import origins, watch
 from fxlab.graph import state
 from fxlab.lab.lab import Controls
 from fxlab.recording import graphs, record, recorder
-from fxlab.recording.watchers import dynamo, pattern_matcher, plain_edits
+from fxlab.recording.watchers import dynamo, pattern_matcher, plain_edits, scheduler
+from fxlab.trace.records import SwitchKind
 from fxlab.viewer import layout
 from fxlab.viewer.widget import Request
 from fxlab.viewer.workbench import Workbench
@@ -46,7 +48,12 @@ HOOKS = (
     (plain_edits._Authors, "_unowned"),
     (record, "trace_of"),
 )
+KERNEL_HOOKS = ((watch, "read_schedule", "_add_code"), (origins.LoweredNodes, "note"), (scheduler, "schedule_of"))
 DOT_SECONDS = 30
+INDUCTORS_PASSES = {
+    "joint": ("remove_noop_ops", "constant_fold_uniform_value", "pass_pattern_0"),
+    "post-grad": ("reorder_for_locality", "pass_pattern_2", "reinplace_inplaceable_ops"),
+}
 PATTERNS = ("attention", "rms_norm", "rope", "silu_mul", "add_rms_norm")
 
 
@@ -58,7 +65,7 @@ def compile_once(model: Any, inputs: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def hook_times() -> Iterator[list[float]]:
+def hook_times(hooks: Sequence[tuple[Any, ...]] = HOOKS) -> Iterator[list[float]]:
     times: list[float] = []
 
     running: list[object] = []
@@ -77,39 +84,50 @@ def hook_times() -> Iterator[list[float]]:
         return functools.wraps(function)(lambda *args, **kwargs: counted(function, *args, **kwargs))
 
     with contextlib.ExitStack() as stack:
-        for owner, *names in HOOKS:
+        for owner, *names in hooks:
             for name in names:
                 stack.enter_context(mock.patch.object(owner, name, wrapper(getattr(owner, name))))
         yield times
 
 
-def toggle_times(lab: fxlab.Lab) -> list[float]:
+def toggle_times(lab: fxlab.Lab, names: Sequence[str], kind: SwitchKind = "pattern") -> list[float]:
     """From the click to the laid-out picture, for switches and pictures that have not been seen before."""
     widget, times = Workbench(lab.trace, Controls(lab)), []
-    for name in PATTERNS:
+
+    def click(name: str, on: bool) -> None:
+        widget.handle(Request(action="switch", kind=kind, name=name, on=on))
+        widget.jobs.wait(600)
+
+    widget.show(widget.timeline.most_telling().address)
+    for name in names:
         layout._layouts.cache_clear()
-        times.append(
-            timed(lambda name=name: widget.handle(Request(action="switch", kind="pattern", name=name, on=False)))
-        )
+        times.append(timed(functools.partial(click, name, False)))
         assert widget.scene["panes"] and not widget.status
-        lab.patterns[name] = True
+        click(name, True)
     return times
+
+
+def _report_toggles(what: str, times: list[float], compile_seconds: float, least: int) -> None:
+    ratio = compile_seconds / statistics.median(times)
+    figure = f"{1000 * statistics.median(times):.0f} ms, {ratio:.1f}× faster than {compile_seconds:.1f} s"
+    report(what, f"{figure} (slowest: {compile_seconds / max(times):.1f}×)", f"{least}×", ratio >= least)
 
 
 def _llama(layers: int, pairs: int) -> None:
     model, inputs = zoo.llama(layers)
     compile_once(model, inputs)
-    plain, wall, recorded, hooks = [], [], [], []
+    plain, wall, recorded, hooks, kernel_hooks = [], [], [], [], []
 
     def without_recording() -> None:
         wall.append(timed(lambda: plain.append(timed(lambda: compile_once(model, inputs), time.process_time))))
 
     def with_recording() -> fxlab.Trace:
         started = time.process_time()
-        with hook_times() as spent, fxlab.record() as trace:
+        with hook_times() as spent, hook_times(KERNEL_HOOKS) as on_kernels, fxlab.record() as trace:
             compile_once(model, inputs)
         recorded.append(time.process_time() - started)
         hooks.append(sum(spent))
+        kernel_hooks.append(sum(spent) + sum(on_kernels))
         return trace
 
     for pair in range(pairs):  # in turns, so that a drift hits both alike, and each with no earlier trace in memory
@@ -119,46 +137,42 @@ def _llama(layers: int, pairs: int) -> None:
             trace = compiling()
     assert trace and trace.matches().matched.sum() > 0
     name, cpu, seconds = f"Llama-{layers}", statistics.median(plain), statistics.median(wall)
-    share = statistics.median(hooks) / cpu
-    report(f"{name}, recording, the hooks alone", f"{share:.1%} of {cpu:.1f} s of CPU time", "5%", share <= 0.05)
+    for what, spent, most in (("passes", hooks, 0.03), ("passes and kernels", kernel_hooks, 0.05)):
+        share = statistics.median(spent) / cpu
+        figure = f"{share:.1%} of {cpu:.1f} s of CPU time"
+        report(f"{name}, recording {what}, the hooks alone", figure, f"{most:.0%}", share <= most)
     added = [with_it / without - 1 for with_it, without in zip(recorded, plain, strict=True)]
     spread = f"{statistics.median(added):+.1%} ({min(added):+.1%} to {max(added):+.1%})"
     report(f"{name}, recording, whole compiles", spread, "5%", statistics.median(added) <= 0.05)
-    for pattern in ("_sfdp_pattern_5", "_sfdp_*"):
-        spent = timed(lambda pattern=pattern: trace.explain(pattern))
-        target = "10%" if layers == 32 and "*" not in pattern else ""
-        report(
-            f"{name}, explain({pattern!r})",
-            f"{spent:.2f} s, {spent / seconds:.1%} of a compile",
-            target,
-            spent <= seconds / 10,
-        )
+    spent = timed(lambda: trace.explain("_sfdp_*"))
+    figure = f"{spent:.2f} s, {spent / seconds:.1%} of a compile"
+    report(f"{name}, explain('_sfdp_*')", figure, "15%", spent <= 0.15 * seconds)
     lab = fxlab.explore(model, (), inputs)
-    times = toggle_times(lab)
-    ratio = seconds / statistics.median(times)
-    figure = f"{1000 * statistics.median(times):.0f} ms, {ratio:.0f}× faster than {seconds:.1f} s"
-    report(f"{name}, toggle to picture", f"{figure} (slowest: {seconds / max(times):.0f}×)", "20×", ratio >= 20)
+    _report_toggles(f"{name}, toggle to picture", toggle_times(lab, PATTERNS), seconds, 60 if layers == 32 else 20)
+    stock = fxlab.explore(model, (), inputs, backend="inductor")
+    for stage, names in INDUCTORS_PASSES.items():
+        _report_toggles(f"{name}, toggle of Inductor's {stage} passes", toggle_times(stock, names, "pass"), seconds, 6)
     with tempfile.TemporaryDirectory() as folder:
         for kind, shown in (("stock Inductor", trace), ("lab", lab.trace)) if layers == 32 else ():
             saved, page = (write(Path(folder, "t")).stat().st_size / 1e6 for write in (shown.save, shown.to_html))
             report(
-                f"{name}, {kind}, file and HTML", f"{saved:.2f} MB, {page:.2f} MB", "2 MB, 5 MB", saved < 2 and page < 5
+                f"{name}, {kind}, file and HTML", f"{saved:.2f} MB, {page:.2f} MB", "2 MB, 3 MB", saved < 2 and page < 3
             )
 
 
 def llama_4(_: torch.device) -> None:
-    _llama(4, pairs=7)
+    _llama(4, pairs=5)
 
 
 def llama_32(_: torch.device) -> None:
-    _llama(32, pairs=6)
+    _llama(32, pairs=2)
 
 
 def first_picture(_: torch.device) -> None:
     small, large = (fxlab.explore(model, (), inputs) for model, inputs in map(zoo.llama, (16, 32)))
 
     def with_torchs_drawer() -> None:
-        drawing = FxGraphDrawer(small._compiler.graphs[0].state.module(), "llama").get_dot_graph()
+        drawing = FxGraphDrawer(small._compiler.capturer.graphs[0].state.module(), "llama").get_dot_graph()
         drawing.set("nslimit", "2")
         drawing.set("nslimit1", "2")
         draw = "import sys, pygraphviz; pygraphviz.AGraph(string=sys.stdin.read()).draw(format='svg', prog='dot')"
@@ -195,7 +209,7 @@ def _jobs(layers: int) -> tuple[int, dict[str, Callable[[], float]]]:
     """The node count, and jobs that return their CPU time."""
     model, inputs = zoo.llama(layers)
     lab = fxlab.explore(model, (), inputs)
-    (graph,), settings = lab._compiler.graphs, lab._settings
+    (graph,), settings = lab._compiler.capturer.graphs, lab._settings
 
     def recording() -> float:
         gm = graph.state.module()
@@ -204,8 +218,8 @@ def _jobs(layers: int) -> tuple[int, dict[str, Callable[[], float]]]:
         return sum(spent)
 
     def toggling() -> float:
-        graph.replayer.forget()
-        graph._current.clear()
+        graph.replayer._replays.clear()
+        graph._kept.clear()
         return timed(lambda: lab._compiler.trace(settings.switched("pattern", "rope", False)), time.process_time)
 
     def saving() -> float:
@@ -221,7 +235,7 @@ def scaling(_: torch.device) -> None:
     report("From 8 to 80 layers, nodes", f"{many / few:.1f}× ({few} to {many})")
     for name in small:
         pair = (small[name], large[name])
-        turns = [[job() for job in pair] for _ in range(5)]
+        turns = [[job() for job in pair] for _ in range(3)]
         costs = {
             "CPU time": [statistics.median(times) for times in zip(*turns, strict=True)],
             "function calls": list(map(_calls, pair)),

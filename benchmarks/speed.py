@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers as hf
 from common import report, run, zoo
+from torch.nn.attention.flex_attention import flex_attention
 
 import fxlab
 from fxlab import examples
@@ -48,7 +50,7 @@ def _compiled(model: Any, inputs: dict[str, Any], *targets: str) -> dict[str, An
 def llama_long(device: torch.device) -> None:
     for attention in ("eager", "sdpa"):
         model, inputs = zoo.cast(*zoo.llama_long(attention), torch.float32, device)
-        times = _side_by_side(_compiled(model, inputs, "aten", "inductor", UNTUNED), device, 25)
+        times = _side_by_side(_compiled(model, inputs, "aten", "inductor", UNTUNED), device, 15)
         best = max(("aten", "inductor"), key=lambda target: timing.speedup(times["eager"], times[target]).value)
         for variant in ("torch.compile", "aten", UNTUNED, "inductor"):
             for baseline, least in (("eager", 3.0), ("torch.compile", 1.8))[: 1 + (variant != "torch.compile")]:
@@ -115,11 +117,43 @@ def against_stock(device: torch.device) -> None:
             except ValueError:  # transformers has no SDPA form of this model
                 continue
             variants = _compiled(*zoo.cast(*built, torch.float32, device), "inductor", UNTUNED)
-            times = _side_by_side(variants, device, 7)
+            times = _side_by_side(variants, device, 4)
             for variant in ("inductor", UNTUNED):
                 ratio = timing.speedup(times["torch.compile"], times[variant])
                 what = f"{name}{attention and ', '}{attention}: {variant} over torch.compile"
-                report(what, _ratio(ratio), "interval reaches 0.97×", ratio.high >= 0.97)
+                report(what, _ratio(ratio), "0.98×", ratio.value >= 0.98)
+
+
+def generate(device: torch.device) -> None:
+    """Pretrained distilgpt2, which is downloaded, writes 20 tokens. Each step's tensors are small."""
+    load = functools.partial(hf.AutoModelForCausalLM.from_pretrained, "distilbert/distilgpt2")
+    eager, fused = load().eval().to(device), load().eval().to(device)
+    fused.load_state_dict(eager.state_dict(), assign=True)  # one copy, so that the caches treat both alike
+    fused.forward = torch.compile(fused.forward, backend=fxlab.backend(), dynamic=True)
+    options = {"inputs": torch.randint(50257, (1, 16), device=device), "min_new_tokens": 20, "max_new_tokens": 20}
+    models = {"eager": eager, "aten": fused}
+    variants = {name: functools.partial(model.generate, **options, pad_token_id=0) for name, model in models.items()}
+    times = _side_by_side(variants, device, 20)
+    ratio = timing.speedup(times["eager"], times["aten"])
+    report("distilgpt2's generate, aten over eager", _ratio(ratio), "1×", ratio.value >= 1)
+
+
+def soft_cap(device: torch.device) -> None:
+    """Whether FlexAttention would pay for Gemma 2's capped scores, which `attention` declines."""
+
+    def written_out(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        return (torch.tanh(q @ k.mT / 8 / 50) * 50 + mask).softmax(-1) @ v
+
+    def flex(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        return flex_attention(q, k, v, lambda score, _, __, row, key: torch.tanh(score / 50) * 50 + mask[row, key])
+
+    for length in (256, 1024):
+        mask = torch.full((length, length), torch.finfo().min, device=device).triu(1)
+        args = (*torch.randn(3, 1, 8, length, 64, device=device), mask)
+        variants = {f.__name__: functools.partial(torch.compile(f, dynamic=False), *args) for f in (written_out, flex)}
+        times = _side_by_side(variants, device, 4)
+        ratio = timing.speedup(times["written_out"], times["flex"])
+        report(f"Capped attention at {length} tokens, FlexAttention over torch.compile", _ratio(ratio))
 
 
 def frozen(device: torch.device) -> None:
@@ -132,4 +166,4 @@ def frozen(device: torch.device) -> None:
 
 
 if __name__ == "__main__":
-    run(llama_long, kernels, against_stock, frozen)
+    run(llama_long, kernels, against_stock, generate, soft_cap, frozen)

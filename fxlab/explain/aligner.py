@@ -204,7 +204,10 @@ class Aligner:
     def _ways_with_other_op(self, op: Op, node: fx.Node) -> Iterator[Way]:
         target = matcher.extract_target(node)
         values: list[object] = list(node.args)
-        if ops.kinship(op.target, target) >= 0.5 or (ops.is_view_or_cast(op.target) and ops.is_view_or_cast(target)):
+        # `-x` is a form of `x * -1`, and of no multiplication by a tensor.
+        lacks_operand = ops.stem(target) == "neg" and not any(isinstance(part, Constant) for part in op.children)
+        is_kin = ops.kinship(op.target, target) >= 0.5 and not lacks_operand
+        if is_kin or (ops.is_view_or_cast(op.target) and ops.is_view_or_cast(target)):
             cost = RELATED_OP
         elif len(values) == len(op.args) and not (ops.is_view_or_cast(op.target) or ops.is_view_or_cast(target)):
             cost = OTHER_OP

@@ -322,3 +322,10 @@ def test_the_autocast_of_the_caller_changes_no_answer():
     with torch.autocast("cpu", torch.bfloat16):
         miss = trace.explain("biased").misses[0]
     assert (miss.cause, miss.verified) == ("extra_node", True)
+
+
+def test_a_negation_is_an_extra_node_and_no_form_of_a_multiplication_by_a_tensor():
+    lab = fxlab.explore(lambda x, y: torch.nn.functional.silu(x).neg().neg() * y, (torch.randn(4), torch.randn(4)))
+    (miss,) = lab.explain("silu_mul").misses
+    assert [difference.cause for difference in miss.differences] == ["extra_node"] * 2
+    assert miss.verified and miss.keeps_values

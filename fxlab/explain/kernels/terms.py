@@ -10,7 +10,7 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_][\w.]*) *[-+*/]?= ")
 _MOST_OPS_IN_A_TITLE = 3
 # Ops that say least about a kernel come last in the choice for its title.
 _COPIES, _SOURCES = ("clone", "cast"), ("iota", "full", "scalar_tensor")
-_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "pow")
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "pow", "eq", "ne", "abs", "where", "logical_not", "any")
 _SHORT_NAMES = {"convert_element_type": "cast", "_to_copy": "cast"}
 _WORKING = ("compute", "collective")
 
