@@ -200,6 +200,12 @@ def freezing_handlers() -> list[str]:
     return names
 
 
+def runs_only_with_freezing(patterns: object) -> bool:
+    from torch._inductor.fx_passes import freezing_patterns
+
+    return patterns in (*freezing_patterns.pass_patterns, freezing_patterns.binary_folding_pass)
+
+
 def decompose_auto_functionalized(graph: fx.Graph) -> None:
     from torch._inductor.fx_passes.post_grad import decompose_auto_functionalized as decompose
 

@@ -162,16 +162,24 @@ def wrong_level(variant: Variant, node: str = "", where: str = "") -> Difference
     return Difference("wrong_level", text, "Apply it to Dynamo's graph, or write it with ATen ops.", node, "", where)
 
 
+_NEEDS_FREEZING = Difference(
+    "not_run",
+    "Inductor applies this pattern only when it freezes weights, and no such pass was seen",
+    "Set torch._inductor.config.freezing = True, and compile under no_grad().",
+)
+
+
 def never_tried(name: str) -> Difference | None:
     """For a name that no recorded pass held: whether some other pass, or at least a function, has it."""
     if any(selects(name, {function}, "") for function in inductor.freezing_handlers()):
-        text = "Inductor registers and applies this pattern only when it freezes weights, and no such pass was seen"
-        return Difference("not_run", text, "Set torch._inductor.config.freezing = True, and compile under no_grad().")
+        return _NEEDS_FREEZING
     # torch keeps no list of its passes, and one that never ran was never seen by a recorder. Users build theirs before
     # `record()` starts, so a hook on the constructor would miss them too. This runs only for a name that is unknown.
     for patterns in (item for item in gc.get_objects() if issubclass(type(item), matcher.PatternMatcherPass)):
         entries = matcher.entries_of(getattr(patterns, "patterns", {}))
         if any(selects(name, identify(entry).aliases, "") for entry in entries):
+            if inductor.runs_only_with_freezing(patterns):  # torchao adds its own patterns to those
+                return _NEEDS_FREEZING
             owner = f"the pass {patterns.pass_name}" if patterns.pass_name else "a PatternMatcherPass"
             text = f"it is registered in {owner}, which was not seen to run on a graph of this trace"
             return Difference("not_run", text, "Apply that pass, and check that nothing switches it off.")

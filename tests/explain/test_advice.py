@@ -389,3 +389,13 @@ def test_patterns_that_run_only_with_freezing_and_an_exact_match_that_their_guar
     first = dynamic.explain().misses[0]
     assert (first.pattern, first.cause) == ("convolution", "extra_check") and "has_free_symbols" in str(first)
     assert static.explain("convolution").rewrote == 1
+
+
+def test_a_pattern_that_another_library_adds_to_the_freezing_passes(monkeypatch):
+    from torch._inductor.fx_passes import freezing_patterns
+
+    monkeypatch.setattr(freezing_patterns, "pass_patterns", [patterns := PatternMatcherPass()])
+    fxlab.Pattern(torch.sin, torch.cos, [torch.ones(2)], name="prepack_sine").register(patterns)
+    with fxlab.record() as trace:
+        torch.compile(lambda x: x.sin(), backend="eager")(torch.ones(2))
+    assert "freezing = True" in str(trace.explain("prepack_sine"))

@@ -29,7 +29,8 @@ def test_every_measurement(target, dtype, autocast):
         assert "@triton.jit" in "".join(lab.generated_code().values())
         found = lab.profile()
         assert len(found.table) and len(found.rewrites) and found.plot()
-        if on_stand_in():  # which has no CUPTI
+        assert ("stand-in" in found.device.lower()) == on_stand_in()
+        if on_stand_in() and target == "aten":  # it has no CUPTI, and Inductor's kernels are timed by CUDA events
             assert found.table.ms.isna().all() and "recorded no GPU kernel" in found.notes[-1]
         else:
             assert found.table.ms.sum() > 0

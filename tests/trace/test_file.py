@@ -114,6 +114,20 @@ def test_a_file_of_format_1_opens_whole():
     assert_continuous(trace)
 
 
+def test_a_file_of_format_2_opens_whole():
+    trace = fxlab.load(FORMAT_1.with_name("format_2.fxtrace"))
+    assert (len(trace.steps), trace.rewrite_counts(), dict(trace.settings)["max_fusion_size"]) == (
+        69,
+        {"addmm": 1},
+        "32",
+    )
+    assert [graph.break_source for graph in trace.graphs] == ["t.py:5", "", "", ""]
+    assert trace.kernels().kernel.tolist()[:3] == ["k0 sin+mul", "k1 addmm", "k2 relu+le"]
+    assert (trace.kernels().ms > 0).all() and trace.boundaries().cause.tolist() == ["library_call"] * 2
+    assert trace.saved_activations().bytes.tolist() == [64] and "k1 addmm" in trace._repr_mimebundle_()["image/svg+xml"]
+    assert_continuous(trace)
+
+
 def test_a_saved_trace_has_its_explanations_and_refuses_others(lab, tmp_path):
     loaded = fxlab.load(lab.trace.save(tmp_path / "t", explain=["*_norm"]))
     assert loaded == lab.trace and loaded.steps[0].after is loaded.steps[1].before
