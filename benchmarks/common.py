@@ -4,7 +4,7 @@ import argparse
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,8 @@ def report(what: str, figure: str, target: str = "", met: bool = True) -> None:
     print(f"{what}: {figure}" + (f"  [target {target}: {'met' if met else 'MISSED'}]" if target else ""), flush=True)
 
 
-def run(*parts: Callable[[torch.device], None]) -> None:
-    """Run the parts named on the command line, or all of them."""
+def run(*parts: Callable[[torch.device], None], untimed: Collection[str] = ()) -> None:
+    """Run the parts named on the command line, or all of them. The `untimed` ones may run on the stand-in GPU."""
     by_name = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(by_name)}")
@@ -41,7 +41,7 @@ def run(*parts: Callable[[torch.device], None]) -> None:
         parser.error(f"no part is called {min(unknown)}")
     if options.cuda and not torch.cuda.is_available():
         parser.error("--cuda needs a GPU, and torch sees none")
-    if options.cuda and on_stand_in():
+    if options.cuda and on_stand_in() and not set(options.parts or by_name) <= set(untimed):
         parser.error("--cuda needs a real GPU: times on the stand-in say nothing about one")
     warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(options.threads)

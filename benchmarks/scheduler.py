@@ -58,4 +58,4 @@ def growth(_: torch.device) -> None:
 
 
 if __name__ == "__main__":
-    run(coverage, times_add_up, forced, growth)
+    run(coverage, times_add_up, forced, growth, untimed=["coverage"])

@@ -122,7 +122,7 @@ def _earlier_pass(moments: list[Moment], names: set[str], difference: Callable[.
         now = after[edited[0].name]
         what = f"changed {edited[0].label} to {now.label}({with_inputs_named(now.args, before.nodes)})"
     else:
-        what = "gave it a user"
+        what = "gave one of its values another user"
     by = [event.pattern for event in culprit.events if event.outcome == "rewrote" and event.nodes & names]
     who = f"{culprit.step} (its pattern {by[0]})" if by else culprit.step
     advice = f"Run the pattern before {culprit.step}, or write it for what that leaves."

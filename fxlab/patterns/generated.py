@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,8 +37,24 @@ class GeneratedKernel:
         name = f"{self.__name__}_{hashlib.sha256(text.encode()).hexdigest()[:8]}"
         self._op = getattr(torch.ops.fxlab, name).default if hasattr(torch.ops.fxlab, name) else _define(name, graph)
 
-    def __call__(self, *tensors: torch.Tensor) -> Any:
-        return self._op(*tensors)
+    def __call__(self, *args: torch.Tensor | float) -> Any:
+        """A number, as a pattern's `scalars` give, is built into a kernel of its own."""
+        given = dict(zip(self.__signature__.parameters, args, strict=False))
+        numbers = {name: arg for name, arg in given.items() if isinstance(arg, int | float)}
+        if not numbers:
+            return self._op(*args)
+        return self._with_numbers(numbers)(*(arg for name, arg in given.items() if name not in numbers))
+
+    def _with_numbers(self, numbers: Mapping[str, float]) -> "GeneratedKernel":
+        parameters = self.__signature__.parameters
+
+        def of_tensors(*tensors: torch.Tensor) -> object:
+            remaining = iter(tensors)
+            return self.function(*(numbers[name] if name in numbers else next(remaining) for name in parameters))
+
+        signature = inspect.Signature([each for name, each in parameters.items() if name not in numbers])
+        of_tensors.__name__, vars(of_tensors)["__signature__"] = self.__name__, signature
+        return GeneratedKernel(of_tensors)
 
 
 def without_digest(op_name: str) -> str:

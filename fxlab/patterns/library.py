@@ -16,6 +16,7 @@ from fxlab.patterns.collectives.sharded_residual import sharded_residual
 from fxlab.patterns.conv_bn import conv_bn
 from fxlab.patterns.fusion import Rule
 from fxlab.patterns.gelu import gelu
+from fxlab.patterns.generated import GeneratedKernel
 from fxlab.patterns.layer_norm import ada_layer_norm, add_layer_norm
 from fxlab.patterns.merge_linears import merge_linears
 from fxlab.patterns.mul_add import mul_add
@@ -91,6 +92,8 @@ def _resolve_one(item: object) -> list[Rule | Pattern]:
         if item not in built_in:
             raise unknown_name("built-in pattern", item, built_in)
         return [built_in[item]]
+    if isinstance(item, GeneratedKernel):
+        raise WrongTypeError("Pattern.kernel(f) is only a replacement. Write Pattern(f, Pattern.kernel(f), examples).")
     if not isinstance(item, matcher.PatternMatcherPass):
         raise WrongTypeError(
             f"A pattern is a built-in name, a Pattern or a PatternMatcherPass, not a {type(item).__name__}. "

@@ -69,7 +69,9 @@ class SiteChecks:
                 gm = self._trace(fn, args)
         except Exception as error:
             if is_replacement:
-                raise self._failure("replacement", f"raised {brief(error)}", "Fix it, or add a guard") from error
+                raise self._failure(
+                    "replacement", f"raised {brief(error).rstrip('.')}", "Fix it, or add a guard"
+                ) from error
             if isinstance(error, RuntimeError):
                 raise
             # `search` cannot run on this site's inputs. The matcher takes only a RuntimeError to mean "no match".

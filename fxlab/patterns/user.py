@@ -103,7 +103,7 @@ class Pattern:
         """Make a replacement that computes `function` as one op, with a kernel that Inductor generates from it.
 
         Args:
-            function: A function of tensors that returns new tensors. It is usually the search function itself.
+            function: A function of tensors and `scalars` that returns new tensors, usually the search function.
 
         Returns:
             A function with the same parameters. Its kernel is compiled at the first call with each layout.

@@ -200,3 +200,15 @@ def test_register_takes_a_pattern_into_stock_inductor():
     assert trace.matches().query("rewrote > 0")[["pattern", "step"]].values.tolist() == [
         ["gated", "joint_custom_post_pass"]
     ]
+
+
+def test_a_generated_kernel_takes_the_scalars_of_each_site(reference_kernels):
+    def snake(x, alpha):
+        return x + torch.sin(x * alpha) ** 2 / alpha
+
+    pattern = fxlab.Pattern(snake, fxlab.Pattern.kernel(snake), [torch.ones(2)], scalars={"alpha": 1.37})
+    lab = fxlab.explore(lambda x: snake(snake(x, 0.5), 3.0), torch.randn(8), patterns=[pattern])
+    assert lab.trace.rewrite_counts() == {"snake": 2} and lab.verify().ok
+    assert len(lab.trace.steps[-1].after.op_counts()) == 2
+    with pytest.raises(fxlab.FxlabError, match="only a replacement"):
+        lab.add(fxlab.Pattern.kernel(snake))

@@ -4,7 +4,7 @@ const SMALLEST_FIT = 0.68; // below this the text is too small to read, so the u
 const DRAG_PIXELS = 4;
 const MARGIN = 8; // so much of a picture's edge is blank
 
-export function makeCamera(panes) {
+export function makeCamera(panes, smallestFit = SMALLEST_FIT) {
   let [scale, x, y, moved] = [1, 0, 0, false];
 
   // Where a picture's corner is before any panning: centred, but never with its top cut off.
@@ -89,7 +89,7 @@ export function makeCamera(panes) {
   function resized(focus) {
     if (moved) return place();
     arrange();
-    fit(SMALLEST_FIT);
+    fit(smallestFit);
     reveal(focus);
   }
 

@@ -8,10 +8,10 @@ const MOST_NAMES = 40;
 // `untitled` names a pane that has no title, `doc` stands in for a node's details, and `picks` for a selection.
 // With a `choice`, the nodes that are clicked are also gathered for a new pattern. `detailsOf` takes the selected name,
 // if there is one, and replaces the usual details.
-export function picturePanes(app, scene, { untitled = "", doc = "", picks: usual = [], choice = null, detailsOf = null } = {}) {
+export function picturePanes(app, scene, { untitled = "", doc = "", picks: usual = [], choice = null, detailsOf = null, smallestFit } = {}) {
   return app.once(scene, () => {
     const panes = scene.panes.map((data) => makePane(data, data.title || untitled));
-    const camera = makeCamera(panes);
+    const camera = makeCamera(panes, smallestFit);
     const details = h(`.details.${detailsOf ? "tall" : ""}`, { "aria-live": "polite" });
     let [drawnPicks, clickedPicks] = [null, null];
 

@@ -24,7 +24,7 @@ function render(app, scene) {
   return [
     h(".toolbar", {}, menu, crumbs(app, address, content), timing("Time the kernels")),
     h(".subbar", {}, wholeControls(app, address, { pages: content.pages }), h(".caption", {}, content.caption)),
-    picturePanes(app, scene, { detailsOf: (name) => details(app, content, name) }),
+    picturePanes(app, scene, { detailsOf: (name) => details(app, content, name), smallestFit: 0.95 }), // the nodes inside are small
   ];
 }
 
@@ -39,7 +39,7 @@ function kernel(app, { name, facts, sources, code, boundaries }) {
   const lines = sources.map(([place, text]) => h(".source", {}, h(".line.soft", { title: place }, place), h(".line.links", {}, text)));
   const apart = boundaries.length > 0 && [h(".heading", {}, "Apart from"), boundaries.map((data) => boundary(app, data))];
   const sides = h(".sides", {}, h(".model", {}, lines, apart), h(".code", {}, code));
-  return h(".kernel-details", {}, h(".line", { title: facts }, h("b", {}, name), `  ${facts}`), sides);
+  return h(".kernel-details", {}, h(".line.links", {}, h("b", {}, name), `  ${facts}`), sides);
 }
 
 function boundary(app, { kernels, cause, reason, size, can_force, link: target }) {
