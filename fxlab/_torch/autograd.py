@@ -94,6 +94,12 @@ def _plain_position(description: Any) -> int | None:
     return description.idx if type(description).__name__ in ("PlainAOTInput", "PlainAOTOutput") else None
 
 
+def repeats_random_op(node: fx.Node) -> bool:
+    """The partitioner wraps a checkpointed random op so. AOTAutograd cannot trace those wrappers a second time."""
+    is_wrapper = isinstance(node.target, HigherOrderOperator)
+    return is_wrapper and "rng_state" in str(node.target)
+
+
 def has_gradient(target: object) -> bool:
     """False for a custom op that autograd would refuse, or pass over with a warning."""
     if not isinstance(target, OpOverload) or target.namespace in ("aten", "prims"):

@@ -21,6 +21,7 @@ class LiveGraph:
     gm: fx.GraphModule
     stage: str = ""
     from_dynamo: bool = False
+    met_inductor: bool = False
     retraced: bool = False  # since the last step that was written
     pieces: list["LiveGraph"] = field(default_factory=list)  # if its backend split it. The last is being compiled.
 

@@ -83,8 +83,8 @@ class Recorder:
             known.stage = stage
         graph = self.graphs.find(gm, stage, place.in_subgraph or bool(self._open.steps))
         graph.catch_up(self.author_of_change(graph))
-        if place.stage and not graph.history.settings:
-            graph.history.settings = inductor.changed_settings()
+        if place.stage and not graph.met_inductor:
+            graph.history.settings, graph.met_inductor = inductor.changed_settings(), True
         return graph
 
     @contextlib.contextmanager

@@ -3,23 +3,25 @@
 import contextlib
 import copy
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
 
-from fxlab._torch import graphs, inductor
+from fxlab._torch import autograd, graphs, inductor
 from fxlab._torch.any_size import AnySize
 from fxlab._torch.scheduler import tags
 from fxlab._torch.scheduler.facts import ScheduleFacts
 from fxlab._torch.scheduler.watch import watching_scheduler
+from fxlab.errors import FxlabWarning
 from fxlab.explain.kernels.scheduled import schedule_of
 from fxlab.ops.kernels import inline_references
 from fxlab.passes.base import describe_pass
 from fxlab.passes.pipeline import Pipeline
 from fxlab.passes.tune_linears import gains_from_tuning, tune_linears
-from fxlab.targets.aten import runnable
+from fxlab.targets.aten import Aten, runnable
 from fxlab.targets.base import Build, Program, without_reinplacing
 from fxlab.trace.kernels import Schedule
 
@@ -34,6 +36,11 @@ class Inductor:
         return Pipeline([*without_reinplacing(pipeline), _TUNE_LINEARS])
 
     def build(self, gm: fx.GraphModule, build: Build) -> Program:
+        if any(map(autograd.repeats_random_op, gm.graph.nodes)):
+            note = f"{build.label} runs op by op, as Inductor cannot take a random op that is checkpointed."
+            warnings.warn(note, FxlabWarning, stacklevel=1)
+            program = Aten().build(gm, build)
+            return replace(program, notes=[*program.notes, note])
         # As opaque ops they would wall off the fusions that Inductor makes with their neighbours.
         inline_references(gm.graph, keep=gains_from_tuning)
         module, sources, schedules = runnable(gm), list[str](), list[Schedule]()

@@ -22,7 +22,8 @@ def schedule_of_program(
         return program.schedules[0]
     snapshot = program.steps[-1].after if program.steps else history.state.snapshot
     sources = program.node_code(args)
-    return _unfused_schedule(label, snapshot, target.name, {name: kernels_in(text) for name, text in sources.items()})
+    made_by = "aten" if target.name == "inductor" else target.name  # Inductor did not run, as the program's notes say
+    return _unfused_schedule(label, snapshot, made_by, {name: kernels_in(text) for name, text in sources.items()})
 
 
 def _unfused_schedule(label: str, snapshot: Snapshot, target: str, generated: Mapping[str, str]) -> Schedule:

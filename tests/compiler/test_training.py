@@ -211,3 +211,15 @@ def test_a_lab_without_gradients_saves_nothing():
     assert lab.trace.saved_activations().empty
     with pytest.raises(fxlab.FxlabError, match="grad=True"):
         lab.saved_bytes()
+
+
+def test_checkpointed_dropout_on_the_inductor_target_runs_op_by_op_and_says_so():
+    def model(x):
+        return torch.utils.checkpoint.checkpoint(
+            lambda x: torch.dropout(x.sin(), 0.5, True).cos(), x, use_reentrant=False
+        )
+
+    lab = fxlab.explore(model, torch.randn(8, requires_grad=True), grad=True, target="inductor")
+    with pytest.warns(fxlab.FxlabWarning, match="runs op by op"):
+        assert lab.verify().ok
+    assert lab.kernels(seconds=0.01).ms.notna().all()

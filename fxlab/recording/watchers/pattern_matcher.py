@@ -75,6 +75,7 @@ class WatchedEntries(Mapping[object, list[PatternEntry]]):
         self._table, self._step, self._sweep, self._identities = table, step, sweep, identities
         self._most_rewrites = recorder.most_rewrites
         self._copies: dict[int, PatternEntry] = {}
+        self._lists: dict[tuple[object, int], list[PatternEntry]] = {}
 
     def __iter__(self) -> Iterator[object]:
         return iter(self._table)
@@ -86,9 +87,12 @@ class WatchedEntries(Mapping[object, list[PatternEntry]]):
         return key in self._table
 
     def __getitem__(self, key: object) -> list[PatternEntry]:
-        """Read anew each time, as a handler may register another pattern."""
-        entries = [entry for entry in self._table[key] if id(original(entry)) not in self._sweep.off]
-        return [self._copies.get(id(entry)) or self._copy(entry) for entry in entries]
+        """Made anew if the list has grown, as a handler may register another pattern."""
+        entries = self._table[key]
+        if (key, len(entries)) not in self._lists:
+            on = [entry for entry in entries if id(original(entry)) not in self._sweep.off]
+            self._lists[key, len(entries)] = [self._copies.get(id(entry)) or self._copy(entry) for entry in on]
+        return self._lists[key, len(entries)]
 
     def _copy(self, entry: PatternEntry) -> PatternEntry:
         watched = self._copies[id(entry)] = copy.copy(entry)
