@@ -15,8 +15,9 @@ from torch._guards import TracingContext, tracing
 from torch._library.custom_ops import OPDEFS
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
-from fxlab._torch.graphs import HigherOrderOperator, OpOverload, without_autocast
+from fxlab._torch.graphs import HigherOrderOperator, OpOverload, named_arguments, without_autocast
 from fxlab._torch.origin import is_tangent
+from fxlab._torch.shapes import size_hint
 
 CompileHalf = Callable[[fx.GraphModule, object], Callable[..., Any]]
 OnJoint = Callable[[fx.Graph, int], object]  # the joint graph, and how many of its results are the forward pass's
@@ -98,6 +99,28 @@ def repeats_random_op(node: fx.Node) -> bool:
     """The partitioner wraps a checkpointed random op so. AOTAutograd cannot trace those wrappers a second time."""
     is_wrapper = isinstance(node.target, HigherOrderOperator)
     return is_wrapper and "rng_state" in str(node.target)
+
+
+def unwrap_attention_without_dropout(graph: fx.Graph) -> None:
+    """The partitioner takes SDPA for random even without dropout. Do this to the forward and the backward graph."""
+    for node in list(filter(repeats_random_op, graph.nodes)):
+        saves_state = "save" in str(node.target)
+        op, *args = node.args if saves_state else node.args[1:]  # a wrapper that restores the state takes that first
+        if not isinstance(op, OpOverload) or named_arguments(op, args, node.kwargs).get("dropout_p", 1) != 0:
+            continue
+        with graph.inserting_before(node):
+            plain = graph.call_function(op, tuple(args), node.kwargs)
+            plain.meta = dict(node.meta)
+            for item in list(node.users) if saves_state else ():
+                if item.args[1] == 1:
+                    plain.meta = dict(item.meta)
+                    item.replace_all_uses_with(plain)
+                else:  # the generator's state, which nothing reads any more
+                    size = list(map(size_hint, item.meta["val"].shape))
+                    item.replace_all_uses_with(graph.call_function(torch.zeros, (size,), {"dtype": torch.uint8}))
+                graph.erase_node(item)
+        node.replace_all_uses_with(plain)
+        graph.erase_node(node)
 
 
 def has_gradient(target: object) -> bool:

@@ -72,7 +72,9 @@ class Explainer:
         ):
             return empty
         if any(selects(name, {idle}, "") for idle in self._idle):
-            reason: Difference | None = Difference("not_run", "the pass that holds it did not run", "Switch that on.")
+            off = dict.fromkeys(step.name for history in self._histories for step in history.steps if step.skipped)
+            advice = f"Switch that on. These are off: {', '.join(off)}." if off else "Switch that on."
+            reason: Difference | None = Difference("not_run", "the pass that holds it did not run", advice)
         else:
             reason = circumstances.never_tried(name)
         if reason is None:

@@ -1,5 +1,7 @@
 """Running a site on made-up values, and telling whether something else computes the same."""
 
+import functools
+import itertools
 import logging
 import math
 import warnings
@@ -31,6 +33,7 @@ _ROUNDING = {torch.float16: 8e-3, torch.bfloat16: 6e-2}
 _ROUNDING_IN_FLOAT32 = 1e-4
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)  # by precision
 _SHRUNK_SIZE = 16
+_FOR_UNDEFINED_VALUES = {"nan_to_num", "isnan", "isinf", "isfinite", "isneginf", "isposinf"}
 
 
 class CannotRun(Exception):
@@ -155,7 +158,20 @@ class Samples:
             informative |= any(isinstance(v, torch.Tensor) and bool(_plain(v).isfinite().any()) for v in expected)
         if not informative:
             raise CannotRun("on made-up values it gives no finite result")
-        return all(in_float64(kind) is not False for kind in _EXTREMES)
+        return all(in_float64(kind) is not False for kind in _EXTREMES) and self._cleans_up_alike(other, reference)
+
+    def _cleans_up_alike(self, other: Computation, reference: Computation | None) -> bool:
+        """An op such as `nan_to_num` does nothing to finite values, so each input in turn gets others."""
+        region = self._region
+        if not any(ops.stem(node.target) in _FOR_UNDEFINED_VALUES for node in region.nodes):
+            return True
+        site = reference or (lambda values: region.compute(region.outputs, values, self.call))
+        floats = [node for node in region.inputs if _is_float(graphs.value_of(node))]
+        for node, value in itertools.product(floats, (math.nan, math.inf, -math.inf)):
+            expected, found = (self.run(functools.partial(_with_filled, node, value, each)) for each in (site, other))
+            if not _all_close(expected, found, _ROUNDING.get(_FLOATS[self._precision], _ROUNDING_IN_FLOAT32)):
+                return False
+        return True
 
     def _made_up(self, node: fx.Node, kind: Kind, generator: torch.Generator, widened: Sequence[torch.dtype]) -> Any:
         like = graphs.value_of(node)
@@ -198,6 +214,10 @@ class _Widening(graphs.TorchDispatchMode):
 
     def _widened(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float64 if dtype in self._dtypes else dtype
+
+
+def _with_filled(node: fx.Node, value: float, computation: Computation, values: Values) -> Sequence[Any]:
+    return computation({**values, node: torch.full_like(values[node], value)})
 
 
 def _is_float(value: object) -> bool:

@@ -18,6 +18,7 @@ from fxlab.explain.tree import Constant, Op, Wildcard
 from fxlab.explain.wiring import inverse_of, recomputation
 from fxlab.graph.describe import target_text
 from fxlab.graph.nodes import is_number, is_tensor, same_layout, tensor_of
+from fxlab.ops.gradients import stop_gradient
 from fxlab.trace.explanation import Cause, Difference
 
 # What removing a difference can do to the results. Views and casts are seldom at fault, so they are blamed last.
@@ -104,6 +105,10 @@ class Wording:
 
     def _extra(self, fit: Fit) -> Mismatch:
         node, inner = fit.value, fit.children[0]
+        if node.target is stop_gradient:
+            text = f"your model stops the gradient before {self._next_op(fit)}, as detach does"
+            in_pattern = "Fusing across that would change the gradients, so leave this site as it is."
+            return self._mismatch("extra_node", text, "", fit)._replace(risk="unknowable", in_pattern=in_pattern)
         stem, operation = ops.stem(node.target), self._say.operation(node)
         text = f"your model {self._say.action(node, inner.value)} before {self._next_op(fit)}, and the pattern does not"
         risk: Risk = "real"

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -84,9 +85,16 @@ def ablate(bench: Bench, seconds: float) -> Result:
         row = on | ratio_columns(ratio) | {"pattern": name, "rewrites": count, "effect": effect_of(ratio)}
         rows.append(row | {"off_ms": off["median_ms"], "correct": on["correct"] and off["correct"]})
     rows.sort(key=lambda row: -row["speedup"])
-    return Result(
-        bench.measurement("ablate", _ABLATION_COLUMNS, rows, filter(None, (r["note"] for r in measured.values())))
-    )
+    notes = [*(row["note"] for row in measured.values()), *(_successors(bench, name, counts) for name in counts)]
+    return Result(bench.measurement("ablate", _ABLATION_COLUMNS, rows, filter(None, notes)))
+
+
+def _successors(bench: Bench, name: str, counts: Counter[str]) -> str:
+    """With one pattern off, another may take its sites, and the row then says nothing of the fusion itself."""
+    gained = bench.compiler.trace(bench.settings.switched("pattern", name, False)).rewrite_counts() - counts
+    if not gained:
+        return ""
+    return f"With {name} off, {' and '.join(gained)} rewrote more, so its row measures only the difference from that."
 
 
 def require_budget(seconds: object) -> None:

@@ -1,5 +1,6 @@
 """Where a fault lies if no recorded step has it: in the capture, in a decomposition, or in lowering."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import fx
 from fxlab._torch import bisector, dynamo, inductor
 from fxlab._torch.hooks import unobserved
 from fxlab.compiler.runs import Runner
+from fxlab.errors import RunError
 from fxlab.measure.bench import Bench
 from fxlab.trace.paths import without_paths
 from fxlab.trace.records import Step
@@ -35,6 +37,9 @@ def fault_beyond_passes(bench: Bench, is_right: IsRight, unchecked: Sequence[str
         return f"The rewritten graphs are right when run op by op, so the fault is in the target, {bench.target}."
     steps = [step for history in compiler.histories(bench.settings) for step in history.steps]
     opening = _what_was_checked(steps, unchecked)
+    if suspects := _right_without(bench, is_right, [step.name for step in steps if step.switchable], unchecked):
+        names = " or ".join(suspects)
+        return f"{opening} With {names} switched off they are right, so that either has the fault or exposes it."
     if compiler.name == "inductor" and not bench.off and not bench.peers:
         found = bisector.bisect(lambda name: is_right(_stock(bench, name)), with_passes=bool(unchecked))
         if found is None:
@@ -49,6 +54,15 @@ def fault_beyond_passes(bench: Bench, is_right: IsRight, unchecked: Sequence[str
         f"{opening} Dynamo's and AOTAutograd's captures are right, so the fault lies in what {compiler.name} does "
         "unseen: a decomposition, a pass that was not recorded, or its lowering and code generation."
     )
+
+
+def _right_without(bench: Bench, is_right: IsRight, switchable: Sequence[str], unchecked: Sequence[str]) -> list[str]:
+    suspects = []
+    for name in (name for name in unchecked if name in switchable):
+        with contextlib.suppress(RunError):  # the compile needs that pass
+            if is_right(bench.compiler.runner(bench.settings.switched("pass", name, False), bench.progress)):
+                suspects.append(name)
+    return suspects
 
 
 def _what_was_checked(steps: list[Step], unchecked: Sequence[str]) -> str:

@@ -100,7 +100,8 @@ def require_no_alpha(node: fx.Node) -> None:
 def _keyword(node: fx.Node, keyword: str) -> Decline:
     value = argument_text(node.kwargs.get(keyword, node.args[-1]))
     text = f"{node.name} has {keyword}={value}, which the fused form would drop"
-    return Decline(text, node, cause="arguments", advice=f"Write it without {keyword}.")
+    advice = f"This form needs a pattern that has {keyword}={value}, and a replacement to go with it."
+    return Decline(text, node, cause="arguments", advice=advice)
 
 
 def require_floats(*nodes: Argument) -> None:

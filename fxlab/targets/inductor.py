@@ -36,6 +36,7 @@ class Inductor:
         return Pipeline([*without_reinplacing(pipeline), _TUNE_LINEARS])
 
     def build(self, gm: fx.GraphModule, build: Build) -> Program:
+        autograd.unwrap_attention_without_dropout(gm.graph)
         if any(map(autograd.repeats_random_op, gm.graph.nodes)):
             note = f"{build.label} runs op by op, as Inductor cannot take a random op that is checkpointed."
             warnings.warn(note, FxlabWarning, stacklevel=1)

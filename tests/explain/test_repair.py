@@ -223,3 +223,25 @@ def test_no_repair_changes_the_results():
     for model, miss, what in seeded_misses(Changed.BREAKING, 20):
         assert not miss.keeps_values, what
         repaired_or_refused(model, miss)
+
+
+def test_an_op_that_only_changes_undefined_values_is_never_dropped():
+    def plain(scores, values):
+        return scores.softmax(-1) @ values
+
+    args = (torch.randn(4, 8), torch.randn(8, 8))
+    pattern = fxlab.Pattern(plain, lambda scores, values: scores.log_softmax(-1).exp() @ values, args)
+    (miss,) = fxlab.explore(lambda s, v: s.softmax(-1).nan_to_num() @ v, args, patterns=[pattern]).explain().misses
+    assert miss.keeps_values is False
+    with pytest.raises(fxlab.FxlabError, match="does not compute what your model does"):
+        miss.repair()
+
+
+def test_no_advice_removes_a_detach_or_a_keyword():
+    x, y = torch.randn(8, requires_grad=True), torch.randn(8, requires_grad=True)
+    pattern = fxlab.Pattern(lambda x, y: (x + y).sigmoid() * y, lambda x, y: y / (1 + (-x - y).exp()), [x.data, y.data])
+    detached = fxlab.explore(lambda x, y: (x + y).detach().sigmoid() * y, (x, y), grad=True, patterns=[pattern])
+    miss = detached.explain(pattern.name).misses[0]
+    assert not miss.keeps_values and "would change the gradients" in str(miss) and "stop_gradient" not in str(miss)
+    scaled = fxlab.explore(lambda x, y: torch.add(x, y, alpha=3).sigmoid() * y, (x, y), patterns=[pattern])
+    assert "needs a pattern that has alpha=3" in str(scaled.explain(pattern.name))

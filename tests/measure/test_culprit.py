@@ -262,3 +262,22 @@ def test_a_backend_without_a_name_is_left_to_fill_in(tmp_path):
 def test_right_results_have_no_reproducer(tmp_path):
     with pytest.raises(fxlab.FxlabError, match="nothing to reproduce"):
         fxlab.explore(quarter_sine, X).verify().reproducer(tmp_path / "repro.py")
+
+
+def test_a_step_whose_graph_cannot_be_run_is_switched_off_before_the_capture_is_blamed():
+    def cos_to_tanh(gm):
+        for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.cos.default):
+            node.target = torch.ops.aten.tanh.default
+        gm.recompile()
+
+    def compile_graph(gm, _):
+        cos_to_tanh(gm)
+        return torch._functorch.aot_autograd.make_boxed_func(gm)
+
+    def model(x):
+        return torch.utils.checkpoint.checkpoint(lambda x: torch.dropout(x.sin(), 0.1, True), x, use_reentrant=False)
+
+    backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=compile_graph, bw_compiler=compile_graph)
+    x = torch.randn(64, requires_grad=True)
+    (note,) = fxlab.explore(model, x, backend=backend, passes=[cos_to_tanh], grad=True).verify().notes
+    assert "With cos_to_tanh switched off they are right" in note and "capture" not in note

@@ -168,3 +168,11 @@ def test_profile_times_each_node_and_sets_predictions_beside_measurements():
     row = result.rewrites.loc["silu_mul"]
     assert (row.kernels_before, row.kernels_after, row.bytes_before, row.bytes_after) == (2, 1, 5 * 1024, 3 * 1024)
     assert row.ms_before > 0 and row.ms_after > 0 and result.plot().axes
+
+
+def test_an_ablation_says_when_another_pattern_takes_the_site():
+    patterns = [
+        fxlab.Pattern(lambda x: x.sqrt().reciprocal(), torch.rsqrt, [torch.ones(2)], name=name) for name in ("a", "b")
+    ]
+    result = fxlab.explore(lambda x: x.sqrt().reciprocal(), torch.ones(8), patterns=patterns).ablate(seconds=0.01)
+    assert any(note.startswith("With a off, b rewrote more") for note in result.notes)

@@ -66,8 +66,9 @@ def write_reproducer(
                 break
         else:
             raise RunError(
-                "The fault does not show on inputs that are made from a seed: it needs the real values, "
-                "several graphs together, or control flow. Report the smallest submodule that still fails."
+                "The fault does not show on inputs that are made from a seed, in a part of the model that returns all "
+                "its values. It may need the real values, several graphs together, control flow, or an op whose result "
+                "nothing reads. Report the smallest submodule that still fails."
             )
         bench.progress("Running the reproducer")
         with sandbox.seeded():

@@ -152,7 +152,7 @@ def require_plain_matmul(matmul: fx.Node) -> None:
     for keyword, value in matmul.kwargs.items():
         if value != 1:
             text = f"{matmul.name} has {keyword}={value}, which the fused form would drop"
-            raise Decline(text, matmul, cause="arguments", advice=f"Write it without {keyword}.")
+            raise Decline(text, matmul, cause="arguments", advice=f"Apply {keyword} outside the matmul.")
     if bias and not same_shape(val(bias).shape, val(weight).shape[1:]):
         text = f"the bias {bias.name} has shape {list(val(bias).shape)}, not one value per column"
         raise Decline(text, bias, advice="Add it in a step of its own.")
