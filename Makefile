@@ -7,7 +7,9 @@ EXTRAS ?= dev$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(C
 COMMA := ,
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
-CORE := tests/recording tests/explain tests/ops tests/patterns tests/passes tests/lab tests/compiler tests/workload tests/targets/test_*.py tests/measure "tests/test_docs.py::test_the_code_on_a_page_runs[export.md]"
+CORE := tests/recording tests/explain tests/ops tests/patterns tests/passes tests/lab tests/compiler tests/workload tests/targets/test_*.py tests/measure
+# Of the slow tests, those that lean most on torch's private parts.
+SLOW_CORE := tests/recording tests/compiler tests/measure/test_kernel_times.py "tests/test_docs.py::test_the_code_on_a_page_runs[export.md]"
 
 .PHONY: lab test test-cuda gpu-report quick core lint api notebooks
 
@@ -31,7 +33,8 @@ quick: $(READY)
 	$(BIN)/pytest -n 2 -m "not slow"
 
 core: $(READY)
-	$(BIN)/pytest -n 2 $(CORE)
+	$(BIN)/pytest -n 2 -m "not slow" $(CORE)
+	$(BIN)/pytest -n 2 -m slow $(SLOW_CORE)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from common import report, run, zoo
-from torch.nn.attention.flex_attention import flex_attention
 
 import fxlab
 from fxlab import examples
@@ -139,21 +138,11 @@ def generate(device: torch.device) -> None:
 
 
 def soft_cap(device: torch.device) -> None:
-    """Whether FlexAttention would pay for Gemma 2's capped scores, which `attention` declines."""
-
-    def written_out(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        return (torch.tanh(q @ k.mT / 8 / 50) * 50 + mask).softmax(-1) @ v
-
-    def flex(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        return flex_attention(q, k, v, lambda score, _, __, row, key: torch.tanh(score / 50) * 50 + mask[row, key])
-
-    for length in (256, 1024):
-        mask = torch.full((length, length), torch.finfo().min, device=device).triu(1)
-        args = (*torch.randn(3, 1, 8, length, 64, device=device), mask)
-        variants = {f.__name__: functools.partial(torch.compile(f, dynamic=False), *args) for f in (written_out, flex)}
-        times = _side_by_side(variants, device, 4)
-        ratio = timing.speedup(times["written_out"], times["flex"])
-        report(f"Capped attention at {length} tokens, FlexAttention over torch.compile", _ratio(ratio))
+    """Gemma 2 caps its attention scores, so long sequences get FlexAttention if that times faster."""
+    model, inputs = zoo.cast(*zoo.gemma2(length=2048), torch.float32, device)
+    times = _side_by_side(_compiled(model, {**inputs, "input_ids": inputs["input_ids"][:1]}, UNTUNED), device, 5)
+    ratio = timing.speedup(times["torch.compile"], times[UNTUNED])
+    report(f"Gemma 2 at 2,048 tokens: {UNTUNED} over torch.compile", _ratio(ratio), "0.98×", ratio.value >= 0.98)
 
 
 def frozen(device: torch.device) -> None:

@@ -101,6 +101,12 @@ def repeats_random_op(node: fx.Node) -> bool:
     return is_wrapper and "rng_state" in str(node.target)
 
 
+def forget_checkpoints(graph: fx.Graph) -> None:
+    """The graph is cut in two already. Traced with these tags, it would be searched for values to recompute again."""
+    for node in graph.nodes:
+        node.meta.pop("recompute", None)
+
+
 def unwrap_attention_without_dropout(graph: fx.Graph) -> None:
     """The partitioner takes SDPA for random even without dropout. Do this to the forward and the backward graph."""
     for node in list(filter(repeats_random_op, graph.nodes)):

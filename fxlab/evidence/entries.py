@@ -4,8 +4,8 @@ An entry is one variant of a pattern, with its guard and its handler. Entries ar
 other people's passes, so the record travels on the entry itself. Only this file knows where.
 """
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fxlab._torch.matcher import Match, PatternEntry, replacement_parts
@@ -23,7 +23,6 @@ class EntryInfo:
     checks_keywords: bool = False  # its guard refuses keywords that the pattern lacks
     is_anchor: bool = False  # it only finds a place for the guard to look from, so a near match means nothing
     essential: Collection[object] = ()  # a place with none of these ops is no near miss
-    obstacles: Mapping[object, str] = field(default_factory=dict)  # why it cannot take these ops into a match
     users_guard: Callable[..., object] | None = None  # the function that the entry's guard wraps
     copy_of: PatternEntry | None = None  # set on the copies through which a recorder watches
 

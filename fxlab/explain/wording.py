@@ -6,7 +6,6 @@ import torch
 from torch import fx
 
 from fxlab._torch import graphs, matcher
-from fxlab.evidence.entries import info_of
 from fxlab.explain import ops
 from fxlab.explain.aligner import NOTHING, Fit, is_call
 from fxlab.explain.alignment import AGREEING, Alignment
@@ -125,7 +124,6 @@ class Wording:
         in_pattern = self._or_own(f"Add the {operation} to the pattern and to its replacement.")
         if "dropout" in called(node) or ops.stem(matcher.decomposed_from(node)) == "native_dropout":
             in_pattern = "Dropout is active: for inference, call model.eval()."
-        in_pattern = info_of(self._variant.entry).obstacles.get(node.target, in_pattern)
         mismatch = self._mismatch("extra_node", text, advice, fit)
         return mismatch._replace(risk=risk, lack=f"it lacks the {operation}", in_pattern=in_pattern)
 

@@ -5,6 +5,7 @@
 
 from fxlab.ops.activations import silu_mul
 from fxlab.ops.arithmetic import mul_add
+from fxlab.ops.attention import capped_attention
 from fxlab.ops.collectives import all_gather, finalize, reduce_scatter
 from fxlab.ops.matmuls import permute_matmul, tuned_linear
 from fxlab.ops.norms import ada_layer_norm, add_layer_norm, add_rms_norm, add_rms_norm_, rms_norm
@@ -20,6 +21,7 @@ __all__ = [
     "all_gather",
     "all_gather_matmul",
     "all_reduce_add_rms_norm",
+    "capped_attention",
     "finalize",
     "matmul_reduce_scatter",
     "mul_add",

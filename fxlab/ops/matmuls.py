@@ -1,8 +1,9 @@
 """Matmuls that choose how the matrix library is called."""
 
 import functools
+import math
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -27,19 +28,24 @@ def _flipped_matmul(a: Tensor, b: Tensor, bias: Tensor | None, flip_a: bool, fli
 permute_matmul = fused_op(name="permute_matmul", native=_flipped_matmul)(_flipped_matmul)
 
 
+def least_seconds(kernels: Sequence[Callable[..., Tensor]], args: Sequence[object]) -> list[float]:
+    """Each kernel's best time of a few runs in turns."""
+    least = [math.inf] * len(kernels)
+    for _ in range(_TIMED_RUNS):
+        for index, kernel in enumerate(kernels):
+            started = time.perf_counter()
+            kernel(*args)
+            least[index] = min(least[index], time.perf_counter() - started)
+    return least
+
+
 @functools.lru_cache(maxsize=256)
 def _faster_kernel(x_layout: TensorLayout, weight_layout: TensorLayout, settings: Hashable) -> Callable[..., Tensor]:
     """`settings` is only part of the cache's key."""
     with graphs.real_tensors():
         x, weight = x_layout.empty().fill_(1), weight_layout.empty().fill_(1)
-        seconds: dict[Callable[..., Tensor], list[float]] = {F.linear: [], inductor.onednn_linear: []}
-        for _ in range(_TIMED_RUNS):
-            for kernel, runs in seconds.items():
-                started = time.perf_counter()
-                kernel(x, weight, None)
-                runs.append(time.perf_counter() - started)
-    is_faster = min(seconds[inductor.onednn_linear]) < _CLEARLY_FASTER * min(seconds[F.linear])
-    return inductor.onednn_linear if is_faster else F.linear
+        blas, onednn = least_seconds([F.linear, inductor.onednn_linear], (x, weight, None))
+    return inductor.onednn_linear if onednn < _CLEARLY_FASTER * blas else F.linear
 
 
 def linear_kernel_for(x: Tensor, weight: Tensor) -> Callable[..., Tensor]:

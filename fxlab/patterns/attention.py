@@ -13,6 +13,7 @@ from fxlab.graph import nodes
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls
 from fxlab.patterns.attention_call import SdpaCall, attend, attend_with_sink, without_lost_scores
+from fxlab.patterns.attention_cap import attend_with_cap, require_flex_may_pay
 from fxlab.patterns.attention_causal import is_causal
 from fxlab.patterns.attention_dropout import dropout_on, is_dropout
 from fxlab.patterns.attention_heads import Heads, first_skipped, unrepeated, unscaled, untransposed, with_four_dims
@@ -44,16 +45,10 @@ _scores = Through(past_score_ops, _matmul, "scores")
 _softmax = AnyOf(op(aten._softmax.default, _scores, _dim, Ignored()), op(aten._safe_softmax.default, _scores, _dim))
 _weights = Through(_past_weight_ops, _softmax, "weights")
 
-_SOFT_CAP = (
-    "No kernel of SDPA can apply a soft cap or any other function to the scores. "
-    "To avoid storing them, call flex_attention with that function as its score_mod."
-)
-
 
 @fusion(
     op(_MATMULS, _weights, _v),
     essential=[aten._softmax.default, aten._safe_softmax.default],
-    obstacles={aten.tanh.default: _SOFT_CAP},
 )
 def attention(match: Match) -> Plan:
     """Finds `softmax(q @ kᵀ * scale + mask) @ v`, with any order of scales, biases and masks on the scores.
@@ -61,7 +56,8 @@ def attention(match: Match) -> Plan:
     It becomes `scaled_dot_product_attention`, whose tiled kernels never store the scores: memory traffic grows with
     the sequence length, no longer with its square. The new node's details say which kernel torch picks. Repeated key
     and value heads are passed unrepeated, and a mask that is provably causal becomes `is_causal`, which skips half
-    of the tiles. In training, SDPA brings its own backward, and does the dropout on the weights.
+    of the tiles. In training, SDPA brings its own backward, and does the dropout on the weights. Long sequences
+    with a soft cap on the scores get FlexAttention.
     """
     found, result = match.kwargs, match.output_node()
     softmax, matmul = found["weights"][-1], found["scores"][-1]
@@ -83,13 +79,15 @@ def attention(match: Match) -> Plan:
         raise Decline(f"the scores are reshaped across queries or keys before {node.name}", node, cause="extra_node")
     require_no_write_between(min(first_skipped(found[name], result) for name in "qkv"), result)
     causal, dropout = is_causal(scores), dropout_on(found["weights"], result, bool(scores.sink))
+    if scores.cap:
+        require_flex_may_pay(scores.cap, scores, bool(dropout))
 
     def rewrite() -> None:
         build = Builder(result)
         q, k, v, scale = _operands(build, found["q"], found["k"], found["v"], heads)
         for scale_op, factor in scores.on_queries:
             q = build(scale_op, q, factor)
-        scale *= scores.scale
+        scale *= scores.cap.scale if scores.cap else scores.scale
         if scale <= 0:  # kernels take its square root
             q, scale = build(aten.mul.Tensor, q, scale), 1.0
         mask, has_scores = SdpaMask() if causal else build_mask(build, scores, heads, q)
@@ -97,7 +95,9 @@ def attention(match: Match) -> Plan:
         if has_scores:
             keep_gradients = nodes.is_before_autograd(result.graph) and passes_gradients(scores)
             call = without_lost_scores(build, call, has_scores, keep_gradients)
-        if scores.sink:
+        if scores.cap:
+            attended = attend_with_cap(build, call, scores.scale)
+        elif scores.sink:
             attended = attend_with_sink(build, call, with_four_dims(build, heads.queries(build, scores.sink)))
         else:
             attended = attend(build, call)

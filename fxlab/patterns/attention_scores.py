@@ -67,6 +67,13 @@ class Floor(ScoreOp):
     value: float
 
 
+@dataclass(frozen=True)
+class Cap(ScoreOp):
+    """Takes the tanh of `q @ kᵀ * scale`. It stands in for `q @ kᵀ` in all that follows."""
+
+    scale: float
+
+
 @dataclass
 class Scores:
     """The softmax gets `q @ kᵀ * scale`, plus what `ops` make of scores that are all zero."""
@@ -74,6 +81,7 @@ class Scores:
     scale: float = 1.0
     ops: list[ScoreOp] = field(default_factory=list)  # from the first bias or fill on
     on_queries: list[tuple[Callable[..., object], fx.Node]] = field(default_factory=list)  # scales known at run time
+    cap: Cap | None = None
     sink: fx.Node | None = None  # one more score in each row, which takes weight and has no value
 
     @property
@@ -92,6 +100,8 @@ def absorbing(dtype: torch.dtype) -> float:
 def past_score_ops(node: fx.Node) -> Sequence[Argument]:
     if nodes.keeps_order(node) or nodes.is_cast(node) or calls(node, *DIV, *_FILLS, *_CLAMPS, aten.sub.Tensor):
         return node.args[:1]
+    if calls(node, aten.tanh.default):
+        return node.args
     if calls(node, *ADD, *MUL, aten.maximum.default):
         return node.args[:2]
     if _appends_one_column(node):
@@ -133,7 +143,8 @@ def read_scores(path: list[fx.Node]) -> Scores:
     if calls(matmul, aten.baddbmm.default):
         given = nodes.arguments(matmul)
         scores = Scores(given["alpha"], [Bias(matmul, given["self"], given["beta"])] if given["beta"] else [])
-    has_sink = any(map(_appends_one_column, path))
+    # A number that is added to all scores changes no softmax, unless a sink stays behind or a cap follows.
+    shifts_matter = any(_appends_one_column(node) or calls(node, aten.tanh.default) for node in path)
     for previous, node in pairwise(reversed(path)):
         if nodes.keeps_order(node):
             continue
@@ -147,10 +158,15 @@ def read_scores(path: list[fx.Node]) -> Scores:
             scores.sink = nodes.list_arg(node)[1]
             continue
         require_shape_kept(previous, node)
-        if calls(node, *MUL, *DIV):
+        if calls(node, aten.tanh.default):
+            if scores.ops or scores.cap:
+                text = f"{node.name} caps the scores after a mask, a bias or another cap"
+                raise Decline(text, node, cause="extra_node")
+            scores.cap, scores.scale = Cap(node, scores.scale), 1.0
+        elif calls(node, *MUL, *DIV):
             _read_scale(scores, node, nodes.other_operand(node, previous))
         elif calls(node, *ADD, aten.sub.Tensor):
-            _read_bias(scores, node, nodes.other_operand(node, previous), has_sink)
+            _read_bias(scores, node, nodes.other_operand(node, previous), shifts_matter)
         elif calls(node, *_CLAMPS, aten.maximum.default):
             floor = _read_floor(node, previous)
             scores.ops += [floor] if scores.ops else []
@@ -180,18 +196,18 @@ def _read_scale(scores: Scores, node: fx.Node, operand: Argument) -> None:
         scores.ops += [Scale(node, factor)] if scores.ops else []
     elif number is not None:
         raise Decline(f"{node.name} scales the scores by {number:g}, which leaves nothing of them", node)
-    elif isinstance(operand, fx.Node) and not getattr(val(operand), "ndim", 0) and not scores.ops:
+    elif isinstance(operand, fx.Node) and not getattr(val(operand), "ndim", 0) and not (scores.ops or scores.cap):
         scores.on_queries.append((nodes.function_of(node), operand))
     else:
         raise Decline(f"{node.name} scales the scores by a tensor, and SDPA takes only a number", node)
 
 
-def _read_bias(scores: Scores, node: fx.Node, operand: Argument, has_sink: bool) -> None:
+def _read_bias(scores: Scores, node: fx.Node, operand: Argument, shifts_matter: bool) -> None:
     require_no_alpha(node)
     if nodes.is_tensor(operand):
         scores.ops.append(Bias(node, operand, -1.0 if calls(node, aten.sub.Tensor) else 1.0))
-    elif has_sink or (nodes.is_number(operand) and not abs(operand) < -absorbing(val(node).dtype)):
-        # Otherwise it changes no softmax. Here the sink stays behind, or the scores are lost in the sum.
+    elif shifts_matter or (nodes.is_number(operand) and not abs(operand) < -absorbing(val(node).dtype)):
+        # With a number that large, the scores are lost in the sum.
         raise Decline(f"{node.name} adds {operand} to every score, which SDPA cannot do", node, cause="constant")
 
 

@@ -1,6 +1,6 @@
 """How a built-in fusion is written: variants for torch's matcher, and a function that checks a match and plans."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import fx
@@ -44,13 +44,11 @@ def fusion(
     *variants: matcher.PatternExpr,
     essential: Sequence[Target] = (),
     anchor: bool = False,
-    obstacles: Mapping[object, str] | None = None,
 ) -> Callable[[Callable[[matcher.Match], Plan]], Rule]:
     """Turn `check(match)`, which raises `Decline` or returns the edit to make, into a rule of the same name.
 
     The options tell `explain` what is no near miss: a place with none of the `essential` ops, or, for variants
-    that are only an `anchor` for the check, any place where they do not match exactly. `obstacles` has, for ops
-    that real models put in the way, the sentence that says why the fusion cannot take them.
+    that are only an `anchor` for the check, any place where they do not match exactly.
     """
 
     def define(check: Callable[[matcher.Match], Plan]) -> Rule:
@@ -67,9 +65,7 @@ def fusion(
 
         identity = identity_of_function(check)
         entries = [matcher.GraphPatternEntry(variant, guard, _make_edit) for variant in variants]
-        info = EntryInfo(
-            identity, checks_keywords=True, is_anchor=anchor, essential=essential, obstacles=obstacles or {}
-        )
+        info = EntryInfo(identity, checks_keywords=True, is_anchor=anchor, essential=essential)
         for entry in entries:
             set_info(entry, info)
         return Rule(identity, tuple(entries))

@@ -21,6 +21,7 @@ from fxlab.ops.kernels import inline_references
 from fxlab.passes.base import describe_pass
 from fxlab.passes.pipeline import Pipeline
 from fxlab.passes.tune_linears import gains_from_tuning, tune_linears
+from fxlab.patterns.attention_cap import runs_tiled
 from fxlab.targets.aten import Aten, runnable
 from fxlab.targets.base import Build, Program, without_reinplacing
 from fxlab.trace.kernels import Schedule
@@ -37,13 +38,14 @@ class Inductor:
 
     def build(self, gm: fx.GraphModule, build: Build) -> Program:
         autograd.unwrap_attention_without_dropout(gm.graph)
+        autograd.forget_checkpoints(gm.graph)
         if any(map(autograd.repeats_random_op, gm.graph.nodes)):
             note = f"{build.label} runs op by op, as Inductor cannot take a random op that is checkpointed."
             warnings.warn(note, FxlabWarning, stacklevel=1)
             program = Aten().build(gm, build)
             return replace(program, notes=[*program.notes, note])
         # As opaque ops they would wall off the fusions that Inductor makes with their neighbours.
-        inline_references(gm.graph, keep=gains_from_tuning)
+        inline_references(gm.graph, keep=lambda node: gains_from_tuning(node) or runs_tiled(node))
         module, sources, schedules = runnable(gm), list[str](), list[Schedule]()
         for device in {arg.device for arg in build.args if isinstance(arg, torch.Tensor)}:
             if missing := inductor.missing_compiler(device):

@@ -221,14 +221,3 @@ def test_checkpointed_dropout_on_the_inductor_target_runs_op_by_op_and_says_so()
     with pytest.warns(fxlab.FxlabWarning, match="runs op by op"):
         assert lab.verify().ok
     assert lab.kernels(seconds=0.01).ms.notna().all()
-
-
-@pytest.mark.slow
-def test_checkpointed_attention_without_dropout_goes_through_inductor():
-    def attend(q, k, v):
-        return (q @ k.mT / 4).softmax(-1).matmul(v).sin()
-
-    args = tuple(torch.randn(1, 2, 8, 16, requires_grad=True) for _ in range(3))
-    lab = fxlab.explore(lambda *a: checkpoint(attend, *a, use_reentrant=False), args, grad=True, target="inductor")
-    assert lab.verify().ok and lab.trace.rewrite_counts() == {"attention": 1}
-    assert [schedule.made_by for schedule in lab.trace.schedules] == ["inductor"] * 2

@@ -3,6 +3,7 @@ import torch
 from support.graphs import explored
 
 import fxlab
+from fxlab.ops import attention
 from fxlab.ops.kernels import Kernel, kernel_of, reference_of
 from fxlab.patterns.generated import without_digest
 
@@ -14,6 +15,7 @@ CALLS = {
     "add_rms_norm_": lambda x, y, w: (x, y, w, 1e-5),
     "add_layer_norm": lambda x, y, w: (x, y, w, None, 1e-5),
     "ada_layer_norm": lambda x, y, w: (x, y, w, None, None, 1e-5),
+    "capped_attention": lambda x, y, w: (x[None], y[None], y[None], None, 0.5, 2.0, False),
     "silu_mul": lambda x, y, w: (x, y),
     "rope": lambda x, y, w: (x, y, w, False),
     "tuned_linear": lambda x, y, w: (x[0].detach(), y[0].detach(), None),
@@ -91,3 +93,13 @@ def test_the_generated_backward_kernel_gives_the_references_gradients(name, devi
 def test_a_fused_op_can_be_differentiated_twice(reference_kernels):
     gate, up = torch.randn(2, 3, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradgradcheck(ops.silu_mul, (gate, up))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("causal", [False, True])
+def test_flex_attention_computes_what_the_capped_reference_does(causal):
+    q, k, v = torch.randn(2, 160, 4, 16).transpose(1, 2), torch.randn(2, 2, 160, 16), torch.randn(2, 2, 160, 16)
+    mask = torch.randn(2, 1, 160, 160)
+    mask[0, 0, :3] = torch.finfo().min  # wholly masked rows, as left padding makes
+    args = (q, k, v, None if causal else mask, 0.3, 2.0, causal)
+    torch.testing.assert_close(attention._tiled(160, 160, *args[-3:])(*args), attention._written_out(*args))

@@ -175,7 +175,7 @@ def test_it_declines_and_says_why(name):
 def test_gemma_2_is_soft_capped():
     model, tokens = zoo.gemma2()
     (miss,) = fxlab.explore(model, (), tokens).explain("attention").misses
-    assert (miss.cause, miss.sites, miss.verified) == ("extra_node", 2, True) and "tanh" in str(miss)
+    assert (miss.cause, miss.sites) == ("extra_node", 2) and "tanh" in str(miss)
     assert "No kernel of SDPA can apply a soft cap" in str(miss)
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxlab
+from fxlab.patterns.attention_cap import FEWEST_KEYS
 
 pytestmark = pytest.mark.usefixtures("reference_kernels")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -206,3 +207,32 @@ def test_a_derived_size_does_not_keep_the_scores_alive():
 
     lab = explored(model, torch.randn(3, 6, 8), torch.randn(3, 1, 1), dynamic=True, tolerance=1e-5)
     assert fired(lab) == {"attention": 1} and "bmm" not in final_ops(lab)
+
+
+def soft_capped(q, k, v, mask):
+    scores = torch.tanh(q @ k.repeat_interleave(2, 1).mT * 0.5 / 3) * 3
+    scores = scores.masked_fill(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return scores.softmax(-1) @ v.repeat_interleave(2, 1)
+
+
+def soft_capped_inputs(kind, keys=FEWEST_KEYS):
+    mask = torch.rand(1, 1, 16, keys) < 0.5
+    if kind == "additive":  # with one row that is wholly masked
+        mask = torch.zeros(mask.shape).masked_fill(mask.index_fill(2, torch.tensor(0), True), torch.finfo().min)
+    return torch.randn(1, 4, 16, 16), torch.randn(1, 2, keys, 16), torch.randn(1, 2, keys, 16), mask
+
+
+@pytest.mark.parametrize("kind", ["boolean", "additive"])
+def test_a_soft_cap_fuses_for_long_sequences_and_says_why_not_for_short_ones(kind):
+    lab = fxlab.explore(soft_capped, soft_capped_inputs(kind), patterns=["attention"])
+    assert "fxlab.capped_attention.default" in lab.trace.steps[-1].after.op_counts() and lab.verify().ok
+    short = fxlab.explore(soft_capped, soft_capped_inputs(kind, 16), patterns=["attention"])
+    assert f"only from {FEWEST_KEYS} keys on" in str(short.explain("attention"))
+
+
+def test_a_number_that_is_added_before_a_soft_cap_is_not_dropped():
+    q, k, v, _ = soft_capped_inputs("boolean")
+    lab = fxlab.explore(
+        lambda q, k, v: (q[:, :2] @ k.mT + 1.0).tanh().softmax(-1) @ v, (q, k, v), patterns=["attention"]
+    )
+    assert not lab.trace.rewrite_counts()

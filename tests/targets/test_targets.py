@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from support.graphs import explored, final_ops, fired
+from torch.utils.checkpoint import checkpoint
 
 import fxlab
 from fxlab import examples
@@ -108,3 +109,14 @@ def test_cuda_graphs_write_mutated_inputs_back():
     lab = fxlab.explore(lambda x: x.add_(1).sin(), x, cuda_graphs=True)
     lab(x), lab(x)
     assert x.tolist() == [2] * 4
+
+
+@pytest.mark.slow
+def test_checkpointed_attention_without_dropout_goes_through_inductor():
+    def attend(q, k, v):
+        return (q @ k.mT / 4).softmax(-1).matmul(v).sin()
+
+    args = tuple(torch.randn(1, 2, 8, 16, requires_grad=True) for _ in range(3))
+    lab = fxlab.explore(lambda *a: checkpoint(attend, *a, use_reentrant=False), args, grad=True, target="inductor")
+    assert lab.verify().ok and lab.trace.rewrite_counts() == {"attention": 1}
+    assert [schedule.made_by for schedule in lab.trace.schedules] == ["inductor"] * 2
