@@ -171,7 +171,8 @@ class Timeline:
         rows = self.graphs[row.step.graph]
         if any(later.step.retraced for later in rows[rows.index(row) + 1 :]):
             return []
-        keys = (key for node in site.added if node.kind != "view" for key in graph.of_node.get(node.name, ()))
+        new = [*site.added, *(node for _, node in site.edits)]
+        keys = (key for node in new if node.kind != "view" for key in graph.of_node.get(node.name, ()))
         return [graph.names[key] for key in dict.fromkeys(keys)]
 
     def telling_kernels(self) -> KernelGraph | None:
@@ -190,12 +191,14 @@ class Timeline:
         return [s for s in self.shadings if s.label == row.step.graph and s.snapshot is row.step.after]
 
     def most_telling(self) -> Row | None:
-        """The step to open on: a failure, the largest rewrite, or else the largest change by a pass."""
+        """The step to open on: a failure, the largest rewrite, or else the largest change. Inductor's own come last."""
 
         def interest(row: Row) -> tuple[int, ...]:
             step = row.step
             largest = max((change.weight for change in row.rewrites), default=0)
             size = abs(len(step.after.nodes) - len(step.before.nodes))
-            return bool(step.error), step.changed and row.is_partitioned, largest, step.changed, not step.retraced, size
+            is_users = step.changed and not _is_inductors_own(step)
+            first = (bool(step.error), step.changed and row.is_partitioned, is_users)
+            return *first, largest, step.changed, not step.retraced, size
 
         return max(self.rows.values(), key=interest, default=None)

@@ -384,7 +384,7 @@ def test_patterns_that_run_only_with_freezing_and_an_exact_match_that_their_guar
     with torch.no_grad():
         unfrozen = through_inductor(model, x)
         dynamic, static = (through_inductor(model, x, dynamic=dynamic, freezing=True) for dynamic in (True, False))
-    for name in ("convolution", "qlinear_weight_prepack"):
+    for name in ("convolution", "folded_op"):
         assert "freezing = True" in str(unfrozen.explain(name))
     first = dynamic.explain().misses[0]
     assert (first.pattern, first.cause) == ("convolution", "extra_check") and "has_free_symbols" in str(first)

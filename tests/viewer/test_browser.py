@@ -140,7 +140,7 @@ def test_from_a_zero_count_to_the_marked_node_in_notebook_7(page, served):
     jupyter.write_notebook(folder / "shared.ipynb", SETUP, SOFT_CAPPED)
     jupyter.open_and_run(page, address("notebooks/shared.ipynb"))
     page.locator("[data-pattern=attention]").get_by_text("×0 why?").click()
-    expect(page.locator(".fx-account")).to_contain_text(re.compile("extra_node.*tanh.*Not a fix"))
+    expect(page.locator(".fx-account")).to_contain_text(re.compile("extra_node.*tanh.*flex_attention"))
     expect(page.locator("[data-title='the nearest site'] .fx-differs")).to_contain_text("tanh")
     expect(page.locator(".fx-details")).to_contain_text("scores = torch.tanh")
     page.locator("[data-title='the pattern'] .fx-box", has_text="_softmax").hover()
