@@ -1,6 +1,6 @@
 """Computing ahead of time what does not depend on the inputs."""
 
-from torch import fx
+from torch import Tensor, fx
 
 from fxlab._torch import graphs
 from fxlab.graph import memory, nodes
@@ -25,12 +25,14 @@ def fold_constants(gm: fx.GraphModule, context: Context) -> None:
     if not needed:
         return
     values, mode = evaluate(list(constant)), graphs.fake_mode_of(graph)
+    folded: dict[Tensor, fx.Node] = {}  # One node for each tensor, so that cse can merge the ops that read it.
     for node in filter(nodes.is_tensor, needed):
         is_computed = memory.is_fresh(nodes.base_of(node))  # and no view of a weight
         tensor = shared_constant(values[node], mode) if is_computed else values[node]
-        with graph.inserting_before(node):
-            folded = add_constant(graph, tensor, f"folded_{node.name}", graphs.value_of(node))
-        node.replace_all_uses_with(folded, delete_user_cb=lambda user: user not in constant)
+        if tensor not in folded:
+            with graph.inserting_before(node):
+                folded[tensor] = add_constant(graph, tensor, f"folded_{node.name}", graphs.value_of(node))
+        node.replace_all_uses_with(folded[tensor], delete_user_cb=lambda user: user not in constant)
     for node in reversed(constant):
         if not node.users:
             graph.erase_node(node)
