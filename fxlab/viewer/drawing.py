@@ -11,15 +11,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from html import escape
 from pathlib import Path
-from typing import NamedTuple
 
 import graphviz
 
 from fxlab.errors import RunError
-from fxlab.viewer.picture import HEADING, Box, Picture
+from fxlab.viewer.picture import HEADING, Box, Drawing, Picture
 
 _MARGIN = 10
 _SECONDS = 30
@@ -46,12 +45,6 @@ for name in sys.argv[2:]:
 Point = tuple[float, float]
 
 
-class Drawing(NamedTuple):
-    body: str
-    width: int
-    height: int
-
-
 def draw(pictures: Sequence[Picture]) -> list[Drawing]:
     """A drawing holds no names of nodes, so identical layers share one.
 
@@ -62,24 +55,17 @@ def draw(pictures: Sequence[Picture]) -> list[Drawing]:
     looks = [_look(picture) for picture in pictures]
     distinct = dict(zip(looks, pictures, strict=True))
     inner = [(box, box.inner) for picture in distinct.values() for box in picture.boxes if box.inner]
-    bodies = {}
     for (box, _), drawing in zip(inner, draw([picture for _, picture in inner]), strict=True):
-        box.inner_size, bodies[id(box)] = (drawing.width, drawing.height), drawing.body
+        box.inner_drawing = drawing
     sources = {look: _dot_source(picture) for look, picture in distinct.items()}
     layouts = _layouts(tuple(dict.fromkeys(sources.values())))
-    drawings = {look: _drawing(distinct[look], layouts[source], bodies) for look, source in sources.items()}
+    drawings = {look: _drawing(distinct[look], layouts[source]) for look, source in sources.items()}
     return [drawings[look] for look in looks]
 
 
 def _look(picture: Picture) -> Hashable:
     boxes = tuple((b.title, b.detail, b.styles, b.badge, b.shade, b.inner and _look(b.inner)) for b in picture.boxes)
     return boxes, picture.numbered_arrows(), tuple(picture.arrow_names)
-
-
-class _Layout(NamedTuple):
-    size: Point
-    centres: tuple[Point, ...]  # in the order of the boxes
-    curves: tuple[tuple[int, int, tuple[Point, ...]], ...]  # tail, head, and the points of a cubic spline
 
 
 def _dot_source(picture: Picture) -> str:
@@ -91,13 +77,13 @@ def _dot_source(picture: Picture) -> str:
     )
     for place, box in enumerate(picture.boxes):
         width, height = (f"{points / _POINTS:.3f}" for points in box.size)
-        graph.node(f"n{place}", width=width, height=height)
-    graph.edges((f"n{tail}", f"n{head}") for tail, head in picture.numbered_arrows())
+        graph.node(str(place), width=width, height=height)
+    graph.edges((str(tail), str(head)) for tail, head in picture.numbered_arrows())
     return str(graph.source)
 
 
 @functools.lru_cache(maxsize=128)
-def _layouts(sources: tuple[str, ...]) -> dict[str, _Layout]:
+def _layouts(sources: tuple[str, ...]) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         names = [str(index) for index in range(len(sources))]
         for name, source in zip(names, sources, strict=True):
@@ -110,7 +96,7 @@ def _layouts(sources: tuple[str, ...]) -> dict[str, _Layout]:
     results = done.stdout.split("stop\n")[:-1]
     if len(results) != len(sources):
         raise RunError(f"Graphviz failed: {done.stderr.strip()[-200:]}. Reinstall it, or pygraphviz.")
-    return dict(zip(sources, map(_parse, results), strict=True))
+    return dict(zip(sources, results, strict=True))
 
 
 def _command() -> list[str]:
@@ -122,30 +108,26 @@ def _command() -> list[str]:
     return [sys.executable, "-I", "-S", "-c", _BUNDLED_DOT, wheel.submodule_search_locations[0]]
 
 
-def _parse(plain: str) -> _Layout:
-    rows = [line.split() for line in plain.replace("\\\n", "").splitlines() if line]
+def _drawing(picture: Picture, layout: str) -> Drawing:
+    """`layout` is in Graphviz's plain format, which measures in inches from the lower left corner."""
+    rows = [line.split() for line in layout.replace("\\\n", "").splitlines() if line]
     width, height = (float(number) * _POINTS for number in rows[0][2:4])
+    keys = {str(place): box.key for place, box in enumerate(picture.boxes)}
 
     def point(x: str, y: str) -> Point:
         return round(float(x) * _POINTS, 1), round(height - float(y) * _POINTS, 1)
 
-    centres = {int(row[1][1:]): point(*row[2:4]) for row in rows if row[0] == "node"}
-    curves = [
-        (int(row[1][1:]), int(row[2][1:]), tuple(point(*row[4 + 2 * i : 6 + 2 * i]) for i in range(int(row[3]))))
+    centres = {keys[row[1]]: point(*row[2:4]) for row in rows if row[0] == "node"}
+    splines = {
+        (keys[row[1]], keys[row[2]]): [point(*row[4 + 2 * i : 6 + 2 * i]) for i in range(int(row[3]))]
         for row in rows
         if row[0] == "edge"
-    ]
-    return _Layout((width, height), tuple(centres[place] for place in sorted(centres)), tuple(curves))
-
-
-def _drawing(picture: Picture, layout: _Layout, inner_bodies: Mapping[int, str]) -> Drawing:
-    curves = {(picture.boxes[tail].key, picture.boxes[head].key): points for tail, head, points in layout.curves}
-    parts = [_arrow(points, layout.centres[head]) for _, head, points in layout.curves]
-    parts += [_handle(curves[ends]) for ends in picture.arrow_names]
-    for box, centre in zip(picture.boxes, layout.centres, strict=True):
-        parts.append(_box(box, centre, "member" if picture.is_inner else "box", inner_bodies.get(id(box), "")))
+    }
+    parts = [_arrow(points, centres[head]) for (_, head), points in splines.items()]
+    parts += [_handle(splines[ends]) for ends in picture.arrow_names]
+    parts += [_box(box, centres[box.key], "member" if picture.is_inner else "box") for box in picture.boxes]
     body = f'<g transform="translate({_MARGIN} {_MARGIN})">{"".join(parts)}</g>'
-    return Drawing(body, round(layout.size[0]) + 2 * _MARGIN, round(layout.size[1]) + 2 * _MARGIN)
+    return Drawing(body, round(width) + 2 * _MARGIN, round(height) + 2 * _MARGIN)
 
 
 def _arrow(points: Sequence[Point], head: Point) -> str:
@@ -170,7 +152,7 @@ def _handle(points: Sequence[Point]) -> str:
     return f'<g class="fx-box fx-boundary"><path d="{_curve(points)}"/><circle cx="{x:.1f}" cy="{y:.1f}" r="3.5"/></g>'
 
 
-def _box(box: Box, centre: Point, style: str, inner_body: str) -> str:
+def _box(box: Box, centre: Point, style: str) -> str:
     width, height = box.size
     radius = 8 if "input" in box.styles else 4
     frame = f'x="{-width / 2}" y="{-height / 2}" width="{width}" height="{height}" rx="{radius}"'
@@ -180,8 +162,8 @@ def _box(box: Box, centre: Point, style: str, inner_body: str) -> str:
     parts.append(f"<rect {frame}/>")
     if box.shade:
         parts.append(f'<rect class="fx-heat" {frame} fill-opacity="{box.shade.opacity}"/>')
-    if box.inner:
-        parts.append(f'<g transform="translate({-box.inner_size[0] / 2} {HEADING - height / 2})">{inner_body}</g>')
+    if inner := box.inner_drawing:
+        parts.append(f'<g transform="translate({-inner.width / 2} {HEADING - height / 2})">{inner.body}</g>')
     baseline = 13 - height / 2 if box.inner else -3 if box.detail else 3.4
     parts.append(f'<text y="{baseline}">{escape(box.title)}</text>')
     if box.detail:

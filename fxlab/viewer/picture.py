@@ -5,7 +5,7 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fxlab.trace.records import Node, grouped
 from fxlab.viewer.shading import Shade, Shading
@@ -34,6 +34,12 @@ def _clipped(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
+class Drawing(NamedTuple):
+    body: str  # SVG
+    width: int
+    height: int
+
+
 @dataclass
 class Box:
     key: str
@@ -45,7 +51,7 @@ class Box:
     badge: str = ""
     shade: Shade | None = None
     inner: Picture | None = None  # drawn inside the box, from left to right
-    inner_size: tuple[int, int] = (0, 0)  # known once that is laid out
+    inner_drawing: Drawing | None = None  # known once that is laid out
 
     def __post_init__(self) -> None:
         self.title, self.detail = _clipped(self.title, _TITLE_CHARS), _clipped(self.detail, _DETAIL_CHARS)
@@ -54,8 +60,8 @@ class Box:
     def size(self) -> tuple[int, int]:
         scale = _DETAIL_WIDTH if "small" in self.styles else _TITLE_WIDTH
         width = round(max(_columns(self.title) * scale, _columns(self.detail) * _DETAIL_WIDTH) + 14)
-        if self.inner:
-            return max(width, self.inner_size[0]), HEADING + self.inner_size[1]
+        if inner := self.inner_drawing:
+            return max(width, inner.width), HEADING + inner.height
         if not self.detail:
             return width, 17
         return width, 38 if "module" in self.styles else 29

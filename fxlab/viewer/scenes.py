@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from fxlab.errors import FxlabError
 from fxlab.trace.records import Node
-from fxlab.viewer.drawing import Drawing, draw
+from fxlab.viewer.drawing import draw
 from fxlab.viewer.lineage import Lineage, node_details
 from fxlab.viewer.outline import Outline, outline
 from fxlab.viewer.payloads import Address, LabRow, NodeDetails, Pane, Scene, View
+from fxlab.viewer.picture import Drawing
 from fxlab.viewer.tabs import PaneDraft, SceneDraft, code, graph, kernels, timing, why
 from fxlab.viewer.timeline import Timeline
 
