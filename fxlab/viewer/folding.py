@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import TypedDict
 
 from fxlab.trace.records import Node, Snapshot
 from fxlab.viewer.picture import BOOKKEEPING, SIGNS, Box, Picture, Role, draw_nodes, partition_style
@@ -63,7 +63,7 @@ class Folded:
 
     @property
     def title(self) -> str:
-        title = scope_title(self.scopes[0])
+        title = _scope_title(self.scopes[0])
         if len(self.scopes) == 1:
             return title
         return f"{title}–{self.scopes[-1].rpartition('.')[2]} ×{len(self.scopes)}"
@@ -72,7 +72,7 @@ class Folded:
 Item = Node | Folded
 
 
-def scope_title(scope: str) -> str:
+def _scope_title(scope: str) -> str:
     """The last name of a path, and the one before where that alone says nothing."""
     *outer, last = scope.split(".")
     if outer and last == OWN:
@@ -190,9 +190,10 @@ def _difference(module: _Module, usual: _Module) -> str:
     return "≠ " + " ".join(dict.fromkeys(parts)).replace("fxlab.", "") if parts else ""
 
 
-class Nesting(NamedTuple):
-    parent: str  # the scope with the box that opens this one
-    layers: list[str]  # all that this box stands for
+class Crumb(TypedDict):
+    title: str
+    scope: str
+    layers: list[str]  # the scopes that one box stands for, this one among them
 
 
 class Folding:
@@ -203,7 +204,8 @@ class Folding:
 
     def _contents(self, scope: str) -> list[Item]:
         if scope not in self._items:
-            self._items[scope] = list(self._rest) if scope == REST else self._tree.contents(scope)
+            rest = (node for node in self.snapshot.nodes if self.places[node.name][0] == REST)
+            self._items[scope] = list(rest) if scope == REST else self._tree.contents(scope)
             if not scope:
                 self._items[scope] += [node for node in self.snapshot.nodes[-1:] if node.op == "output"]
         return self._items[scope]
@@ -212,24 +214,24 @@ class Folding:
         return max(math.ceil(len(self._contents(scope)) / PAGE_NODES), 1)
 
     @cached_property
-    def _modules(self) -> dict[str, Nesting]:
-        nestings = {"": Nesting("", [""])}
+    def _modules(self) -> dict[str, list[Crumb]]:
+        ways_in: dict[str, list[Crumb]] = {"": []}
         scopes = [""]
         for scope in scopes:
-            for item in self._contents(scope):
-                if isinstance(item, Folded):
-                    new = [inner for inner in item.scopes if inner not in nestings]
-                    nestings |= dict.fromkeys(new, Nesting(scope, item.scopes))
-                    scopes += new
-        return nestings
+            for layers in (item.scopes for item in self._contents(scope) if isinstance(item, Folded)):
+                for inner in (inner for inner in layers if inner not in ways_in):
+                    ways_in[inner] = [*ways_in[scope], Crumb(title=_scope_title(inner), scope=inner, layers=layers)]
+                    scopes.append(inner)
+        return ways_in
 
     @cached_property
-    def scopes(self) -> dict[str, Nesting]:
-        """All that a click or a search leads to."""
-        return self._modules | ({REST: Nesting("", [REST])} if self._rest else {})
+    def scopes(self) -> dict[str, list[Crumb]]:
+        """All that a click or a search leads to, each with the way in to it."""
+        return self._modules | ({REST: [Crumb(title=REST, scope=REST, layers=[REST])]} if self._contents(REST) else {})
 
     @cached_property
-    def _places_in_modules(self) -> dict[str, tuple[str, int]]:
+    def places(self) -> dict[str, tuple[str, int]]:
+        """For every node, a scope and a page that draw it."""
         places: dict[str, tuple[str, int]] = {}
         for scope in self._modules:
             for index, item in enumerate(self._contents(scope)):
@@ -238,16 +240,8 @@ class Folding:
                     for used in self._inputs([item]):
                         if used.kind in ("input", "constant"):
                             places.setdefault(used.name, place)
-        return places
-
-    @cached_property
-    def _rest(self) -> list[Node]:
-        return [node for node in self.snapshot.nodes if node.name not in self._places_in_modules]
-
-    @cached_property
-    def places(self) -> dict[str, tuple[str, int]]:
-        """For every node, a scope and a page that draw it."""
-        return self._places_in_modules | {node.name: (REST, i // PAGE_NODES) for i, node in enumerate(self._rest)}
+        rest = [node.name for node in self.snapshot.nodes if node.name not in places]
+        return places | {name: (REST, index // PAGE_NODES) for index, name in enumerate(rest)}
 
     def _inputs(self, nodes: Iterable[Node]) -> list[Node]:
         known = self.snapshot.by_name

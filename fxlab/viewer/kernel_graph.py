@@ -38,11 +38,8 @@ class KernelGraph:
     @cached_property
     def boundaries(self) -> dict[str, list[Boundary]]:
         """Each kernel's, the costliest first."""
-        found: dict[str, list[Boundary]] = {key: [] for key in self.keys}
-        for boundary in sorted(self.schedule.boundaries, key=lambda boundary: -boundary.nbytes):
-            for key in self.ends(boundary):
-                found[key].append(boundary)
-        return found
+        costliest = sorted(self.schedule.boundaries, key=lambda boundary: -boundary.nbytes)
+        return {key: [] for key in self.keys} | grouped((key, b) for b in costliest for key in self.ends(b))
 
     @cached_property
     def folding(self) -> Folding:
@@ -62,10 +59,8 @@ class KernelGraph:
     @cached_property
     def opening(self) -> Address:
         """Inside the layer that repeats most. The first is seldom typical, as it shares kernels with the embedding."""
-        scopes = self.folding.scopes
-        layers = [scope for scope in scopes if scope[-1:].isdigit()]
-        typical = max([*layers[1:], *layers[:1]], key=lambda scope: len(scopes[scope].layers), default="")
-        return Address("kernels", self.step, scope=scopes[typical].layers[0] if len(layers) > 1 else "")
+        runs = [way_in[-1]["layers"] for scope, way_in in self.folding.scopes.items() if scope[-1:].isdigit()]
+        return Address("kernels", self.step, scope=max([*runs[1:], runs[0]], key=len)[0] if len(runs) > 1 else "")
 
     def link(self, text: str, key: str, pick: str = "") -> Link:
         scope, page = self.folding.places[key]

@@ -6,7 +6,7 @@ import typing
 from collections.abc import Mapping
 from pathlib import Path
 
-from fxlab.viewer import outline, payloads
+from fxlab.viewer import folding, outline, payloads
 from fxlab.viewer.tabs import code, graph, kernels, timing, why
 
 PLAIN = {str: "string", int: "number", float: "number", bool: "boolean", type(None): "null", object: "unknown"}
@@ -30,7 +30,7 @@ def typescript(kind):
 def declarations():
     yield f"type View = {typescript(payloads.View)};"
     yield f"type SearchEntry = {typescript(outline.SearchEntry)};"
-    for module in (payloads, outline, code, graph, kernels, timing, why):
+    for module in (payloads, outline, folding, code, graph, kernels, timing, why):
         for kind in vars(module).values():
             if typing.is_typeddict(kind) and kind.__module__ == module.__name__:
                 mark = "" if kind.__total__ else "?"

@@ -8,7 +8,7 @@ from typing import TypedDict
 from fxlab.trace.cost import worsening
 from fxlab.trace.diff import moved
 from fxlab.trace.records import by_name
-from fxlab.viewer.folding import Folding, scope_title
+from fxlab.viewer.folding import Crumb, Folding
 from fxlab.viewer.payloads import Address, Written
 from fxlab.viewer.shading import Shading
 from fxlab.viewer.site_pictures import change_pictures, figures, unfused
@@ -22,12 +22,6 @@ class Legend(TypedDict):
     name: str
     meaning: str
     stops: list[tuple[float, str]]  # opacity and label
-
-
-class Crumb(TypedDict):
-    title: str
-    scope: str
-    layers: list[str]  # the scopes that one box stands for, this one among them
 
 
 class GraphContent(TypedDict, total=False):
@@ -119,24 +113,13 @@ def _foldings(timeline: Timeline, row: Row, shading: Shading | None) -> list[Fol
     return [timeline.folding(snapshot) for snapshot in sides]
 
 
-def crumbs_to(foldings: list[Folding], scope: str) -> list[Crumb]:
-    """The way in to `scope`, or to the nearest module around it that this graph has."""
-    nestings = ChainMap(*(folding.scopes for folding in reversed(foldings)))
-    while scope and scope not in nestings:
-        scope = scope.rpartition(".")[0]
-    crumbs: list[Crumb] = []
-    while scope:
-        crumbs.insert(0, Crumb(title=scope_title(scope), scope=scope, layers=nestings[scope].layers))
-        scope = nestings[scope].parent
-    return crumbs
-
-
 def nearest_page(foldings: list[Folding], address: Address) -> tuple[Address, list[Crumb], int]:
     """The nearest scope and page that these graphs have, the way in to it, and its number of pages."""
-    crumbs = crumbs_to(foldings, address.scope)
-    scope = crumbs[-1]["scope"] if crumbs else ""
+    ways_in, scope = ChainMap(*(folding.scopes for folding in reversed(foldings))), address.scope
+    while scope not in ways_in:
+        scope = scope.rpartition(".")[0]
     pages = max(folding.pages(scope) for folding in foldings)
-    return replace(address, scope=scope, page=clamped(address.page, pages)), crumbs, pages
+    return replace(address, scope=scope, page=clamped(address.page, pages)), ways_in[scope], pages
 
 
 def every_page(foldings: list[Folding], address: Address) -> Iterator[Address]:

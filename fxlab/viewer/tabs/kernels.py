@@ -8,11 +8,12 @@ from typing import TypedDict
 from fxlab.trace.cost import format_bytes
 from fxlab.trace.kernels import Boundary, costliest_kinds, count_text
 from fxlab.trace.records import Record, current, number
+from fxlab.viewer.folding import Crumb
 from fxlab.viewer.kernel_graph import KernelGraph, arrow_name
 from fxlab.viewer.payloads import Address, Link
 from fxlab.viewer.shading import by_share_of_time
 from fxlab.viewer.tabs import PaneDraft, SceneDraft
-from fxlab.viewer.tabs.graph import Crumb, Legend, crumbs_to, every_page, legend_of, nearest_page
+from fxlab.viewer.tabs.graph import Legend, every_page, legend_of, nearest_page
 from fxlab.viewer.timeline import Timeline
 
 _MOST_BOUNDARIES = 8  # in one list
@@ -119,7 +120,7 @@ def _boundary(graph: KernelGraph, boundary: Boundary, times: int = 1) -> Boundar
 def _is_inside(graph: KernelGraph, key: str, other: str) -> bool:
     """Whether one kernel lies in a box of the scope that draws the other."""
     inner, outer = (graph.folding.places[each][0] for each in (key, other))
-    return outer in ["", *(crumb["scope"] for crumb in crumbs_to([graph.folding], inner))]
+    return outer in ["", *(crumb["scope"] for crumb in graph.folding.scopes[inner])]
 
 
 def addresses(timeline: Timeline) -> Iterator[Address]:
