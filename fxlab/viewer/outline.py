@@ -113,12 +113,8 @@ def _totals(timeline: Timeline) -> list[Link]:
     if graphs := list(timeline.kernel_graphs.values()):
         count = sum(len(graph.keys) for graph in graphs)
         totals.append(graphs[0].opening.link(f"{count} kernel{'s' if count > 1 else ''}"))
-    for row in timeline.distinct_rows():
-        names = [shading.name for shading in timeline.shadings_of(row)]
-        if "saved bytes" in names:
-            address = Address("whole", row.id, shading="saved bytes" if names.index("saved bytes") else "")
-            return [*totals, address.link(f"saves {format_bytes(saved_bytes(timeline.activations))}")]
-    return totals
+    saved = f"saves {format_bytes(saved_bytes(timeline.activations))}"
+    return totals + [address.link(saved) for address, _ in timeline.shaded_by("saved bytes")][:1]
 
 
 def _graphs(timeline: Timeline) -> list[GraphRow]:

@@ -30,7 +30,7 @@ class Shading:
     snapshot: Snapshot
     values: Mapping[str, float]
     shade: Callable[[Mapping[str, float]], Shade]  # of one box, from the values of its nodes
-    legend: tuple[Shade, ...]
+    stops: tuple[float, ...]  # the values whose shades the legend shows
     focus: str = ""  # the node to look at first
 
     def of(self, names: Iterable[str]) -> Shade | None:
@@ -51,9 +51,7 @@ def by_share_of_time(label: str, graph: Snapshot, shares: Mapping[str, float]) -
         share = sum(values.values())
         return Shade(min(share / 0.5, 1), f"{share:.0%}" if share >= 0.005 else "")
 
-    legend = tuple(shade({"": share}) for share in (0.01, 0.1, 0.25, 0.5))
-    slowest = max(shares, key=shares.__getitem__)
-    return Shading("time", "share of the profiled time", label, graph, shares, shade, legend, slowest)
+    return Shading("time", "share of the profiled time", label, graph, shares, shade, (0.01, 0.1, 0.25, 0.5))
 
 
 def by_saved_bytes(activations: Sequence[Activation]) -> Iterator[Shading]:
@@ -64,11 +62,10 @@ def by_saved_bytes(activations: Sequence[Activation]) -> Iterator[Shading]:
         size = sum(values.values())
         return Shade(min(size / max(total, 1) / 0.5, 1), format_bytes(size) if size else "recomputed")
 
-    legend = tuple(shade({"": total * share}) for share in (0.01, 0.1, 0.5) if total)
+    stops = tuple(total * share for share in (0.01, 0.1, 0.5) if total)
     for label, graph in {item.forward: item.partitioned for item in activations}.items():
         sizes = {item.node.name: item.saved_bytes for item in reversed(activations) if item.forward == label}
-        largest = max(sizes, key=sizes.__getitem__)
-        yield Shading("saved bytes", "saved for the backward pass", label, graph, sizes, shade, legend, largest)
+        yield Shading("saved bytes", "saved for the backward pass", label, graph, sizes, shade, stops)
 
 
 def by_error(trace: Trace) -> Iterator[Shading]:
@@ -86,9 +83,9 @@ def by_error(trace: Trace) -> Iterator[Shading]:
         return Shade(strength, f"✗ {figure}" if wrong & values.keys() else figure)
 
     if len(measurement.place) >= 2 and (step := _measured_step(trace, measurement.place, errors)):
-        legend = tuple(shade({"": error}) for error in (1e-6, 1e-4, 1e-2, 1))
+        stops = (1e-6, 1e-4, 1e-2, 1)
         focus = measurement.place[2] if len(measurement.place) > 2 else ""
-        yield Shading("error", "relative error; ✗ is wrong", step.graph, step.after, errors, shade, legend, focus)
+        yield Shading("error", "relative error; ✗ is wrong", step.graph, step.after, errors, shade, stops, focus)
 
 
 def _measured_step(trace: Trace, place: tuple[str, ...], nodes: Mapping[str, float]) -> Step | None:

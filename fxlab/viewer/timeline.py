@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -212,12 +212,21 @@ class Timeline:
         return max(forward or graphs, key=lambda graph: len(graph.keys), default=None)
 
     @cached_property
-    def shadings(self) -> list[Shading]:
+    def _shadings(self) -> list[Shading]:
         """The most urgent first."""
         return [*by_error(self.trace), *by_time(self.trace), *by_saved_bytes(self.activations)]
 
-    def shadings_of(self, row: Row) -> list[Shading]:
-        return [s for s in self.shadings if s.label == row.step.graph and s.snapshot is row.step.after]
+    def shadings_of(self, row: Row) -> dict[str, Shading]:
+        """Each under its name in an address, which is empty for the most urgent."""
+        own = [s for s in self._shadings if s.label == row.step.graph and s.snapshot is row.step.after]
+        return {shading.name if index else "": shading for index, shading in enumerate(own)}
+
+    def shaded_by(self, name: str) -> Iterator[tuple[Address, Shading]]:
+        """The whole graphs that have this shading, each at the step that made it."""
+        for row in self.distinct_rows():
+            for key, shading in self.shadings_of(row).items():
+                if shading.name == name and (row.step.changed or row is self.graphs[row.step.graph][0]):
+                    yield Address("whole", row.id, shading=key), shading
 
     def most_telling(self) -> Row | None:
         """The step to open on: a failure, the largest rewrite, or else the largest change. Inductor's own come last."""

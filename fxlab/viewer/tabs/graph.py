@@ -41,8 +41,8 @@ class GraphContent(TypedDict, total=False):
 def legend_of(shading: Shading | None) -> Legend | None:
     if shading is None:
         return None
-    stops = [(shade.opacity, shade.label) for shade in shading.legend]
-    return Legend(name=shading.name, meaning=shading.meaning, stops=stops)
+    shades = (shading.shade({"": value}) for value in shading.stops)
+    return Legend(name=shading.name, meaning=shading.meaning, stops=[(each.opacity, each.label) for each in shades])
 
 
 def change(timeline: Timeline, address: Address) -> SceneDraft:
@@ -54,7 +54,7 @@ def change(timeline: Timeline, address: Address) -> SceneDraft:
     number = clamped(address.number, len(row.changes))
     index = clamped(address.site, len(row.changes[number].sites))
     site = row.changes[number].sites[index]
-    shading = next((shading for shading in timeline.shadings_of(row) if shading.name == "error"), None)
+    shading = next((shading for shading in timeline.shadings_of(row).values() if shading.name == "error"), None)
     before, after = change_pictures(site, shading)
     switches = (switch for switch in timeline.trace.switches if (switch.kind, switch.name) == ("pattern", site.pattern))
     source = site.rewrite.source.rpartition("/")[2] if site.rewrite else ""
@@ -103,11 +103,6 @@ def switched_off(pattern: str, before: Timeline, now: Timeline) -> SceneDraft | 
     return None
 
 
-def _shading(timeline: Timeline, row: Row, name: str) -> Shading | None:
-    available = [] if name == NO_SHADING else timeline.shadings_of(row)
-    return next((shading for shading in available if shading.name == name), available[0] if available else None)
-
-
 def _foldings(timeline: Timeline, row: Row, shading: Shading | None) -> list[Folding]:
     sides = (row.step.before, row.step.after) if row.has_two_sides and shading is None else (row.step.after,)
     return [timeline.folding(snapshot) for snapshot in sides]
@@ -130,7 +125,8 @@ def every_page(foldings: list[Folding], address: Address) -> Iterator[Address]:
 
 def whole(timeline: Timeline, address: Address, caption: str = "") -> SceneDraft:
     row = timeline.row(address)
-    shading = _shading(timeline, row, address.shading)
+    shadings = timeline.shadings_of(row)
+    shading = None if address.shading == NO_SHADING else shadings.get(address.shading, shadings.get(""))
     foldings = _foldings(timeline, row, shading)
     address, crumbs, pages = nearest_page(foldings, address)
     titles = {BEFORE: "before", AFTER: "after"} if len(foldings) == 2 else {AFTER: ""}
@@ -140,17 +136,15 @@ def whole(timeline: Timeline, address: Address, caption: str = "") -> SceneDraft
         panes.append(PaneDraft(title, picture, folding.snapshot.by_name, row, side))
     if len(panes) == 2 and row.step.retraced:
         caption = "traced anew: the same name on both sides need not be the same node"
-    names = [shading.name for shading in timeline.shadings_of(row)]
+    names = [shading.name for shading in shadings.values()]
     content = GraphContent(caption=caption, crumbs=crumbs, pages=pages, shadings=names, legend=legend_of(shading))
     return SceneDraft(address, content, panes, pairs=[] if row.step.retraced else None)
 
 
 def addresses(timeline: Timeline) -> Iterator[Address]:
     for row in timeline.distinct_rows():
-        if row.step.changed and not row.changes:
-            yield Address("change", row.id)
-        yield from row.sites if row.step.changed else ()
-        shadings = [shading.name for shading in timeline.shadings_of(row)]
-        for name in ["", *shadings[1:], NO_SHADING] if shadings else [""]:
-            foldings = _foldings(timeline, row, _shading(timeline, row, name))
-            yield from every_page(foldings, Address("whole", row.id, shading=name))
+        if row.step.changed:
+            yield from row.sites or [Address("change", row.id)]
+        shadings = timeline.shadings_of(row)
+        for name in [*shadings, NO_SHADING] if shadings else [""]:
+            yield from every_page(_foldings(timeline, row, shadings.get(name)), Address("whole", row.id, shading=name))

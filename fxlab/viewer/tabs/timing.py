@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypedDict
 
@@ -58,7 +58,7 @@ def timing(timeline: Timeline, address: Address) -> SceneDraft:
     newest_first = reversed(measurements)
     for measurement in sorted(newest_first, key=lambda measurement: measurement.stale):
         if measurement is charted or measurement.kind not in ("benchmark", "node_errors", "kernels"):
-            cards.append(_card(measurement, [] if measurement.stale else _links(timeline, measurement)))
+            cards.append(_card(measurement, [] if measurement.stale else list(_links(timeline, measurement))))
         if measurement is charted and len(runs) > 1:
             cards.append(_history(runs))
     return SceneDraft(address, TimingContent(cards=cards, reproducer=timeline.outputs.reproducer))
@@ -127,20 +127,15 @@ def _history(runs: list[Measurement]) -> Card:
     return Card(kind="history", title="All that you have timed", columns=columns, rows=rows)
 
 
-def _links(timeline: Timeline, measurement: Measurement) -> list[Link]:
-    links = [_fault(timeline, measurement.place)] if measurement.kind == "verify" else []
-    wanted = {"verify": "error", "profile": "time"}.get(measurement.kind)
-    for row in timeline.distinct_rows():
-        for index, shading in enumerate(timeline.shadings_of(row)):
-            is_first_with_it = row.step.changed or row is timeline.graphs[row.step.graph][0]
-            if shading.name == wanted and is_first_with_it:
-                places = timeline.folding(row.step.after).places
-                scope, page = places.get(shading.focus, ("", 0)) if wanted == "error" else ("", 0)
-                address = Address("whole", row.id, scope=scope, page=page, shading=shading.name if index else "")
-                picks = [(-1, shading.focus)] if wanted == "error" and shading.focus in places else []
-                text = f"Shade {row.step.graph} by {shading.name}" + (f", from {shading.focus} on" if picks else "")
-                links.append(address.link(text, picks))
-    return [link for link in links if link]
+def _links(timeline: Timeline, measurement: Measurement) -> Iterator[Link]:
+    if measurement.kind == "verify" and (fault := _fault(timeline, measurement.place)):
+        yield fault
+    for address, shading in timeline.shaded_by({"verify": "error", "profile": "time"}.get(measurement.kind, "")):
+        text, focus = f"Shade {shading.label} by {shading.name}", shading.focus
+        if focus and (place := timeline.folding(shading.snapshot).places.get(focus)):
+            yield replace(address, scope=place[0], page=place[1]).link(f"{text}, from {focus} on", [(-1, focus)])
+        else:
+            yield address.link(text)
 
 
 def _fault(timeline: Timeline, place: tuple[str, ...]) -> Link | None:
