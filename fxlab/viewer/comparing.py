@@ -52,10 +52,10 @@ class PairedRow(Row):
 
 
 def _paired_rows(comparison: Comparison) -> Iterator[PairedRow]:
-    first, second = comparison.traces
+    first, second = (Timeline(trace).graphs for trace in comparison.traces)
     ids = map(str, itertools.count())
-    for label in first.final_graphs() | second.final_graphs():
-        ours, theirs = (_from_the_start([s for s in trace.steps if s.graph == label]) for trace in (first, second))
+    for label in first | second:
+        ours, theirs = ([row.step for row in graphs.get(label, [])] for graphs in (first, second))
         left = right = _NO_GRAPH
         for a, b in [(next(iter(ours), None), next(iter(theirs), None)), *aligned(ours[1:], theirs[1:])]:
             left, right = a.after if a else left, b.after if b else right
@@ -64,13 +64,6 @@ def _paired_rows(comparison: Comparison) -> Iterator[PairedRow]:
             error = " ".join(f"(in “{name}”) {step.error}" for name, step in sides if step and step.error)
             step = Step(label, own.stage, own.name, left, right, error=error, within=own.within)
             yield PairedRow(row_id, None, row_id, step, (a, b))
-
-
-def _from_the_start(steps: list[Step]) -> list[Step]:
-    """The steps of one graph, the first of them being the graph as it was captured."""
-    if not steps or (steps[0].name == CAPTURE and not steps[0].changed):
-        return steps
-    return [Step(steps[0].graph, steps[0].stage, CAPTURE, steps[0].before, steps[0].before), *steps]
 
 
 class ComparedScenes(Scenes):

@@ -130,7 +130,7 @@ class Timeline:
         seen = Counter[str]()
         for number, step in enumerate(self.trace.steps):
             rows = graphs.setdefault(step.graph, [])
-            if not rows and step.name != CAPTURE:
+            if not rows and (step.name != CAPTURE or step.changed):
                 start = Step(step.graph, step.stage, CAPTURE, step.before, step.before)
                 rows.append(Row(f"before-{number}", None, step.graph, start))
             key = f"{step.graph}/{step.stage}/{step.name}"
