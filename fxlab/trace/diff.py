@@ -160,22 +160,21 @@ def _alike(ours: list[Node], theirs: list[Node]) -> Iterable[tuple[Node, Node]]:
 
 
 def moved(before: Snapshot, after: Snapshot) -> set[str]:
-    """Nodes that now come before one that they used to follow."""
-    position = {node.name: index for index, node in enumerate(before.nodes)}
-    names, lowest = set(), len(position)
-    for node in reversed(after.nodes):
-        index = position.get(node.name, lowest)
-        if index > lowest:
-            names.add(node.name)
-        lowest = min(lowest, index)
-    return names
+    """The fewest nodes whose moving leads from one order to the other."""
+    old, new = list(before.by_name), list(after.by_name)
+    return (set(old) & set(new)) - {old[place] for place, _ in _in_common(old, new)}
 
 
-def _longest_rising(pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The most pairs whose second numbers rise, by patience sorting."""
+def _in_common(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """The most lines that both have in the same order, each as its two places.
+
+    difflib is quadratic where many lines changed. Each line names its node, so no two are equal, and the lines in
+    common are the longest rising run of their positions, which patience sorting finds.
+    """
+    position = {line: index for index, line in enumerate(new)}
     ends: list[tuple[int, int]] = []  # the last pair of the best run of each length
     previous: dict[tuple[int, int], tuple[int, int]] = {}
-    for pair in pairs:
+    for pair in ((index, position[line]) for index, line in enumerate(old) if line in position):
         length = bisect.bisect_left(ends, pair[1], key=lambda end: end[1])
         if length:
             previous[pair] = ends[length - 1]
@@ -187,16 +186,10 @@ def _longest_rising(pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def code_diff(before: Snapshot, after: Snapshot, context: int = 2) -> list[str]:
-    """The lines of a unified diff, without its file header.
-
-    difflib is quadratic where many lines changed. Each line names its node, so no two are equal, and the lines in
-    common are the longest rising run of their positions.
-    """
+    """The lines of a unified diff, without its file header."""
     old, new = ([node.line for node in snapshot.nodes] for snapshot in (before, after))
-    position = {line: index for index, line in enumerate(new)}
-    common = _longest_rising([(index, position[line]) for index, line in enumerate(old) if line in position])
     lines: list[str] = []
-    for (last_a, last_b), (a, b) in itertools.pairwise([(-1, -1), *common, (len(old), len(new))]):
+    for (last_a, last_b), (a, b) in itertools.pairwise([(-1, -1), *_in_common(old, new), (len(old), len(new))]):
         lines += [f"-{line}" for line in old[last_a + 1 : a]] + [f"+{line}" for line in new[last_b + 1 : b]]
         lines += [f" {line}" for line in old[a : a + 1]]
     near = {index + d for index, line in enumerate(lines) if line[0] != " " for d in range(-context, context + 1)}

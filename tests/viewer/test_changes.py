@@ -8,7 +8,7 @@ from support.graphs import aten, traced
 from support.viewing import graph, op, outline_of, recorded_compile, recorded_pass, scene_at, step_number
 
 import fxlab
-from fxlab.trace.diff import changes, code_diff
+from fxlab.trace.diff import changes, code_diff, moved
 from fxlab.trace.records import GraphInfo, Rewrite, Snapshot, Step
 from fxlab.viewer.site_pictures import change_pictures, figures
 
@@ -153,5 +153,11 @@ def test_a_diff_leads_from_one_graph_to_the_other():
         for snapshot, signs in ((before, " -"), (after, " +")) if before != after else ():
             assert [line[1:] for line in lines if line[0] in signs] == snapshot.code.splitlines()
         assert code_diff(before, before) == []
-    moved = code_diff(Snapshot(tuple(nodes)), Snapshot((*nodes[1:], nodes[0])), context=0)
-    assert moved == ["@@ -1,1 +0,0 @@", f"-{nodes[0].line}", "@@ -12,0 +12,1 @@", f"+{nodes[0].line}"]
+    lines = code_diff(Snapshot(tuple(nodes)), Snapshot((*nodes[1:], nodes[0])), context=0)
+    assert lines == ["@@ -1,1 +0,0 @@", f"-{nodes[0].line}", "@@ -12,0 +12,1 @@", f"+{nodes[0].line}"]
+
+
+def test_a_node_that_passes_all_others_is_the_only_one_that_moved():
+    first, *others = (op(f"sin_{index}", "x") for index in range(5))
+    early, late = Snapshot((first, *others)), Snapshot((*others, first))
+    assert moved(early, late) == moved(late, early) == {first.name}
