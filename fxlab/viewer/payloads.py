@@ -7,26 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Literal, Required, TypedDict, cast, get_args
+from typing import Literal, NewType, Required, TypedDict, get_args
 
 from fxlab.errors import UsageError
 from fxlab.trace.records import SwitchKind
 
 View = Literal["change", "whole", "toggled", "kernels", "code", "generated", "backend", "why", "timing", "summary"]
 Pick = tuple[int, str]  # a node to select: the index of its pane (-1 for the last), and its name
-
-
-class AddressJson(TypedDict, total=False):
-    """An `Address` without the fields that have their default."""
-
-    view: View
-    step: str
-    number: int
-    site: int
-    scope: str
-    page: int
-    shading: str
-    pattern: str
+AddressJson = NewType("AddressJson", dict[str, str | int])  # an `Address` without the fields that have their default
 
 
 @dataclass(frozen=True)
@@ -43,19 +31,18 @@ class Address:
     pattern: str = ""
 
     def to_json(self) -> AddressJson:
-        return cast(AddressJson, {name: value for name, value in vars(self).items() if value})
+        return AddressJson({name: value for name, value in vars(self).items() if value})
 
     def link(self, text: str, picks: Iterable[Pick] = ()) -> Link:
         return Link(text=text, address=self.to_json(), picks=list(picks))
 
     @classmethod
     def from_json(cls, data: AddressJson) -> Address:
-        given: Mapping[str, object] = data
         types = {field.name: int if field.default == 0 else str for field in fields(cls)}
-        fits = all(name in types and isinstance(value, types[name]) for name, value in given.items())
-        if not fits or given.get("view") not in get_args(View):
+        fits = all(name in types and isinstance(value, types[name]) for name, value in data.items())
+        if not fits or data.get("view") not in get_args(View):
             raise UsageError(f"There is no view at {data}. Choose a step on the left.")
-        return cls(**data)
+        return cls(**data)  # type: ignore[arg-type]  # which were checked above
 
 
 class Request(TypedDict, total=False):

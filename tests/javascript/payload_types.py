@@ -24,18 +24,22 @@ def typescript(kind):
         return f"({typescript(args[0])})[]"
     if origin is tuple:
         return f"[{', '.join(map(typescript, args))}]"
-    return kind.__name__ if typing.is_typeddict(kind) else PLAIN[kind]
+    return kind.__name__ if typing.is_typeddict(kind) or kind is payloads.AddressJson else PLAIN[kind]
+
+
+def interface(name, kind, mark):
+    fields = (f"{field}{mark}: {typescript(hint)}" for field, hint in typing.get_type_hints(kind).items())
+    return f"interface {name} {{ {'; '.join(fields)} }}"
 
 
 def declarations():
     yield f"type View = {typescript(payloads.View)};"
     yield f"type SearchEntry = {typescript(outline.SearchEntry)};"
+    yield interface("AddressJson", payloads.Address, "?")
     for module in (payloads, outline, folding, code, graph, kernels, timing, why):
         for kind in vars(module).values():
             if typing.is_typeddict(kind) and kind.__module__ == module.__name__:
-                mark = "" if kind.__total__ else "?"
-                fields = (f"{name}{mark}: {typescript(hint)}" for name, hint in typing.get_type_hints(kind).items())
-                yield f"interface {kind.__name__} {{ {'; '.join(fields)} }}"
+                yield interface(kind.__name__, kind, "" if kind.__total__ else "?")
 
 
 if __name__ == "__main__":
