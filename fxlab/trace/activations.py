@@ -18,7 +18,6 @@ class Activation(NamedTuple):
     node: Node
     needed_by: tuple[Node, ...]
     is_recomputed: bool  # computed again by the backward graph, and so not kept
-    names: tuple[str, ...]  # its own and those of the views under which it is saved
     partitioned: Snapshot  # the forward graph, before the passes that may rename its nodes
 
     @property
@@ -48,11 +47,11 @@ def _between(steps: Sequence[Step], forward_label: str, backward_label: str) -> 
     saved = [node.name for node in backward.nodes if node.kind == "input" and node.name in results]
     for node, names in grouped((_storage_of(forward.by_name[name], forward), name) for name in saved).items():
         if node.kind not in ("input", "constant", "scalar"):
-            yield Activation(*labels, node, _readers(names, backward), False, (node.name, *names), forward)
+            yield Activation(*labels, node, _readers(names, backward), False, forward)
     for node in backward.nodes:
         twin = forward.by_name.get(node.name.removesuffix("_recomputed"))
         if node.kind == "compute" and ((twin and twin.target == node.target) or node.target == _REPEATS_RANDOM_OP):
-            yield Activation(*labels, twin or node, _readers([node.name], backward), True, (node.name,), forward)
+            yield Activation(*labels, twin or node, _readers([node.name], backward), True, forward)
 
 
 def _as_partitioned(steps: Sequence[Step], label: str) -> Snapshot | None:

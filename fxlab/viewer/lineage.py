@@ -2,7 +2,6 @@
 
 import bisect
 from collections.abc import Sequence
-from functools import cached_property
 
 from fxlab.trace.activations import Activation
 from fxlab.trace.cost import format_bytes
@@ -20,6 +19,7 @@ class Lineage:
     def __init__(self, timeline: Timeline, graph: str) -> None:
         self._timeline, self._graph = timeline, graph
         self._rows = [row for row in timeline.graphs[graph] if row.step.changed]
+        self._activations = {item.node.name: item for item in reversed(timeline.activations) if item.forward == graph}
         self._details: dict[tuple[Node, int, int], NodeDetails] = {}  # one object for all the scenes of a page
 
     def details(self, node: Node, row: Row, side: int) -> NodeDetails:
@@ -60,10 +60,6 @@ class Lineage:
         if item and item.needed_by and item.partitioned.by_name.get(node.name) == node:
             links.append(self._need(item))
         return links
-
-    @cached_property
-    def _activations(self) -> dict[str, Activation]:
-        return {item.node.name: item for item in reversed(self._timeline.activations) if item.forward == self._graph}
 
     def _need(self, item: Activation) -> Link:
         reader, rows = item.needed_by[0], self._timeline.graphs[item.backward]
