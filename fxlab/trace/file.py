@@ -159,16 +159,14 @@ class _Decoder:
             if type(value) is not int or not 0 <= value < len(table):
                 raise ValueError(f"a reference to a {kind.__name__} is out of range")
             return table[value]
-        options = typing.get_args(kind)
-        if typing.get_origin(kind) is typing.Literal:
+        origin, options = typing.get_origin(kind), typing.get_args(kind)
+        if origin is typing.Literal:
             return self.decode(str, value)
         if isinstance(kind, types.UnionType):
             return value if type(value) in options else self.decode(options[0], value)
-        if typing.get_origin(kind) is list:
-            return [self.decode(options[0], item) for item in _list(value)]
-        if typing.get_origin(kind) is tuple:
-            if options[-1] is Ellipsis:
-                return tuple(self.decode(options[0], item) for item in _list(value))
+        if origin is list or (origin is tuple and options[-1] is Ellipsis):
+            return origin(self.decode(options[0], item) for item in _list(value))
+        if origin is tuple:
             return tuple(self.decode(option, item) for option, item in zip(options, _list(value), strict=True))
         if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
             hints = _hints(kind)

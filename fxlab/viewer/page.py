@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+from collections import Counter
 from html import escape
 
 from fxlab.trace.collector import collector_paused
@@ -48,20 +49,18 @@ def _with_shared_parts(data: object) -> tuple[object, list[object]]:
 
     Identical layers share their drawings, and the scenes of a node share its details.
     """
-    seen, repeated, stack = set[int](), set[int](), [data]
+    uses, stack = Counter[int](), [data]
     while stack:
         value = stack.pop()
         if isinstance(value, dict | list) or (isinstance(value, str) and len(value) > _LONG_TEXT):
-            if id(value) in seen:
-                repeated.add(id(value))
-            elif not isinstance(value, str):
+            uses[id(value)] += 1
+            if uses[id(value)] == 1 and not isinstance(value, str):
                 stack += value.values() if isinstance(value, dict) else value
-            seen.add(id(value))
     parts: list[object] = []
     references: dict[int, object] = {}
 
     def pack(value: object) -> object:
-        if id(value) not in seen:
+        if id(value) not in uses:
             return value
         if id(value) in references:
             return references[id(value)]
@@ -70,7 +69,7 @@ def _with_shared_parts(data: object) -> tuple[object, list[object]]:
             packed = {key: pack(item) for key, item in value.items()}
         elif isinstance(value, list):
             packed = [pack(item) for item in value]
-        if id(value) not in repeated:
+        if uses[id(value)] == 1:
             return packed
         parts.append(packed)
         return references.setdefault(id(value), {"$": len(parts) - 1})

@@ -12,7 +12,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fxlab.trace.records import Measurement, Record, interval, number
+from fxlab.trace.records import Measurement, Record, grouped, interval, number
 
 _INK, _GREY, _BLUE, _RED = "#222222", "#9aa0a6", "#2f7ed8", "#d1495b"
 _MOST_BARS = 12
@@ -123,10 +123,8 @@ def _sweep(baseline: str, axes: Axes, rows: Sequence[Record]) -> None:
 
 def _profile(axes: Axes, rows: Sequence[Record]) -> None:
     rows = [row for row in rows if row["ms"] is not None]  # a GPU's profiler may have seen no kernel
-    by_op: dict[str, float] = {}
-    for op, ms in zip(_texts(rows, "op"), _numbers(rows, "ms"), strict=True):
-        name = op.removesuffix(".default")[:44]
-        by_op[name] = by_op.get(name, 0.0) + ms
+    timed = grouped((str(row["op"]).removesuffix(".default")[:44], number(row, "ms")) for row in rows)
+    by_op = {op: sum(times) for op, times in timed.items()}
     top, total = sorted(by_op, key=lambda op: -by_op[op])[:_MOST_BARS], sum(by_op.values()) or 1.0
     times = [by_op[op] for op in top]
     _bars(axes, top, times, [_BLUE] * len(top), [f"{ms / total:.0%}" for ms in times])
