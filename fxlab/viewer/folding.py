@@ -203,11 +203,11 @@ class Folding:
         self._items: dict[str, list[Item]] = {}
 
     def _contents(self, scope: str) -> list[Item]:
-        if scope not in self._items:
-            rest = (node for node in self.snapshot.nodes if self.places[node.name][0] == REST)
-            self._items[scope] = list(rest) if scope == REST else self._tree.contents(scope)
-            if not scope:
-                self._items[scope] += [node for node in self.snapshot.nodes[-1:] if node.op == "output"]
+        if scope == REST and scope not in self._items:
+            self._items[scope] = [node for node in self.snapshot.nodes if self.places[node.name][0] == REST]
+        elif scope not in self._items:
+            output = [node for node in self.snapshot.nodes[-1:] if node.op == "output" and not scope]
+            self._items[scope] = self._tree.contents(scope) + output
         return self._items[scope]
 
     def pages(self, scope: str) -> int:
