@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.node import Argument
 
 from fxlab.graph._torch import graphs, inductor
 from fxlab.graph.fused_ops import call_kernels_directly, kernel_of
@@ -42,7 +43,9 @@ class Aten:
         graph = copy.deepcopy(module.graph)
         call_kernels_directly(graph)
         if build.mark:
-            _add_marks(graph, build.mark)
+            for node in [node for node in graph.nodes if node.op not in ("placeholder", "get_attr")]:
+                with graph.inserting_before(node):
+                    add_call(graph, "mark", build.mark, "" if node.op == "output" else node.name)
         return Program(
             fx.GraphModule(gm, graph).forward,
             notes,
@@ -51,14 +54,11 @@ class Aten:
         )
 
 
-def _add_marks(graph: fx.Graph, mark: Callable[[str], None]) -> None:
-    def call_mark(name: str) -> None:  # FX can only name a plain function
-        mark(name)
+def add_call(graph: fx.Graph, name: str, function: Callable[..., object], *args: Argument) -> fx.Node:
+    def call(*values: object) -> object:  # FX can only name a plain function
+        return function(*values)
 
-    for node in list(graph.nodes):
-        if node.op == "output" or node.op.startswith("call"):
-            with graph.inserting_before(node):
-                graph.call_function(call_mark, ("" if node.op == "output" else node.name,))
+    return graph.create_node("call_function", call, args, name=name)
 
 
 def _kernel_code(module: fx.GraphModule, args: Sequence[Any]) -> list[tuple[str, str, str]]:

@@ -17,7 +17,7 @@ from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.meta import PARTITION
 from fxlab.graph.nodes import is_tensor, tensors_of
 from fxlab.progress import report
-from fxlab.targets.aten import Aten
+from fxlab.targets.aten import Aten, add_call
 from fxlab.targets.base import Build, Program, notify, warn_and_note
 from fxlab.targets.engines.builder import build_apart
 from fxlab.targets.engines.cache import EngineCache, key_of
@@ -40,6 +40,7 @@ class GraphFacts:
     label: str
     device: str
     ranges: Ranges
+    mark: Callable[[str], None]  # as that of `Build`
     notes: list[str] = field(default_factory=list)
 
 
@@ -53,7 +54,7 @@ class Built(NamedTuple):
 def build_program(gm: fx.GraphModule, build: Build, facts: GraphFacts) -> Program:
     """Each partition becomes a step `lower:<name>`, which leaves on its nodes' records what became of them."""
     sizes, snapshot, steps, listings = Sizes(gm.graph), build.snapshot, list[Step](), dict[str, str]()
-    wiring = _Wiring(gm.graph, sizes)
+    parts: list[tuple[str, Part, Run]] = []
     calls = [node for node in gm.graph.nodes if node.op.startswith("call") and not sizes.is_size(node)]
     for name, nodes in itertools.groupby(calls, lambda node: node.meta.get(PARTITION, "torch_0")):
         part, step, before = Part(list(nodes), sizes), f"lower:{name}", snapshot
@@ -66,17 +67,16 @@ def build_program(gm: fx.GraphModule, build: Build, facts: GraphFacts) -> Progra
             except RunError as error:
                 notify(build.observers, "pass_failed", step, module, error)
                 snapshot = _left_in_torch(snapshot, name, f"build failed: {lowered.failed(error)}")
+        parts.append((name, part, lowered if built else in_torch.run))
         if built:
-            wiring.add_engine(name, part, lowered, build.mark)
             snapshot = _with_layers(snapshot, name, part, built)
             lines = [built.summary, *(untagged(layer, [node.name for node in part.nodes]) for layer in built.layers)]
             listings[f"{name}, {build.label}"] = "".join(f"// {line}\n" for line in lines)
         else:
-            wiring.add(name, part, in_torch.run)
             facts.notes.extend(in_torch.notes)
         steps.append(Step(build.label, "lower", step, before, snapshot, seconds=time.perf_counter() - started))
         notify(build.observers, "after_pass", step, module)
-    forward, lacking = wiring.finish(gm), facts.engine.cannot_run(facts.device)
+    forward, lacking = _wired(gm, sizes, parts), facts.engine.cannot_run(facts.device)
 
     def run(*args: object) -> Sequence[object]:
         if lacking:  # even if every part fell back: torch must not be timed under the engine's name
@@ -134,11 +134,14 @@ class Lowered:
 
     def __init__(self, name: str, part: Part, in_torch: Run, facts: GraphFacts) -> None:
         self._title, self._part, self._in_torch, self._facts = f"{name} of {facts.label}", part, in_torch, facts
-        self._engine, self._run_at = facts.engine, functools.cache(self._make_run)
+        self._name, self._engine, self._run_at = name, facts.engine, functools.cache(self._make_run)
         self._symbols = sorted(symbols_in(*part.inputs, *part.nodes, *part.arithmetic), key=str)
 
     def __call__(self, sizes: tuple[int, ...], *args: torch.Tensor) -> Sequence[torch.Tensor]:
-        return self._run_at(sizes)(*args)
+        self._facts.mark(self._name)
+        results = self._run_at(sizes)(*args)
+        self._facts.mark("")
+        return results
 
     def build(self, now: Values) -> Built:
         """Raises a RunError that says why, if the build fails."""
@@ -279,41 +282,20 @@ def _laid_out(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
-class _Wiring:
+def _wired(gm: fx.GraphModule, sizes: Sizes, parts: Sequence[tuple[str, Part, Run]]) -> Run:
     """The program as a graph of calls to the parts, since FX's generated code frees each tensor after its last use."""
+    graph = fx.Graph()
+    now = graph.placeholder("sizes")
+    copies = {node: graph.placeholder(node.name) for node in gm.graph.find_nodes(op="placeholder")}
 
-    def __init__(self, graph: fx.Graph, sizes: Sizes) -> None:
-        self._graph, self._sizes = fx.Graph(), sizes
-        self._sizes_node = self._graph.placeholder("sizes")
-        self._copies = {node: self._graph.placeholder(node.name) for node in graph.find_nodes(op="placeholder")}
+    def copy(node: fx.Node) -> fx.Node:
+        if node not in copies:  # a constant, or a size: asking the tensor that has it would make that an output
+            size = functools.lru_cache(256)(lambda key: evaluate(val(node), sizes.values(key)))
+            copies[node] = graph.node_copy(node) if node.op == "get_attr" else add_call(graph, node.name, size, now)
+        return copies[node]
 
-    def add(self, name: str, part: Part, run: Run, *first: fx.Node) -> None:
-        results = self._call(name, run, *first, *map(self._copy, part.inputs))
-        for index, node in enumerate(part.outputs):
-            self._copies[node] = self._graph.call_function(operator.getitem, (results, index))
-
-    def add_engine(self, name: str, part: Part, lowered: Lowered, mark: Callable[[str], None] | None) -> None:
-        if mark:
-            self._call("mark", functools.partial(mark, name))
-        self.add(name, part, lowered, self._sizes_node)
-        if mark:
-            self._call("mark", functools.partial(mark, ""))
-
-    def finish(self, gm: fx.GraphModule) -> Run:
-        self._graph.output(fx.map_arg(gm.graph.output_node().args[0], self._copy))
-        return fx.GraphModule(gm, self._graph).forward
-
-    def _copy(self, node: fx.Node) -> fx.Node:
-        if node not in self._copies:
-            if node.op == "get_attr":
-                self._copies[node] = self._graph.node_copy(node)
-            else:  # a size: asking the tensor that has it would make that an engine's output
-                size = functools.lru_cache(256)(lambda sizes: evaluate(val(node), self._sizes.values(sizes)))
-                self._copies[node] = self._call(node.name, size, self._sizes_node)
-        return self._copies[node]
-
-    def _call(self, name: str, function: Callable[..., object], *args: fx.Node) -> fx.Node:
-        def call(*values: object) -> object:  # FX can only name a plain function
-            return function(*values)
-
-        return self._graph.create_node("call_function", call, args, name=name)
+    for name, part, run in parts:
+        results = add_call(graph, name, run, *([now] if isinstance(run, Lowered) else []), *map(copy, part.inputs))
+        copies |= {node: graph.call_function(operator.getitem, (results, at)) for at, node in enumerate(part.outputs)}
+    graph.output(fx.map_arg(gm.graph.output_node().args[0], copy))
+    return fx.GraphModule(gm, graph).forward

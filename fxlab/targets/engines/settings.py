@@ -185,8 +185,8 @@ class Lowering:
             raise RunError(lacking)
         examples = [_example(given) for given in (*(self.shape_range or ()), self.second_example) if given is not None]
         ranges, device = _ranges_of(gm.graph, build, examples), str(device_of(gm.graph))
-        raises = self.on_failure == "raise" or self.require_full
-        facts = GraphFacts(self._adapter, self._cache, self.timeout, raises, build.label, device, ranges)
+        raises, clock = self.on_failure == "raise" or self.require_full, build.mark or (lambda name: None)
+        facts = GraphFacts(self._adapter, self._cache, self.timeout, raises, build.label, device, ranges, clock)
         if examples and all(least == most for least, most in ranges.values()):
             remedy = "Check their shapes and names." if ranges else "Pass dynamic=True."
             warn_and_note(facts.notes, f"The Lowering's examples give no size of {build.label} a range. {remedy}")
