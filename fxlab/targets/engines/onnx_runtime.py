@@ -63,8 +63,6 @@ class OnnxRuntime:
         return "" if device == "cpu" else copies
 
     def fingerprint(self, device: str) -> str:
-        if self.cannot_build():
-            return ""
         import onnxruntime
         import torch
 

@@ -58,7 +58,7 @@ class Support:
     def reasons(self, graph: fx.Graph) -> dict[fx.Node, str]:
         """For each op, other than sizes and `getitem`: why it stays in torch, or nothing if it need not."""
         sizes, device, tied = Sizes(graph), device_of(graph), _tied_to_memory(graph)
-        fingerprint = self._engine.fingerprint(str(device))
+        fingerprint = "" if self._engine.cannot_build() else self._engine.fingerprint(str(device))
         key = key_of("verdicts", self._engine.name, fingerprint, device.type)
         # With these on disk, a later process that also finds its engines there never loads the exporter.
         if key not in self._verdicts:

@@ -112,8 +112,6 @@ class TensorRT:
         return "peak_mb leaves out the memory that TensorRT allocates itself."
 
     def fingerprint(self, device: str) -> str:
-        if self.cannot_build():
-            return ""
         import torch
 
         module, gpu = installed_module(), "no GPU"
