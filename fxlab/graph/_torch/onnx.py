@@ -6,6 +6,7 @@
 import contextlib
 import functools
 import logging
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ def _registry() -> Any:
 
 
 def has_translation(target: object) -> bool:
-    return bool(_registry().is_registered(target))
+    return target is operator.getitem or bool(_registry().is_registered(target))
 
 
 @functools.cache

@@ -138,7 +138,9 @@ class _Writer:
         return node
 
     def _add(self, target: Callable[..., Any], given: _Arguments, value: object) -> fx.Node:
-        if target is not operator.getitem and not onnx.has_translation(target):
+        if target in RESHAPES:  # ONNX has no strides, and whether a view is possible depends on them
+            target = aten.reshape.default
+        if not onnx.has_translation(target):
             raise RunError(f"no ONNX form: the exporter has none for {target_text(target)}")
         name = self._tag + target.__name__.partition(".")[0].strip("_")
         node = self.graph.create_node("call_function", target, tuple(given[0]), dict(given[1]), name)
@@ -149,11 +151,9 @@ class _Writer:
         args, kwargs = given
         if target is operator.getitem and not isinstance(args[0], fx.Node):
             return args[0][args[1]]
-        if target in RESHAPES:  # ONNX has no strides, and whether a view is possible depends on them
-            return self._add(aten.reshape.default, given, value)
         if str(target) in _ATTENTION:
             return self._attention(graphs.named_arguments(target, args, kwargs), value)
-        if target is operator.getitem or (onnx.has_translation(target) and target not in SMALL_RESULTS):
+        if target in RESHAPES or (onnx.has_translation(target) and target not in SMALL_RESULTS):
             return self._add(target, given, value)
         sources: dict[fx.Node, None] = {}
         fx.map_arg(given, sources.setdefault)
@@ -164,8 +164,7 @@ class _Writer:
                 tensor = graphs.attribute_of(node)
                 copies[node] = self._constant(tensor, graphs.fake_like(tensor, self._mode))
             elif node.op == "call_function":
-                inner = aten.reshape.default if node.target in RESHAPES else function_of(node)
-                copies[node] = self._add(inner, _given(node, copies), val(node))
+                copies[node] = self._add(function_of(node), _given(node, copies), val(node))
         return fx.map_arg(traced.graph.output_node().args[0], copies.get)
 
     def _attention(self, given: dict[str, Any], value: torch.Tensor | Sequence[torch.Tensor]) -> Any:
