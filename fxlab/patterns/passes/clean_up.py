@@ -11,6 +11,7 @@ from fxlab.graph import memory, nodes
 from fxlab.graph._torch.graphs import retarget
 from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.shapes import same_shape, size_terms
+from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import stop_gradient
 from fxlab.graph.nodes import as_node, aten, calls, node_arg
 from fxlab.patterns.passes.base import Context
@@ -41,7 +42,7 @@ def clean_up(gm: fx.GraphModule, context: Context | None = None) -> None:
             source = copied
         if source is not None:
             node.replace_all_uses_with(source)
-            _erase_with_dead_inputs(node)
+            Builder(node).finish(node)
 
 
 def cse(gm: fx.GraphModule, context: Context) -> None:
@@ -133,42 +134,25 @@ def _copied_whole(node: fx.Node) -> fx.Node | None:
     return source if plain and (a.dtype, a.device) == (b.dtype, b.device) and nodes.same_layout(a, b) else None
 
 
-def _erase_with_dead_inputs(node: fx.Node) -> None:
-    inputs = node.all_input_nodes
-    node.graph.erase_node(node)
-    for used in inputs:
-        if not used.users and (used.op == "get_attr" or nodes.is_pure(used)):
-            _erase_with_dead_inputs(used)
-
-
 def _read_sizes_from_inputs(graph: fx.Graph) -> None:
     """Asking an inner value for its size makes one more user of it."""
     inputs = graph.find_nodes(op="placeholder")
     given = {size_terms(val(node)): node for node in inputs if isinstance(val(node), torch.SymInt)}
     for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
-        if isinstance(val(node), torch.SymInt) and _is_polynomial(terms := size_terms(val(node)), given):
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(as_node(_computed(terms, given, graph)))
-            graph.erase_node(node)
+        if isinstance(val(node), torch.SymInt):
+            build = Builder(node)
+            if isinstance(size := _computed(build, size_terms(val(node)), given), fx.Node):
+                build.replace(node, size)
+            build.finish()
 
 
-def _is_polynomial(terms: sympy.Expr, given: dict[sympy.Expr, fx.Node]) -> bool:
-    if terms.is_Pow:
-        return bool(terms.exp.is_Integer and terms.exp > 0) and _is_polynomial(terms.base, given)
-    if terms.is_Add or terms.is_Mul:
-        return all(part.is_Integer or _is_polynomial(part, given) for part in terms.args)
-    return terms in given
-
-
-def _computed(terms: sympy.Expr, given: dict[sympy.Expr, fx.Node], graph: fx.Graph) -> int | fx.Node:
+def _computed(build: Builder, terms: sympy.Expr, given: dict[sympy.Expr, fx.Node]) -> int | fx.Node | None:
+    """A size as sums and products of the `given` ones, or None if it takes more than those."""
     if terms in given or terms.is_Integer:
         return given.get(terms) or int(terms)
-    function = operator.add if terms.is_Add else operator.mul
-
-    def combine(a: int | fx.Node, b: int | fx.Node) -> fx.Node:
-        node = graph.call_function(function, (a, b))
-        node.meta["val"] = function(val(a), val(b))
-        return node
-
-    parts = [terms.base] * int(terms.exp) if terms.is_Pow else terms.args
-    return functools.reduce(combine, [_computed(part, given, graph) for part in parts])
+    is_power = terms.is_Pow and terms.exp.is_Integer and terms.exp > 0
+    if not (is_power or terms.is_Add or terms.is_Mul):
+        return None
+    parts = [_computed(build, part, given) for part in ([terms.base] * int(terms.exp) if is_power else terms.args)]
+    combine = functools.partial(build, operator.add if terms.is_Add else operator.mul)
+    return None if None in parts else functools.reduce(combine, parts)
