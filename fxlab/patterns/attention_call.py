@@ -44,7 +44,9 @@ class Heads:
 
     matmul: fx.Node
     scores: fx.Node
+    leading_dims: int  # all but those of the queries and the keys
     looped_dims: int
+    batch_dims: int  # the other leading dims become SDPA's heads
 
     @classmethod
     def of(cls, matmul: fx.Node, places: Sequence[fx.Node]) -> "Heads":
@@ -57,15 +59,7 @@ class Heads:
             if not (counts and same_rows):
                 text = f"the scores are reshaped across queries or keys before {node.name}"
                 raise Decline(text, node, cause="extra_node")
-        return cls(matmul, scores, counts[-1])
-
-    @property
-    def _leading_dims(self) -> int:
-        return int(val(self.scores).dim()) - 2
-
-    @property
-    def _batch_dims(self) -> int:
-        return 1 if self._leading_dims >= 2 and self.looped_dims else 0
+        return cls(matmul, scores, len(leading), counts[-1], 1 if len(leading) >= 2 and counts[-1] else 0)
 
     def size(self, build: Builder, scores: fx.Node, dim: int) -> SizeArgument:
         """Read from an operand of the matmul where possible. Reading it from the scores would keep them alive."""
@@ -78,11 +72,11 @@ class Heads:
 
     def _batch_and_heads(self, build: Builder, dims: int) -> list[SizeArgument]:
         sizes = [self.size(build, self.scores, dim) for dim in range(dims)]
-        return [_product(build, sizes[: self._batch_dims]), _product(build, sizes[self._batch_dims :])]
+        return [_product(build, sizes[: self.batch_dims]), _product(build, sizes[self.batch_dims :])]
 
     def queries(self, build: Builder, operand: fx.Node) -> fx.Node:
         """Or anything else that has a row for each query, as sinks do."""
-        batch_and_heads, rows = self._batch_and_heads(build, self._leading_dims), self.size(build, self.scores, -2)
+        batch_and_heads, rows = self._batch_and_heads(build, self.leading_dims), self.size(build, self.scores, -2)
         return _reshaped(build, operand, [*batch_and_heads, rows, build.size(operand, -1)])
 
     def keys_or_values(self, build: Builder, operand: fx.Node) -> fx.Node:
@@ -97,10 +91,10 @@ class Heads:
         if _all_ones(leading):
             return with_four_dims(build, _reshaped(build, node, [1, 1, *last]))
         spread = [self.size(build, mask.at, dim) for dim in range(len(leading))]
-        joined = self._batch_and_heads(build, self._leading_dims)
+        joined = self._batch_and_heads(build, self.leading_dims)
         # ALiBi is added while batch and heads are one dim, and then it broadcasts over neither.
         if same_shape(val(mask.at).shape, val(self.scores).shape):
-            for index, dims in enumerate((slice(self._batch_dims), slice(self._batch_dims, None))):
+            for index, dims in enumerate((slice(self.batch_dims), slice(self.batch_dims, None))):
                 if _all_ones(leading[dims]):
                     spread[dims], joined[index] = [1] * len(leading[dims]), 1
         if not same_shape(leading, [val(size) for size in spread]):
@@ -286,9 +280,7 @@ def _forms(build: Builder, call: SdpaCall) -> Iterator[SdpaCall]:
     if call.is_grouped:  # torch 2.11 has no tiled GPU kernel for grouped heads in float32
         yield with_repeated_heads(build, readable)
     if padded := _with_padded_channels(build, call):
-        yield (readable := _readable(build, padded))
-        if call.is_grouped:
-            yield with_repeated_heads(build, readable)
+        yield from _forms(build, padded)
 
 
 def _readable(build: Builder, call: SdpaCall) -> SdpaCall:

@@ -217,7 +217,7 @@ def _apply(build: Builder, op: ScoreOp, total: fx.Node | None, heads: Heads) -> 
         kept, value = total or _number_like(build, op.at, 0.0), _number_like(build, op.at, op.value)
         return build(aten.where.self, heads.mask(build, op), *((kept, value) if op.keeps else (value, kept)))
     assert total is not None, "the first op is a bias or a fill"
-    if isinstance(op, Scale):
+    if isinstance(op, Scale) and op.factor != 1:
         return build(aten.mul.Tensor, total, op.factor)
     return build(aten.clamp_min.default, total, op.value) if isinstance(op, Floor) else total
 

@@ -35,13 +35,9 @@ class ScoreOp:
         return nodes.tensor_of(self.at).dtype
 
 
-class Cast(ScoreOp):
-    """Changes only the dtype."""
-
-
 @dataclass(frozen=True)
 class Scale(ScoreOp):
-    factor: float
+    factor: float  # 1 for a cast, which changes only the dtype
 
 
 @dataclass(frozen=True)
@@ -158,7 +154,7 @@ def read_scores(path: list[fx.Node]) -> Scores:
             if scores.has_bias and not nodes.holds(val(node).dtype, val(previous).dtype):
                 text = f"{node.name} rounds the scores to {val(node).dtype} after a bias or a mask was added to them"
                 raise Decline(text, node, cause="extra_node", advice="Cast before adding it, or not at all.")
-            scores.ops += [Cast(node)] if scores.ops else []
+            scores.ops += [Scale(node, 1.0)] if scores.ops else []
             continue
         if scores.sink:
             raise Decline(f"{node.name} changes the scores after a sink has joined them", node, cause="extra_node")
