@@ -1,10 +1,8 @@
 """The residual add before an RMSNorm."""
 
 from torch import Tensor, fx
-from torch.fx.node import Argument
 
 from fxlab.graph import nodes
-from fxlab.graph._torch.graphs import OpOverload
 from fxlab.graph._torch.matcher import Match
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import fused_op
@@ -45,12 +43,9 @@ def read_residual_add(total: fx.Node, norm: fx.Node, *parameters: fx.Node | None
     return x, residual
 
 
-def replace_with_pair(
-    normed: fx.Node, total: fx.Node, target: OpOverload, *args: Argument, like: fx.Node | None = None
-) -> None:
-    """Put one op that returns the norm and the sum in place of both. The norm gets the shape of `like`."""
+def replace_with_pair(normed: fx.Node, total: fx.Node, pair: fx.Node, like: fx.Node | None = None) -> None:
+    """Put an op that returns the norm and the sum in place of both. The norm gets the shape of `like`."""
     build = Builder(normed)
-    pair = build(target, *args)
     result = build.item(pair, 0)
     build.replace(normed, result if like is None or like is total else build.reshape(result, build.sizes(like)))
     build.finish()
@@ -69,4 +64,5 @@ def add_rms_norm(match: Match) -> Plan:
     """
     norm = read_norm(match)
     x, residual = read_residual_add(norm.x, norm.result, norm.weight)
-    return lambda: replace_with_pair(norm.result, norm.x, add_rms_norm_op, x, residual, norm.weight, norm.eps)
+    call = (add_rms_norm_op, x, residual, norm.weight, norm.eps)
+    return lambda: replace_with_pair(norm.result, norm.x, Builder(norm.result)(*call))

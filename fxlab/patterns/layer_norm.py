@@ -61,13 +61,13 @@ def add_layer_norm(match: Match) -> Plan:
     It becomes one generated kernel that returns both, which saves reading the sum back. On a CPU that does not
     pay, as torch's own layer norm is a better kernel: `ablate()` tells for your machine.
     """
-    normed_input = match.kwargs["x"]
+    normed_input, result = match.kwargs["x"], match.output_node()
     total = reshapes_behind(normed_input)[-1]  # some models flatten the rows first
-    x, residual = read_residual_add(total, match.output_node(), match.kwargs["weight"], match.kwargs["bias"])
+    x, residual = read_residual_add(total, result, match.kwargs["weight"], match.kwargs["bias"])
     if not same_shape(val(total).shape[-1:], val(normed_input).shape[-1:]):
         raise Decline(f"{normed_input.name} cuts the sum into other rows", normed_input, cause="extra_node")
     arguments = (x, residual, *_read_parameters(match))
-    return lambda: replace_with_pair(match.output_node(), total, add_layer_norm_op, *arguments, like=normed_input)
+    return lambda: replace_with_pair(result, total, Builder(result)(add_layer_norm_op, *arguments), like=normed_input)
 
 
 @fusion(*both_orders(aten.add.Tensor, _scaled, _shift), essential=[aten.native_layer_norm.default])

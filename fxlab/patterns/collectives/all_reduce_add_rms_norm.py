@@ -14,7 +14,7 @@ from fxlab.graph._torch.shapes import same_shape
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls, node_arg
 from fxlab.patterns import require
-from fxlab.patterns.add_rms_norm import add_rms_norm_inplace_op, read_residual_add
+from fxlab.patterns.add_rms_norm import add_rms_norm_inplace_op, read_residual_add, replace_with_pair
 from fxlab.patterns.collectives import sites, transfers
 from fxlab.patterns.collectives.sites import add_collective, bytes_of
 from fxlab.patterns.fusion import Decline, Plan, Rule, either_order, fusion, inputs, op
@@ -151,11 +151,7 @@ def _plan(norm: Norm, path: list[fx.Node], bias: fx.Node | None, residual: fx.No
         build = Builder(norm.result)
         arguments = (build.reshape(x, build.sizes(residual)), bias, residual, norm.weight, norm.eps, reduce_op)
         pair = add_collective(build, all_reduce_add_rms_norm_op, *arguments, like=collective, moved=bytes_of(x))
-        build.replace(norm.result, build.item(pair, 0))
-        build.finish()
-        rest = Builder(pair.next)
-        if norm.x.users:
-            rest.replace(norm.x, rest.item(pair, 1))
-        rest.finish(*path)
+        replace_with_pair(norm.result, norm.x, pair)
+        build.finish(*path)
 
     return rewrite

@@ -57,10 +57,7 @@ def source_of(node: fx.Node) -> fx.Node | None:
 
 def chain_behind(node: fx.Node) -> list[fx.Node]:
     """`node`, then each node behind it with the same elements, down to the one that computed them."""
-    chain = [node]
-    while source := source_of(chain[-1]):
-        chain.append(source)
-    return chain
+    return list(nodes.reachable([node], lambda form: filter(None, [source_of(form)])))
 
 
 def forms_of(node: fx.Node) -> list[fx.Node]:
