@@ -1,6 +1,7 @@
 """Finding the first step after which a graph is wrong, and the rewrite within it, by running the recorded graphs."""
 
 import bisect
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,17 +35,22 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Fault:
-    """A step before which a graph is right, and after which it is not."""
+    """A step before which a graph is right, and after which it is not. Without a `problem`, it is a suspect."""
 
     call: GraphCall
     history: History
     step: Step
-    problem: str
-    reference: Reference | None = None  # at the level of the step's `before`
+    reference: Reference | None  # at the level of the step's `before`
+    problem: str = ""
     site: Rewrite | None = None
     errors: list[NodeError] = field(default_factory=list)
     raises: bool = False  # whether the graph cannot even run
     at_site: tuple[Change, Disagreement] | None = None  # if the graph's results hide it, and only its site shows it
+
+    @property
+    def states(self) -> tuple[GraphState, GraphState]:
+        """Before and after the step."""
+        return self.history.state_of(self.step.before), self.history.state_of(self.step.after)
 
     @property
     def culprit(self) -> str:
@@ -58,22 +64,22 @@ class Fault:
 class StepSearch:
     """`unchecked` names the steps whose graphs could not be run."""
 
-    def __init__(
-        self, setup: Setup, sandbox: Sandbox, wrong: Sequence[Finding] = (), checks_lowering: bool = True
-    ) -> None:
+    _checks_lowering = True
+
+    def __init__(self, setup: Setup, sandbox: Sandbox, wrong: Sequence[Finding] = ()) -> None:
         """`wrong` is what the whole call has shown."""
-        self._setup, self._sandbox, self._checks_lowering = setup, sandbox, checks_lowering
+        self._setup, self._sandbox = setup, sandbox
         self._compares_memory = any(finding.value.startswith(MEMORY) for finding in wrong if finding.ok is False)
         self.unchecked: dict[str, None] = {}
 
-    def first_fault(self, calls: list[GraphCall]) -> Fault | None:
+    def first_fault(self, calls: Sequence[GraphCall]) -> Fault | None:
         return next((fault for call in calls for fault in self._faults(call)), None)
 
     def is_to_check(self, step: Step) -> bool:
         return step.changed
 
     def _faults(self, call: GraphCall) -> Iterator[Fault]:
-        captured = self._reference(call.captured, dict(zip(_input_names(call.captured), call.inputs, strict=True)))
+        captured = self._reference(call.captured, call.inputs)
         saved: dict[str, object] = {}  # what the forward graph hands to the backward one
         for history in call.histories:
             # The inputs of a subgraph are known only inside its op, and those of a piece only inside the backend.
@@ -84,7 +90,7 @@ class StepSearch:
             reference = captured if _at_torch_level(first) else self._lowered(call, history, first, saved)
             if reference and reference is not captured and history.label not in call.aten_inputs:
                 yield from self._lowering_faults(call, history, None, captured, reference)
-            for index, step in enumerate(history.steps):
+            for step in history.steps:
                 if step.retraced and reference is captured and not _at_torch_level(history.state_of(step.after)):
                     reference = self._lowered(call, history, history.state_of(step.after), saved)
                     if reference:
@@ -92,13 +98,15 @@ class StepSearch:
                     elif step.name != LOWERING and self._checks_lowering:  # the backend's own tracing, as by make_fx
                         self.unchecked[step.name] = None
                 elif step.error:
-                    yield Fault(call, history, step, step.error, reference, rewrite_that_broke(step), raises=True)
+                    yield Fault(call, history, step, reference, step.error, rewrite_that_broke(step), raises=True)
+                elif self.is_to_check(step) and reference:
+                    yield from self._step_faults(Fault(call, history, step, reference), reference)
                 elif self.is_to_check(step):
-                    yield from self._step_faults(call, history, index, reference)
+                    self.unchecked[step.name] = None
             if reference and history.part_of:
                 saved |= _results_by_name(reference)
 
-    def _reference(self, state: GraphState, inputs: dict[str, object]) -> Reference:
+    def _reference(self, state: GraphState, inputs: Sequence[object]) -> Reference:
         return Reference(state, inputs, self._sandbox, self._setup, self._compares_memory)
 
     def _lowered(
@@ -106,13 +114,11 @@ class StepSearch:
     ) -> Reference | None:
         """The first ATen state of a graph, with inputs. None if it cannot be run."""
         if history.label in call.aten_inputs:
-            return self._reference(state, dict(zip(_input_names(state), call.aten_inputs[history.label], strict=True)))
+            return self._reference(state, call.aten_inputs[history.label])
         try:
             nodes = state.module().graph.find_nodes(op="placeholder")
-            reference = self._reference(state, {node.name: _aten_input(node, call, saved) for node in nodes})
+            reference = self._reference(state, [_aten_input(node, call, saved) for node in nodes])
             _ = reference.expected
-        except CannotTell:
-            return None
         except Exception as error:
             log.info("The first ATen graph of %s cannot be run: %s", history.label, brief(error))
             return None
@@ -126,9 +132,7 @@ class StepSearch:
             return
         positions = output_positions(lowered.state.module().graph)
         pairs = {f"result[{ours}]": f"result[{theirs}]" for ours, theirs in positions.items()}
-        pairs = {
-            ours: theirs for ours, theirs in pairs.items() if ours in lowered.expected and theirs in captured.expected
-        }
+        pairs = {ours: pairs[ours] for ours in pairs if ours in lowered.expected and pairs[ours] in captured.expected}
         expected = {theirs: captured.expected[theirs] for theirs in pairs.values()}
         found = {theirs: lowered.expected[ours] for ours, theirs in pairs.items()}
         for finding in (finding for finding in captured.judge_of(expected).compare(found) if finding.ok is False):
@@ -139,67 +143,67 @@ class StepSearch:
             else:
                 before = history.state_of(step.before)
             errors = node_errors(captured, before, after, lowered)
-            yield Fault(call, history, step, f"{finding.value}: {finding.problem}", captured, None, errors)
+            yield Fault(call, history, step, captured, f"{finding.value}: {finding.problem}", errors=errors)
 
-    def _step_faults(
-        self, call: GraphCall, history: History, index: int, reference: Reference | None
-    ) -> Iterator[Fault]:
-        step = history.steps[index]
+    def _step_faults(self, suspect: Fault, reference: Reference) -> Iterator[Fault]:
+        step, (before, after) = suspect.step, suspect.states
         report(f"Checking {step.graph} after {step.name}")
-        before, after = history.state_of(step.before), history.state_of(step.after)
         try:
-            if reference is None:
-                raise CannotTell
             problem = reference.problem_of(after)
         except CannotTell:
             self.unchecked[step.name] = None
             return
-        if problem and not self._is_put_right(history, index, reference):
-            if self.unchecked and not _runs(reference, before):  # the fault may be older than this step
+        if problem and not _is_put_right(suspect, reference):
+            if self.unchecked and _is_right(reference, before) is None:  # the fault may be older than this step
                 return
             by_node = self._setup.is_alone and not step.retraced
             errors = node_errors(reference, before, after, reference) if by_node else []
-            fault = Fault(call, history, step, problem.text, reference, None, errors, problem.raised)
-            yield replace(fault, site=self._first_wrong_rewrite(fault, reference))
+            fault = replace(suspect, problem=problem.text, errors=errors, raises=problem.raised)
+            yield replace(fault, site=_first_wrong_rewrite(fault, reference))
 
-    @staticmethod
-    def _is_put_right(history: History, index: int, reference: Reference) -> bool:
-        """A pass may leave work for a later one, such as a placeholder op that only that one can resolve."""
-        last = history.steps[-1]
-        if last.after is history.steps[index].after or any(
-            step.error or step.retraced for step in history.steps[index:]
-        ):
-            return False
-        try:
-            return not used_too_early(last.after) and not reference.problem_of(history.state_of(last.after))
-        except CannotTell:
-            return False
 
-    def _first_wrong_rewrite(self, fault: Fault, reference: Reference) -> Rewrite | None:
-        """None if the pass's own code did it, and none of its patterns."""
-        own = set(map(id, fault.step.rewrites))
-        for sweep in fault.history.sweeps:
-            if not any(id(rewrite) in own for rewrite in sweep.rewrites):
-                continue
-            if reference.problem_of(sweep.state):
-                return None
-            if not sweep.can_repeat:
-                return _nearest_rewrite(fault, sweep)
+def _is_put_right(suspect: Fault, reference: Reference) -> bool:
+    """A pass may leave work for a later one, such as a placeholder op that only that one can resolve."""
+    steps = list(itertools.dropwhile(lambda step: step is not suspect.step, suspect.history.steps))
+    last = steps[-1].after
+    if last is suspect.step.after or any(step.error or step.retraced for step in steps) or used_too_early(last):
+        return False
+    return bool(_is_right(reference, suspect.history.state_of(last)))
 
-            def is_wrong_after(count: int, sweep: Sweep = sweep) -> bool:
-                report(f"Checking {fault.step.name}, after {count} of its rewrites")
-                return bool(reference.problem_of(_repeated(sweep, count)))
 
-            try:
-                index = bisect.bisect_left(range(1, len(sweep.rewrites) + 1), True, key=is_wrong_after)
-            except RunError:
-                raise
-            except Exception as error:
-                log.info("The rewrites of %s cannot be repeated: %s", fault.step.name, brief(error))
-                return _nearest_rewrite(fault, sweep)
-            if index < len(sweep.rewrites):
-                return sweep.rewrites[index]
+def _is_right(reference: Reference, state: GraphState) -> bool | None:
+    """None if that state cannot be run."""
+    try:
+        return not reference.problem_of(state)
+    except CannotTell:
         return None
+
+
+def _first_wrong_rewrite(fault: Fault, reference: Reference) -> Rewrite | None:
+    """None if the pass's own code did it, and none of its patterns."""
+    own = set(map(id, fault.step.rewrites))
+    for sweep in fault.history.sweeps:
+        if not any(id(rewrite) in own for rewrite in sweep.rewrites):
+            continue
+        if reference.problem_of(sweep.state):
+            return None
+        if not sweep.can_repeat:
+            return _nearest_rewrite(fault, sweep)
+
+        def is_wrong_after(count: int, sweep: Sweep = sweep) -> bool:
+            report(f"Checking {fault.step.name}, after {count} of its rewrites")
+            return bool(reference.problem_of(_repeated(sweep, count)))
+
+        try:
+            index = bisect.bisect_left(range(1, len(sweep.rewrites) + 1), True, key=is_wrong_after)
+        except RunError:
+            raise
+        except Exception as error:
+            log.info("The rewrites of %s cannot be repeated: %s", fault.step.name, brief(error))
+            return _nearest_rewrite(fault, sweep)
+        if index < len(sweep.rewrites):
+            return sweep.rewrites[index]
+    return None
 
 
 def _repeated(sweep: Sweep, count: int) -> GraphState:
@@ -230,14 +234,6 @@ def _nearest_rewrite(fault: Fault, sweep: Sweep) -> Rewrite | None:
     return next((made_by[name] for name in (node.name, *node.inputs) if name in made_by), None)
 
 
-def _runs(reference: Reference, state: GraphState) -> bool:
-    try:
-        reference.problem_of(state)
-    except CannotTell:
-        return False
-    return True
-
-
 def _aten_input(node: fx.Node, call: GraphCall, saved: dict[str, object]) -> object:
     if node.name in saved:
         return saved[node.name]
@@ -245,7 +241,7 @@ def _aten_input(node: fx.Node, call: GraphCall, saved: dict[str, object]) -> obj
         return input_value(node, call.inputs)
     like = graphs.value_of(node)
     if not is_tangent(node) or not isinstance(like, torch.Tensor):
-        raise CannotTell
+        raise CannotTell(f"no value is known for its input {node.name}")
     generator = torch.Generator().manual_seed(0)
     values = torch.randn([shapes.size_hint(size) for size in like.shape], generator=generator)
     strides = [shapes.size_hint(stride) for stride in like.stride()]
@@ -257,10 +253,6 @@ def _results_by_name(forward: Reference) -> dict[str, object]:
     results = graphs.pytree.tree_leaves(forward.state.module().graph.output_node().args[0])
     named = {f"result[{index}]": node.name for index, node in enumerate(results) if isinstance(node, fx.Node)}
     return {name: forward.expected[place] for place, name in named.items() if place in forward.expected}
-
-
-def _input_names(state: GraphState) -> list[str]:
-    return [node.name for node in state.snapshot.nodes if node.kind == "input"]
 
 
 def _at_torch_level(state: GraphState) -> bool:

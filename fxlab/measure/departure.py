@@ -60,12 +60,9 @@ def node_errors(reference: Reference, before: GraphState, after: GraphState, lat
         return NodeError(after.snapshot.by_name[name], finding.max_abs_error / (scale or 1), finding.ok is False)
 
     def note(node: fx.Node, value: object) -> None:
-        if (
-            counterparts.get(node.name) in expected
-            and isinstance(value, torch.Tensor)
-            and "empty" not in str(node.target)
-        ):
-            errors.append(compare(node.name, value, counterparts[node.name]))
+        counterpart = counterparts.get(node.name, "")
+        if counterpart in expected and isinstance(value, torch.Tensor) and "empty" not in str(node.target):
+            errors.append(compare(node.name, value, counterpart))
 
     expected, errors = values(None), list[NodeError]()
     try:

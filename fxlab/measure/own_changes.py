@@ -7,26 +7,25 @@ that show it. So each site is compared alone, on its real values and on values a
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import nn
 
-from fxlab.check.changes import Change, changes_between
+from fxlab.check.changes import changes_between
 from fxlab.check.edges import REAL
 from fxlab.check.float64 import InFloat64
 from fxlab.check.pair import Disagreement
 from fxlab.check.rounding import differs_as_real_numbers
 from fxlab.check.samples import CannotRun
 from fxlab.check.sandbox import Sandbox
-from fxlab.compiler.protocol import GraphCall
 from fxlab.errors import brief
 from fxlab.graph._torch import dynamo
-from fxlab.graph.history import History
 from fxlab.graph.names import Identity
 from fxlab.graph.state import GraphState
 from fxlab.measure.base import Setup
 from fxlab.measure.culprit import Fault, StepSearch
 from fxlab.measure.departure import NodeError
-from fxlab.measure.rerun import CannotTell, Reference, module_to_run
+from fxlab.measure.rerun import Reference, module_to_run
 from fxlab.progress import report
 from fxlab.trace.records import Rewrite, Step
 
@@ -39,8 +38,10 @@ _INDUCTORS_STAGES = ("pre-grad", "joint", "post-grad")
 class SiteSearch(StepSearch):
     """`unchecked` names the steps with a site that could not be judged."""
 
+    _checks_lowering = False
+
     def __init__(self, setup: Setup, sandbox: Sandbox) -> None:
-        super().__init__(setup, sandbox, checks_lowering=False)
+        super().__init__(setup, sandbox)
         self._kinds: set[str] = set()
         self._built_in = {item.name for item in setup.settings.passes if not item.source}
 
@@ -52,21 +53,16 @@ class SiteSearch(StepSearch):
             return step.switchable and step.name not in self._built_in
         return step.stage not in _INDUCTORS_STAGES or any("custom" in name for name in (*step.within, step.name))
 
-    def _step_faults(
-        self, call: GraphCall, history: History, index: int, reference: Reference | None
-    ) -> Iterator[Fault]:
-        step = history.steps[index]
-        report(f"Checking the sites of {step.name}")
+    def _step_faults(self, suspect: Fault, reference: Reference) -> Iterator[Fault]:
+        report(f"Checking the sites of {suspect.step.name}")
         try:
-            if reference is None:
-                raise CannotTell
-            yield from self._site_faults(call, history, step, reference)
+            yield from self._site_faults(suspect, reference)
         except Exception as error:  # as the whole call was right, a graph that cannot run alone is no fault
-            _log.info("The sites of %s cannot be checked: %s", step.name, brief(error))
-            self.unchecked[step.name] = None
+            _log.info("The sites of %s cannot be checked: %s", suspect.step.name, brief(error))
+            self.unchecked[suspect.step.name] = None
 
-    def _site_faults(self, call: GraphCall, history: History, step: Step, reference: Reference) -> Iterator[Fault]:
-        before, after = history.state_of(step.before), history.state_of(step.after)
+    def _site_faults(self, suspect: Fault, reference: Reference) -> Iterator[Fault]:
+        step, (before, after) = suspect.step, suspect.states
         old, new = module_to_run(before), module_to_run(after)
         rewrites = {name: rewrite for rewrite in _users_rewrites(step) for name in rewrite.matched}
         changes = []
@@ -86,7 +82,8 @@ class SiteSearch(StepSearch):
                     self.unchecked[step.name] = None
                 # A pattern must equal what it matched. A pass may make up for one change with another.
                 if found and (site or _cannot_be_made_up_for(found) or _shows(reference, before, after)):
-                    yield _fault(call, history, step, reference, change, found, site)
+                    errors = [NodeError(step.after.by_name[change.new.outputs[0].name], math.nan, True)]
+                    yield replace(suspect, problem=str(found), site=site, errors=errors, at_site=(change, found))
             except CannotRun as error:
                 _log.info("A site of %s cannot be checked, as %s", step.name, error)
                 self.unchecked[step.name] = None
@@ -107,9 +104,8 @@ def _shows(reference: Reference, before: GraphState, after: GraphState) -> bool:
     if any(old.get(name) is not value for name, value in new.items()):
         raise CannotRun("the step has made constants of its own")
     if reference.problem_of(after):
-        if any(isinstance(value, nn.Parameter | nn.Module) for value in new.values()) or dynamo.is_at_torch_level(
-            after.module().graph
-        ):
+        holds_weights = any(isinstance(value, nn.Parameter | nn.Module) for value in new.values())
+        if holds_weights or dynamo.is_at_torch_level(after.module().graph):
             raise CannotRun("the step may have changed the weights too")
         return True
     modes = (InFloat64(keeps_casts=False), InFloat64(keeps_casts=False))
@@ -117,17 +113,3 @@ def _shows(reference: Reference, before: GraphState, after: GraphState) -> bool:
     if not all(mode.is_exact for mode in modes):
         raise CannotRun("the graph cannot run in float64")
     return any(differs_as_real_numbers(got.get(place), value, value, 0.0) for place, value in wanted.items())
-
-
-def _fault(
-    call: GraphCall,
-    history: History,
-    step: Step,
-    reference: Reference,
-    change: Change,
-    found: Disagreement,
-    site: Rewrite | None,
-) -> Fault:
-    name = change.new.outputs[0].name
-    errors = [NodeError(step.after.by_name[name], math.nan, True)]
-    return Fault(call, history, step, str(found), reference, site, errors, at_site=(change, found))

@@ -1,7 +1,7 @@
 """Running a recorded graph on real inputs, as some step left it."""
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -36,13 +36,18 @@ class Problem(NamedTuple):
 
 @dataclass(eq=False)
 class Reference:
-    """A graph that is taken to be right, and inputs, by name, on which to compare later states of it."""
+    """A graph that is taken to be right, and inputs on which to compare later states of it."""
 
     state: GraphState
-    inputs: Mapping[str, Any]
+    arguments: Sequence[object]
     sandbox: Sandbox
     setup: Setup
     compares_memory: bool = False  # only if the model's results differ in that: passes may rightly merge a graph's
+
+    @cached_property
+    def inputs(self) -> dict[str, Any]:
+        names = [node.name for node in self.state.snapshot.nodes if node.kind == "input"]
+        return dict(zip(names, self.arguments, strict=True))
 
     @cached_property
     def expected(self) -> Observed:
@@ -75,7 +80,7 @@ class Reference:
     def run(self, state: GraphState, mode: InFloat64 | None = None, on_node: OnNode | None = None) -> Observed:
         """The graph's results, and its inputs as it leaves them. Under a `mode`, all values are its exact ones."""
         gm = module_to_run(state)
-        values = dict(zip(self.inputs, copies_of(list(self.inputs.values())), strict=True))
+        values = dict(zip(self.inputs, copies_of(self.arguments), strict=True))
         inputs = dict(zip(self._input_names(gm), gm.graph.find_nodes(op="placeholder"), strict=True))
         leaves = {name: values[name].requires_grad_() for name, node in inputs.items() if node.meta.get(NEEDS_GRADIENT)}
         if leaves:
@@ -95,17 +100,14 @@ class Reference:
             # Before autograd, a rewrite must keep these too.
             gradients = Cotangents().gradients(graphs.pytree.tree_leaves(results), list(leaves.values()))
         found = dict(walk(results, "result"))
-        left = {
-            f"the input {self._label(name)}": value for name, value in values.items() if isinstance(value, torch.Tensor)
-        }
+        left = {f"the input {self._label(name)}": v for name, v in values.items() if isinstance(v, torch.Tensor)}
         shared = shared_memory(found, left) if self.compares_memory else {}
         for (name, leaf), gradient in zip(leaves.items(), gradients, strict=True):
             found[f"the gradient of {self._label(name)}"] = torch.zeros_like(leaf) if gradient is None else gradient
-        return shared | {
-            place: read(v) for place, v in (found | left).items() if isinstance(v, torch.Tensor | int | float)
-        }
+        numbers = {place: v for place, v in (found | left).items() if isinstance(v, torch.Tensor | int | float)}
+        return shared | {place: read(value) for place, value in numbers.items()}
 
-    def values_of(self, state: GraphState, names: Collection[str], mode: InFloat64 | None = None) -> dict[str, object]:
+    def values_of(self, state: GraphState, names: Collection[str]) -> dict[str, object]:
         """Copies of what these nodes give, as a later op may write into it."""
         values: dict[str, object] = {}
 
@@ -113,7 +115,7 @@ class Reference:
             if node.name in names:
                 values[node.name] = copies_of([value])[0]
 
-        self.run(state, mode, keep)
+        self.run(state, on_node=keep)
         return values
 
     def _input_names(self, gm: fx.GraphModule) -> list[str]:

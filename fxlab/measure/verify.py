@@ -12,11 +12,12 @@ from fxlab.errors import RunError
 from fxlab.measure.base import Setup
 from fxlab.measure.beyond_passes import fault_beyond_passes
 from fxlab.measure.culprit import Fault, StepSearch
+from fxlab.measure.departure import NodeError
 from fxlab.measure.own_changes import SiteSearch
 from fxlab.measure.reproducer.write import write_reproducer
 from fxlab.measure.results import Verification
 from fxlab.progress import report
-from fxlab.trace.records import LOWERING, Cell, Measurement
+from fxlab.trace.records import LOWERING, Measurement
 
 
 def verify(setup: Setup) -> Verification:
@@ -60,19 +61,15 @@ def _with_sites_checked(setup: Setup, sandbox: Sandbox, findings: list[Finding],
 def with_culprit(setup: Setup, failure: CompileFailed) -> RunError:
     """The error of a backend that raised, with the step that led to it, if one did."""
     with sandbox_for(setup.workload) as sandbox:
-        fault = StepSearch(setup, sandbox).first_fault(list(failure.calls)) if setup.is_alone else None
+        fault = StepSearch(setup, sandbox).first_fault(failure.calls) if setup.is_alone else None
     notes = describe(fault) if fault else ["No recorded step is at fault."]
     error = RunError(f"{failure}\n{' '.join(notes)} This error's .trace has the steps.")
     error.trace, error.culprit = failure.trace, fault.culprit if fault else None
     error.verification = _failed(setup, [Finding("output", False, math.nan, str(failure))], notes, failure.calls, fault)
     if fault and not fault.step.error:
         # The step that raised only stumbled over what this one left.
-        error.trace.steps = [
-            replace(step, error=fault.problem if step is fault.step else "")
-            if step is fault.step or step.error
-            else step
-            for step in error.trace.steps
-        ]
+        cleared = [replace(step, error="") if step.error else step for step in error.trace.steps]
+        error.trace.steps = [replace(step, error=fault.problem) if step is fault.step else step for step in cleared]
     return error
 
 
@@ -100,9 +97,8 @@ def describe(fault: Fault) -> list[str]:
     elif step.name == LOWERING:
         notes = [f"The results are wrong once AOTAutograd has traced {step.graph}, so a decomposition may be at fault."]
     else:
-        notes = [
-            f"The results are wrong from the {'pass' if step.switchable else 'step'} {step.name} on, in {step.graph}."
-        ]
+        kind = "pass" if step.switchable else "step"
+        notes = [f"The results are wrong from the {kind} {step.name} on, in {step.graph}."]
     if first := fault.first_wrong:
         node, amount = first.node, f", by {first.error:.2g} of its largest value" * math.isfinite(first.error)
         line = f" ({node.where}: `{node.source_text}`)" if node.source_text else f" ({node.where})" * bool(node.where)
@@ -128,11 +124,7 @@ def _failed(
         return Verification(measurement, ok=False, _write_reproducer=write)
     place = (fault.step.graph, fault.step.name)
     if first := fault.first_wrong:
-        rows: list[dict[str, Cell]] = [
-            {"node": error.node.name, "error": error.error, "wrong": error.wrong} for error in fault.errors
-        ]
-        errors = replace(
-            setup.measurement("node_errors", ("node", "error", "wrong"), rows), place=(*place, first.node.name)
-        )
+        rows = [error._asdict() | {"node": error.node.name} for error in fault.errors]
+        errors = replace(setup.measurement("node_errors", NodeError._fields, rows), place=(*place, first.node.name))
     measurement = replace(measurement, place=(*place, *(fault.site.matched if fault.site else ())))
     return Verification(measurement, False, fault.culprit, fault.site, fault.step, first and first.node, errors, write)

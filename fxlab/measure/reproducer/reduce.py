@@ -159,7 +159,7 @@ class Search:
         names = set(fault.site.matched if fault.site else ())
         if fault.first_wrong:
             names.add(fault.first_wrong.node.name)
-        state = fault.history.state_of(fault.step.before)
+        state, _ = fault.states
         by_name, records = {node.name: node for node in self._parts.ops}, fault.call.captured.snapshot.by_name
         places = {op: (records[op.name].module, records[op.name].stack) for op in self._parts.ops}
         suspects: set[fx.Node] = set()
@@ -196,7 +196,7 @@ class Search:
             compiler.histories(setup.settings)
         except CompileFailed as failed:
             with sandbox_for(workload) as sandbox:
-                fault = StepSearch(setup, sandbox).first_fault(list(failed.calls))
+                fault = StepSearch(setup, sandbox).first_fault(failed.calls)
             return Failure(replace(script, raises=True), op_count, fault)
         with setup.sandbox() as sandbox:
             compiled = compiler.compile(setup.settings)

@@ -50,8 +50,7 @@ def write_reproducer(
     with unobserved(), showing_progress(), sandbox_for(setup.workload) as sandbox:
         deadline = time.monotonic() + seconds
         for call in [fault.call] if fault else calls:
-            names = [node.name for node in call.captured.snapshot.nodes if node.kind == "input"]
-            captured = Reference(call.captured, dict(zip(names, call.inputs, strict=True)), sandbox, setup)
+            captured = Reference(call.captured, call.inputs, sandbox, setup)
             parts = Parts(captured, setup.settings.freezes or bool(inductor.setting("freezing")))
             if failure := Search(setup, parts, fault).smallest(deadline):
                 break
@@ -169,7 +168,7 @@ def _before_and_after(script: Reproducer, fault: Fault, reference: Reference) ->
         body = Body.of(gm.graph)
         return body._replace(reads=dict(zip(body.reads, map(texts.__getitem__, names), strict=True)))
 
-    before, after = (body_of(fault.history.state_of(side)) for side in (fault.step.before, fault.step.after))
+    before, after = map(body_of, fault.states)
     return replace(
         script,
         program=program_of({"before": before, "after": after}, inputs, {}),
