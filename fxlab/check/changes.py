@@ -11,7 +11,7 @@ from fxlab.check.pair import Disagreement, is_integer
 from fxlab.check.samples import Samples
 from fxlab.graph import ops
 from fxlab.graph._torch import graphs
-from fxlab.graph.nodes import ancestors_of
+from fxlab.graph.nodes import ancestors_of, reachable
 from fxlab.graph.region import Region, Values
 from fxlab.trace.records import Rewrite, by_name
 from fxlab.trace.sites import renamed
@@ -147,12 +147,9 @@ def _change(new: fx.Node, old: fx.Node, known: Mapping[fx.Node, fx.Node]) -> Cha
 
 def _behind(root: fx.Node, border: set[fx.Node], always: bool) -> set[fx.Node]:
     """The calls that lead to `root` from the `border`. With `always`, the root is one also if it is on the border."""
-    found, pending = set[fx.Node](), [root] if always or root not in border else []
-    while pending:
-        if (node := pending.pop()) not in found and node.op.startswith("call"):
-            found.add(node)
-            pending += [used for used in node.all_input_nodes if used not in border]
-    return found
+    start = [root] if always or root not in border else []
+    found = reachable(start, lambda node: set(node.all_input_nodes) - border)
+    return {node for node in found if node.op.startswith("call")}
 
 
 def _inputs(nodes: set[fx.Node], root: fx.Node) -> set[fx.Node]:

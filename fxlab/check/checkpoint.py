@@ -1,43 +1,28 @@
 """Undoing what a call of the model changes, and nothing else: the rest may be the user's doing, in another thread."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
 
-from fxlab.check.saved import Saved, SavedTensor, keep_values, saved_parts, structure_of
+from fxlab.check.saved import Saved, SavedTensor, keep_values, restore_all, saved_parts, structure_of
 from fxlab.graph._torch import graphs
 
 
-class WriteLog(graphs.TorchDispatchMode):
-    """Copies each older tensor just before this thread first writes it. `state` is by storage."""
+class WriteLog(graphs.PlainOpMode):
+    """Copies each older tensor just before this thread first writes it."""
 
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __init__(self, state: Mapping[int, list[SavedTensor]]) -> None:
+    def __init__(self, state: Iterable[SavedTensor]) -> None:
         super().__init__()
         self.written: dict[object, SavedTensor] = {}
-        self._state, self._fresh = state, set[int]()
+        self._state, self._fresh = dict[int, list[SavedTensor]](), set[int]()  # by storage
+        for saved in state:
+            self._state.setdefault(saved.storage, []).append(saved)
 
-    def __torch_dispatch__(
-        self,
-        op: graphs.OpOverload,
-        types: Sequence[type],
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        kwargs = kwargs or {}
-        if graphs.FakeTensor in types:  # DTensor works out its results' shapes on these
-            return op(*args, **kwargs)
-        if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
-            return NotImplemented  # a subclass such as DTensor comes back with plain tensors
+    def on_op(self, op: graphs.OpOverload, args: Sequence[object], kwargs: graphs.Keywords) -> object:
         written = graphs.written_arguments(op, args, kwargs)
         # The way to numpy, whose writes no log sees, leads through detach.
-        for storage in _storages(args if op is torch.ops.aten.detach.default else written):
+        for storage in graphs.storages_in(args if op is torch.ops.aten.detach.default else written):
             keep_values(self._state.get(storage, ()))
         for tensor in written:
             storage = graphs.storage_key(tensor)
@@ -46,12 +31,8 @@ class WriteLog(graphs.TorchDispatchMode):
                 if key not in self.written:
                     self.written[key] = SavedTensor(tensor).with_values()
         result = op(*args, **kwargs)
-        self._fresh |= _storages(result) - _storages((args, kwargs))
+        self._fresh |= graphs.storages_in(result) - graphs.storages_in((args, kwargs))
         return result
-
-
-def _storages(values: object) -> set[int]:
-    return {graphs.storage_key(leaf) for leaf in graphs.pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)}
 
 
 class Checkpoint:
@@ -66,10 +47,7 @@ class Checkpoint:
         self._parameters = {name for name, value in state.items() if isinstance(value, nn.Parameter)}
         self._others = {saved: name for name, value in state.items() if has_values for saved in saved_parts(value)}
         keep_values([saved for saved, name in self._others.items() if name in copied or name not in self._parameters])
-        by_storage: dict[int, list[SavedTensor]] = {}
-        for saved in self._others:
-            by_storage.setdefault(saved.storage, []).append(saved)
-        self.log = WriteLog(by_storage)
+        self.log = WriteLog(self._others)
         self._calls_own: list[Saved] | None = None
         self._claimed: dict[SavedTensor, str] = {}  # they have moved here from the others
         self._modes = [(module, module.training) for module in state.values() if isinstance(module, nn.Module)]
@@ -101,8 +79,7 @@ class Checkpoint:
         return name in self._parameters and name not in self._claimed.values()
 
     def undo(self) -> None:
-        for saved in (*(self._calls_own or ()), *self._claimed):
-            saved.restore()
+        restore_all((*(self._calls_own or ()), *self._claimed))
 
     def changed_copies(self, parameters_too: bool = True) -> dict[SavedTensor, str]:
         """Tensors that have changed, although no call is known to write them."""

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeGuard
 
 import torch
-from torch import nn
 
 from fxlab.graph._torch import distributed, graphs
+from fxlab.graph._torch.graphs import Keywords, OpOverload
 from fxlab.graph.fused_ops import reference_of, working_dtype
 from fxlab.graph.nodes import CASTS, aten, holds
 from fxlab.graph.ops import is_collective, is_custom, stem
@@ -34,18 +34,12 @@ class _Shadow(NamedTuple):
     exact: torch.Tensor
 
 
-class InFloat64(graphs.TorchDispatchMode):
+class InFloat64(graphs.PlainOpMode):
     """The code in the block runs as it always does. Beside each of its tensors, `exact` has the value in float64.
 
     A cast that rounds is part of a model's meaning, so it rounds here too, unless `keeps_casts` is off. A run with a
     `lean` of 1 or -1 shows what other rounding could lead to: it adds noise, and pushes near ties one way or the other.
     """
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def __init__(self, lean: int = 0, keeps_casts: bool = True) -> None:
         super().__init__()
@@ -65,18 +59,7 @@ class InFloat64(graphs.TorchDispatchMode):
             return exact.clone()
         return torch.where(_bits(seen) == _bits(tensor), exact, tensor.to(dtype))
 
-    def __torch_dispatch__(
-        self,
-        op: graphs.OpOverload,
-        types: Sequence[type],
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        kwargs = kwargs or {}
-        if graphs.FakeTensor in types:
-            return op(*args, **kwargs)
-        if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
-            return NotImplemented  # a subclass such as DTensor comes back with plain tensors
+    def on_op(self, op: OpOverload, args: Sequence[object], kwargs: Keywords) -> object:
         if parts := reference_of(op) or graphs.composite_form(op):
             with self:
                 return parts(*args, **kwargs)
@@ -90,7 +73,7 @@ class InFloat64(graphs.TorchDispatchMode):
                 self._keep(tensor, self._as_written(op, args, tensor, value))
         return result
 
-    def _follow(self, op: graphs.OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+    def _follow(self, op: OpOverload, args: Sequence[object], kwargs: Keywords) -> list[object]:
         """What the op produces from the exact values of its arguments: in float64 if it can, or else as it is."""
         leaves = graphs.pytree.tree_leaves((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -122,7 +105,7 @@ class InFloat64(graphs.TorchDispatchMode):
         return []
 
     def _as_written(
-        self, op: graphs.OpOverload, args: Sequence[object], result: torch.Tensor, exact: torch.Tensor
+        self, op: OpOverload, args: Sequence[object], result: torch.Tensor, exact: torch.Tensor
     ) -> torch.Tensor:
         if not result.is_floating_point():
             return exact
@@ -153,9 +136,7 @@ class InFloat64(graphs.TorchDispatchMode):
         errors = gradient.double().abs() * torch.finfo(came_in).eps
         return weights * ((errors + errors.median(dim, keepdim=True).values) * weights).norm(dim=dim, keepdim=True)
 
-    def _pushed(
-        self, op: graphs.OpOverload, args: Sequence[object], kwargs: Mapping[str, object], tensor: torch.Tensor
-    ) -> torch.Tensor:
+    def _pushed(self, op: OpOverload, args: Sequence[object], kwargs: Keywords, tensor: torch.Tensor) -> torch.Tensor:
         exact = self.exact(tensor)
         is_cast = tensor is _cast_source(op, args)
         if not (is_cast or stem(op) in _JUMPS) or not tensor.is_floating_point() or not self._shadow_of(tensor):
@@ -193,31 +174,29 @@ class InFloat64(graphs.TorchDispatchMode):
             _laid_out(shadow.exact, tensor).copy_(exact)
 
 
-def _computes_nothing(op: graphs.OpOverload) -> bool:
+def _computes_nothing(op: OpOverload) -> bool:
     """A view shares its base's shadow."""
     changes_layout = torch.Tag.inplace_view in getattr(op, "tags", ())
     return graphs.is_view(op) or changes_layout or "empty" in stem(op) or stem(op) == "wait_tensor"
 
 
-def draws_random_numbers(op: graphs.OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+def draws_random_numbers(op: OpOverload, args: Sequence[object], kwargs: Keywords) -> bool:
     """Attention's kernels are tagged as random, also without dropout."""
     return graphs.is_random(op) and graphs.named_arguments(op, args, kwargs).get("dropout_p") != 0
 
 
-def _cast_source(op: graphs.OpOverload, args: Sequence[object]) -> torch.Tensor | None:
+def _cast_source(op: OpOverload, args: Sequence[object]) -> torch.Tensor | None:
     source = args[0] if op in CASTS else args[1] if op in _COPIES else None
     return source if isinstance(source, torch.Tensor) else None
 
 
-def _produced(
-    op: graphs.OpOverload, args: Sequence[object], kwargs: Mapping[str, object], result: object
-) -> list[object]:
+def _produced(op: OpOverload, args: Sequence[object], kwargs: Keywords, result: object) -> list[object]:
     """The results, and the arguments that were written to."""
     written = graphs.written_arguments(op, args, kwargs)
     return [*(leaf for leaf in graphs.pytree.tree_leaves(result) if all(leaf is not w for w in written)), *written]
 
 
-def _completed(op: graphs.OpOverload, result: object) -> object:
+def _completed(op: OpOverload, result: object) -> object:
     """A collective returns before its values have arrived."""
     for leaf in graphs.pytree.tree_leaves(result) if _is_collective(op) else ():
         distributed.wait_for(leaf)

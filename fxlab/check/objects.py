@@ -47,8 +47,8 @@ def walk(value: object, path: str = "") -> Iterator[tuple[str, object]]:
             pending += [(path + step, item) for step, item in reversed(children(value))]
 
 
-def tensors_in(value: object, path: str = "") -> dict[str, torch.Tensor]:
-    return {place: item for place, item in walk(value, path) if isinstance(item, torch.Tensor)}
+def tensors_in(value: object) -> dict[str, torch.Tensor]:
+    return {place: item for place, item in walk(value) if isinstance(item, torch.Tensor)}
 
 
 def state_of(roots: Iterable[tuple[str, object]]) -> dict[str, object]:

@@ -49,9 +49,8 @@ class Cotangents:
             with graphs.real_tensors():
                 dtype = torch.complex64 if result.is_complex() else torch.float32
                 generator, like = torch.Generator().manual_seed(seed), local_part(result)
-                values = torch.randn(like.shape, generator=generator, dtype=dtype, device="cpu").to(
-                    like.device, like.dtype
-                )
+                values = torch.randn(like.shape, generator=generator, dtype=dtype, device="cpu")
+                values = values.to(like.device, like.dtype)
                 self._made[key] = with_local_part(result, values) if is_dtensor(result) else values
         return self._made[key]
 
@@ -60,7 +59,7 @@ def shared_memory(results: Observed, others: Observed) -> Observed:
     """For each result that overlaps another, or one of `others`, which those are."""
     by_storage: dict[int, dict[str, torch.Tensor]] = {}
     for name, value in {**others, **results}.items():
-        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+        is_plain = type(value) in graphs.PLAIN and value.layout == torch.strided
         if is_plain and not value.is_nested and value.numel():
             by_storage.setdefault(graphs.storage_key(value), {})[name] = value
     shared: dict[str, set[str]] = {}
@@ -85,11 +84,7 @@ def copies_of(values: Sequence[object]) -> list[Any]:
     storages: dict[int, torch.UntypedStorage] = {}
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
-        if (
-            type(tensor) not in (torch.Tensor, torch.nn.Parameter)
-            or tensor.layout != torch.strided
-            or tensor.is_quantized
-        ):
+        if type(tensor) not in graphs.PLAIN or tensor.layout != torch.strided or tensor.is_quantized:
             return tensor.detach().clone()
         key = graphs.storage_key(tensor)
         if key not in storages:

@@ -58,9 +58,9 @@ class Peers:
     def slowest(self, times: list[float]) -> list[float]:
         return [max(column) for column in zip(*self.share(times).values(), strict=True)]
 
-    def require_same(self, facts: Mapping[str, object], remedy: str = _SAME_SWITCHES) -> None:
+    def require_same(self, facts: Mapping[str, object]) -> None:
         """Raise the same error on every rank if any fact differs. A fact that a rank lacks counts as "off"."""
-        _require_same(self.share(dict(facts)), remedy)
+        _require_same(self.share(dict(facts)), _SAME_SWITCHES)
 
     def require_same_program(self, call: str, switches: Iterable[Switch], graphs: Iterable[GraphState]) -> None:
         """The same switches, and the same fused collectives: one pairs up with itself, not with what it replaced."""

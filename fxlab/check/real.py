@@ -44,10 +44,7 @@ def _given(origin: Origin, node: fx.Node) -> object:
     position = input_position(node) if "desc" in node.meta else origin.positions.get(node.name)
     example = origin.examples.get(position) if position is not None else None
     value = graphs.attribute_of(node) if node.op == "get_attr" else example() if example else None
-    if not isinstance(value, torch.Tensor) or not isinstance(like, torch.Tensor):
+    if not isinstance(value, torch.Tensor) or type(value) not in graphs.PLAIN or not isinstance(like, torch.Tensor):
         return None
-    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.is_meta:
-        return None
-    return (
-        value.detach() if (value.dtype, list(value.shape)) == (like.dtype, list(map(size_hint, like.shape))) else None
-    )
+    fits = (value.dtype, list(value.shape)) == (like.dtype, list(map(size_hint, like.shape)))
+    return value.detach() if fits and not value.is_meta else None

@@ -12,12 +12,12 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
-from fxlab.check.checkpoint import Checkpoint
+from fxlab.check.checkpoint import Checkpoint, WriteLog
 from fxlab.check.float64 import InFloat64
 from fxlab.check.interrupts import always
 from fxlab.check.objects import tensors_in, walk
 from fxlab.check.observed import Cotangents, Observed, shared_memory
-from fxlab.check.saved import SavedTensor, global_generators, keep_values
+from fxlab.check.saved import SavedTensor, global_generators, keep_values, restore_all
 from fxlab.check.workload import Workload
 from fxlab.errors import FxlabError, RunError, brief
 from fxlab.graph._torch import distributed
@@ -42,35 +42,22 @@ class StateChanged(RunError):
 @contextlib.contextmanager
 def sandbox_for(workload: Workload, copy_parameters: bool = False) -> Iterator[Sandbox]:
     """A sandbox, with the model's eager results in it. `copy_parameters` is for a program that may write any."""
-    has_values = not workload.is_weightless()
     with workload.set_apart() as apart:
-        sandbox = Sandbox(apart, has_values=has_values, copy_parameters=copy_parameters or workload.is_at_risk)
+        sandbox = Sandbox(apart, copy_parameters or workload.is_at_risk)
         with always(sandbox.close):
-            try:
-                sandbox.start()
-            except FxlabError:
-                raise
-            except Exception as error:
-                raise _eager_failure(error, workload.grad) from error
+            sandbox.start()
             yield sandbox
-            sandbox.finish()
-
-
-def _eager_failure(error: Exception, grad: bool) -> RunError:
-    if not grad and any(words in str(error) for words in ("require grad", "requires_grad")):
-        return RunError(f"The model needs gradients, and a lab runs for inference ({brief(error)}). Pass grad=True.")
-    return RunError(f"The model fails in eager mode: {brief(error)}. Fix it, or its inputs.")
+            sandbox.require_unchanged(copies_too=True)
 
 
 class Sandbox:
     """Runs functions on a workload's inputs, and undoes what each run changes."""
 
-    def __init__(self, workload: Workload, *, has_values: bool, copy_parameters: bool) -> None:
+    def __init__(self, workload: Workload, copy_parameters: bool) -> None:
         self.workload, self.expected = workload, Observed()
-        self._has_values, self._device, state = has_values, workload.device(), workload.state()
-        self._checkpoint = Checkpoint(
-            state, has_values=has_values, copied=state if copy_parameters else workload.written
-        )
+        self._has_values, self._device, state = not workload.is_weightless(), workload.device(), workload.state()
+        copied = state if copy_parameters else workload.written
+        self._checkpoint = Checkpoint(state, has_values=self._has_values, copied=copied)
         self._needs_undo = self._is_observing = False
         self._leaves = {
             name: value
@@ -91,11 +78,19 @@ class Sandbox:
 
     def start(self) -> None:
         """Run the model eagerly: for the results to compare with, and to learn what a call changes."""
-        self.expected = self._observe(self.workload.model, self._checkpoint.log if self._has_values else None)
+        try:
+            self.expected = self._observe(self.workload.model, self._checkpoint.log if self._has_values else None)
+        except FxlabError:
+            raise
+        except Exception as error:
+            if not self.workload.grad and any(words in str(error) for words in ("require grad", "requires_grad")):
+                problem = f"The model needs gradients, and a lab runs for inference ({brief(error)})."
+                raise RunError(f"{problem} Pass grad=True.") from error
+            raise RunError(f"The model fails in eager mode: {brief(error)}. Fix it, or its inputs.") from error
 
     def observe(self, function: Callable[..., Any]) -> Observed:
         """Copies of all that one seeded run returns, and of the state as it leaves it."""
-        self._require_unchanged(copies_too=True)
+        self.require_unchanged(copies_too=True)
         return self._observe(function, None)
 
     def in_float64(self, lean: int) -> Observed:
@@ -117,10 +112,9 @@ class Sandbox:
         return outputs, dict(zip(self._leaves, gradients, strict=True))
 
     def undo(self) -> None:
-        self._require_unchanged(copies_too=False)
+        self.require_unchanged(copies_too=False)
         self._undo_call()
-        for generator in self._generators_used:
-            generator.restore()
+        restore_all(self._generators_used)
 
     def _undo_call(self) -> None:
         self._checkpoint.undo()
@@ -134,11 +128,7 @@ class Sandbox:
             self._checkpoint.claim(self._checkpoint.changed_copies())
         if self._is_observing or (self._needs_undo and not self._checkpoint.changed_otherwise()):
             self._undo_call()
-        for generator in self._generators:
-            generator.restore()
-
-    def finish(self) -> None:
-        self._require_unchanged(copies_too=True)
+        restore_all(self._generators)
 
     @contextlib.contextmanager
     def seeded(self) -> Iterator[None]:
@@ -153,10 +143,9 @@ class Sandbox:
         try:
             yield
         finally:
-            for generator in generators:
-                generator.restore()
+            restore_all(generators)
 
-    def _observe(self, function: Callable[..., Any], log: contextlib.AbstractContextManager[object] | None) -> Observed:
+    def _observe(self, function: Callable[..., Any], log: WriteLog | InFloat64 | None) -> Observed:
         self._is_observing = True
         try:
             observed = self._run_once(function, log)
@@ -170,9 +159,7 @@ class Sandbox:
             return self._observe(function, log if isinstance(log, InFloat64) else None)
         return observed
 
-    def _run_once(
-        self, function: Callable[..., Any], log: contextlib.AbstractContextManager[object] | None
-    ) -> Observed:
+    def _run_once(self, function: Callable[..., Any], log: WriteLog | InFloat64 | None) -> Observed:
         try:
             with self.seeded():
                 seeds = global_generators(self._device) if log is self._checkpoint.log else []
@@ -186,7 +173,7 @@ class Sandbox:
         finally:
             self._checkpoint.learn()
             if name := self._checkpoint.changed_otherwise(copied_too=False):
-                raise self._changed(name)
+                raise StateChanged(name, self.written_names)
             self._undo_call()
 
     def _claim_surprises(self, function: Callable[..., object]) -> list[str]:
@@ -194,29 +181,24 @@ class Sandbox:
         surprises = self._checkpoint.changed_copies()
         as_found = [SavedTensor(saved.tensor) for saved in surprises]
         keep_values(as_found)
-        for saved in surprises:
-            saved.restore()
+        restore_all(surprises)
         if surprises:
             with contextlib.suppress(Exception):  # the first run's error is on its way
                 self._run_once(function, None)
             if not any(saved.changed() for saved in surprises):
-                for saved in as_found:
-                    saved.restore()
+                restore_all(as_found)
                 self._is_observing = False
-                raise self._changed(next(iter(surprises.values())))
+                raise StateChanged(next(iter(surprises.values())), self.written_names)
             self._checkpoint.claim(surprises)
             self._undo_call()
             self.workload.written.update(surprises.values())
         self._is_observing = False
         return list(surprises.values())
 
-    def _require_unchanged(self, copies_too: bool) -> None:
+    def require_unchanged(self, copies_too: bool) -> None:
         copies = self._checkpoint.changed_copies(parameters_too=False) if copies_too else {}
         if name := self._checkpoint.changed_otherwise() or next(iter(copies.values()), None):
-            raise self._changed(name)
-
-    def _changed(self, name: str) -> StateChanged:
-        return StateChanged(name, self.written_names)
+            raise StateChanged(name, self.written_names)
 
     def _copies(
         self, outputs: object, gradients: dict[str, torch.Tensor | None], copy: Callable[[torch.Tensor], torch.Tensor]

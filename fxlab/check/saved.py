@@ -25,6 +25,11 @@ class Saved(Protocol):
     def restore(self) -> None: ...
 
 
+def restore_all(pieces: Iterable[Saved]) -> None:
+    for saved in pieces:
+        saved.restore()
+
+
 class SavedTensor:
     """Where a tensor's values lie, and how often they were written. `with_values` adds a copy of them."""
 
@@ -99,9 +104,7 @@ def undoing_writes(tensors: Iterable[object]) -> Iterator[list[SavedTensor]]:
 
     def undo() -> None:
         with graphs.real_tensors():
-            for saved in copies:
-                if saved.changed():
-                    saved.restore()
+            restore_all(saved for saved in copies if saved.changed())
 
     with always(undo):
         yield copies
@@ -179,40 +182,25 @@ class SavedGradient:
 
 class SavedGenerator:
     def __init__(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
-        self._read, self._write = read, write
-        self._state = self._now()
-
-    def _now(self) -> object:
-        with graphs.real_tensors():  # torch's states are tensors
-            return self._read()
+        on_real = graphs.real_tensors()  # torch's states are tensors
+        self._read, self._write = on_real(read), on_real(write)
+        self._state = self._read()
 
     def changed(self) -> bool:
         with graphs.real_tensors():
-            now, then = (graphs.pytree.tree_leaves(state) for state in (self._now(), self._state))
+            now, then = (graphs.pytree.tree_leaves(state) for state in (self._read(), self._state))
             return not all(a == b if type(a) is int else np.array_equal(a, b) for a, b in zip(now, then, strict=True))
 
     def restore(self) -> None:
-        with graphs.real_tensors():
-            self._write(self._state)
+        self._write(self._state)
 
 
-def saved_generator(value: object) -> SavedGenerator | None:
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return SavedGenerator(value.get_state, value.set_state)
-    if isinstance(value, np.random.Generator):
-        bits = value.bit_generator
-        return SavedGenerator(lambda: bits.state, lambda state: setattr(bits, "state", state))
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return SavedGenerator(value.getstate, value.setstate)
-    return None
+def python_generators() -> list[SavedGenerator]:
+    return [SavedGenerator(random.getstate, random.setstate), SavedGenerator(np.random.get_state, np.random.set_state)]
 
 
 def global_generators(device: torch.device) -> list[SavedGenerator]:
-    saved = [
-        SavedGenerator(torch.default_generator.get_state, torch.default_generator.set_state),
-        SavedGenerator(random.getstate, random.setstate),
-        SavedGenerator(np.random.get_state, np.random.set_state),
-    ]
+    saved = [SavedGenerator(torch.default_generator.get_state, torch.default_generator.set_state), *python_generators()]
     if device.type != "cpu":
         module = torch.get_device_module(device)
         saved.append(SavedGenerator(lambda: module.get_rng_state(device), lambda s: module.set_rng_state(s, device)))
@@ -222,11 +210,8 @@ def global_generators(device: torch.device) -> list[SavedGenerator]:
 def structure_of(value: object) -> Iterator[Saved]:
     """All of an object's own state other than a tensor's values."""
     if isinstance(value, nn.Module):
-        yield from (
-            SavedContainer(table)
-            for table in (vars(value), *map(vars(value).get, MODULE_TABLES))
-            if isinstance(table, dict)
-        )
+        tables = (vars(value), *map(vars(value).get, MODULE_TABLES))
+        yield from (SavedContainer(table) for table in tables if isinstance(table, dict))
     elif isinstance(value, dict | list | deque | set):
         yield SavedContainer(value)
     elif isinstance(value, torch.Tensor):
@@ -234,7 +219,12 @@ def structure_of(value: object) -> Iterator[Saved]:
             yield SavedGradient(value)
         elif value.grad_fn and value.grad_fn.name() == f"{_StandIn.__name__}Backward":
             yield SavedHistory(value)
-    elif generator := saved_generator(value):
-        yield generator
+    elif isinstance(value, torch.Generator | np.random.RandomState):
+        yield SavedGenerator(value.get_state, value.set_state)
+    elif isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        yield SavedGenerator(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        yield SavedGenerator(value.getstate, value.setstate)
     elif children(value) and isinstance(getattr(value, "__dict__", None), dict):
         yield SavedContainer(vars(value))

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from fxlab.check.interrupts import always
 from fxlab.check.objects import state_of
-from fxlab.check.saved import stand_in, structure_of
+from fxlab.check.saved import restore_all, stand_in, structure_of
 from fxlab.errors import MissingFileError, UsageError, WrongTypeError, brief
 from fxlab.files import PathLike, as_path
 from fxlab.graph._torch import graphs
@@ -73,9 +73,8 @@ class Workload:
             model = model.module()
         if not callable(model):
             raise WrongTypeError(f"The model is a {type(model).__name__}. Pass a module or a function.")
-        autocast = tuple(
-            (kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
-        )
+        kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+        autocast = tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
         return cls(unwrap_compiled(model), inputs, dict(kwargs or {}), grad, autocast)
 
     @property
@@ -144,12 +143,7 @@ class Workload:
 
         modules = [value for value in self.state().values() if isinstance(value, nn.Module)]
         originals = [saved for module in modules for saved in structure_of(module)]
-
-        def put_back() -> None:
-            for saved in originals:
-                saved.restore()
-
-        with always(put_back):
+        with always(lambda: restore_all(originals)):
             for module in modules:
                 for table in (vars(module), vars(module)["_parameters"], vars(module)["_buffers"]):
                     for name, value in table.items():

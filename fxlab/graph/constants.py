@@ -22,7 +22,7 @@ _computed: WeakKeyDictionary[graphs.FakeTensorMode, WeakValueDictionary[Hashable
 def is_constant_given_inputs(node: fx.Node) -> bool:
     """Whether a node is a constant if all that it reads is."""
     if node.op == "get_attr":
-        return type(graphs.attribute_of(node)) in (torch.Tensor, torch.nn.Parameter)
+        return type(graphs.attribute_of(node)) in graphs.PLAIN
     return node.op == "call_function" and nodes.is_pure(node) and nodes.namespace_of(node.target) != "fxlab"
 
 

@@ -157,7 +157,7 @@ def _layout_key(args: Sequence[object]) -> Hashable:
 
 def _is_plain(arg: object) -> bool:
     """Whether the dispatcher would hand it to the kernel as it is."""
-    return not isinstance(arg, torch.Tensor) or (type(arg) in (torch.Tensor, torch.nn.Parameter) and not arg.is_neg())
+    return not isinstance(arg, torch.Tensor) or (type(arg) in graphs.PLAIN and not arg.is_neg())
 
 
 def _family_key(arg: object) -> Hashable:

@@ -21,12 +21,14 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.graph_module import _assign_attr
 from torch.fx.node import Target
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes  # noqa: F401 (re-exported)
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _UNDECLARED_VIEWS = ("aten._unsafe_view.", "aten.unsafe_split", "aten.unsafe_chunk.")
 _MAY_RETURN_INPUT = ("aten.dequantize.", "aten.lift.", "aten.conj_physical.", "_c10d_functional.wait_tensor.")
 _LIBC = ctypes.CDLL(None) if os.name == "posix" else None
 
+PLAIN = (torch.Tensor, torch.nn.Parameter)  # no subclass that handles ops itself
+Keywords = Mapping[str, object]
 Namespace = tuple[frozenset[str], dict[str, int]]
 
 
@@ -46,6 +48,28 @@ class TensorLayout(NamedTuple):
         with torch._C._DisableTorchDispatch():
             meta = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
         return FakeTensor(mode, meta, self.device)
+
+
+class PlainOpMode(TorchDispatchMode):
+    """Hands each op on real, plain tensors to `on_op`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def on_op(self, op: OpOverload, args: Sequence[object], kwargs: Keywords) -> object:
+        raise NotImplementedError
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type], args: Sequence[object] = (), kwargs: Keywords | None = None
+    ) -> object:
+        if FakeTensor in types:  # DTensor works out its results' shapes on these
+            return op(*args, **kwargs or {})
+        if any(kind not in PLAIN for kind in types):
+            return NotImplemented  # a subclass such as DTensor comes back with plain tensors
+        return self.on_op(op, args, kwargs or {})
 
 
 def layout_of(tensor: torch.Tensor) -> TensorLayout:
@@ -201,7 +225,7 @@ def schema_of(target: object) -> torch.FunctionSchema | None:
     return target._schema if isinstance(target, OpOverload) else None
 
 
-def named_arguments(target: object, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
+def named_arguments(target: object, args: Sequence[object], kwargs: Keywords) -> dict[str, Any]:
     """The arguments of an operator call by name, defaults included."""
     assert isinstance(target, OpOverload), f"{target} is no operator"
     arguments = target._schema.arguments
@@ -210,7 +234,7 @@ def named_arguments(target: object, args: Sequence[object], kwargs: Mapping[str,
     return named | dict(kwargs)
 
 
-def written_arguments(target: object, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
+def written_arguments(target: object, args: Sequence[object], kwargs: Keywords) -> list[Any]:
     """The arguments that a call writes to."""
     if not isinstance(target, OpOverload):
         return []
@@ -265,7 +289,7 @@ def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Of two tensors of one shape and dtype. NaN equals itself, and 0.0 differs from -0.0."""
-    if a.is_quantized or type(a) not in (torch.Tensor, torch.nn.Parameter):
+    if a.is_quantized or type(a) not in PLAIN:
         return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
     order = sorted(range(a.dim()), key=a.stride, reverse=True)  # that of memory, in which most need no copy
     a, b = (t.detach().to(a.device).resolve_conj().resolve_neg().permute(order).contiguous() for t in (a, b))
@@ -285,3 +309,8 @@ def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
 def storage_key(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory."""
     return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
+
+
+def storages_in(values: object) -> set[int]:
+    """The `storage_key` of each tensor in nested lists, tuples and dicts."""
+    return {storage_key(leaf) for leaf in pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)}

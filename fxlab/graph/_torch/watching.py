@@ -4,13 +4,12 @@ import contextlib
 import functools
 import pkgutil
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 
 import torch
 
-from fxlab.errors import FxlabWarning, UsageError, brief
+from fxlab.errors import UsageError, brief, warn
 from fxlab.graph._torch.hooks import Around, hooked
 from fxlab.trace.paths import without_paths
 
@@ -22,11 +21,9 @@ OnFailure = Callable[[Exception], None]
 @functools.cache  # so that it warns once
 def warn_if_untested(version: str) -> None:
     if tuple(map(int, re.findall(r"\d+", version)[:2])) > NEWEST_TESTED:
-        warnings.warn(
+        warn(
             f"fxlab is tested up to torch {'.'.join(map(str, NEWEST_TESTED))}, and this is {version}. If it cannot see "
-            "some part of a compile, it will say so.",
-            FxlabWarning,
-            stacklevel=1,
+            "some part of a compile, it will say so."
         )
 
 
@@ -122,9 +119,7 @@ def watching(
             yield
     finally:
         if listed := "; ".join(list(unseen.values())[known:]):
-            warnings.warn(
+            warn(
                 f"With torch {torch.__version__}, fxlab could not see, or switch off, all of these: {listed}. The "
-                "compile went on. A newer fxlab may know this torch.",
-                FxlabWarning,
-                stacklevel=1,
+                "compile went on. A newer fxlab may know this torch."
             )
