@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from fxlab.compiler.captured import CapturedGraph, Half, Shared, keeping_compilers
+from fxlab.compiler.captured import CapturedGraph, Shared
 from fxlab.compiler.joint import forward_of, signature_of
 from fxlab.compiler.settings import Settings
 from fxlab.compiler.training import Training, warn_of_late_fusion
@@ -43,7 +43,7 @@ class Capturer:
         halves: list[CapturedGraph] = []
         gradients_off = autograd.leaves_gradients_off(gm.graph)
 
-        def keep(half: Half, aten: fx.GraphModule) -> CapturedGraph:
+        def keep(half: autograd.Half, aten: fx.GraphModule) -> Callable[..., object]:
             note_group_sizes(aten.graph)
             state, whole = GraphState.of(aten.graph, describer), f"graph {capture}"
             label, part_of = self._labels_of_twin(state) or (f"{whole} {half}".strip(), whole if half else "")
@@ -54,9 +54,10 @@ class Capturer:
                 graph.note_weights({at: input_value(inputs[at], real_inputs) for at in positions})
             if not forward_passes:
                 self._on_capture(graph)
-            self._add(graph)
+            self.graphs = [*(old for old in self.graphs if old.label != label), graph]
+            self.shown = [graph if old.label == label else old for old in self.shown]
             halves.append(graph)
-            return graph
+            return graph.for_aot_autograd(half)
 
         def on_joint(joint: fx.Graph, results: int) -> None:
             if any(map(group_name, joint.nodes)):
@@ -65,21 +66,12 @@ class Capturer:
             obstacle = autograd.why_not_plain(joint, results, len(real_inputs), outputs)
             if obstacle or gradients_off:
                 self._obstacles[capture] = obstacle or "it begins or ends under no_grad"
-                return
-            forward_passes.append(
-                (GraphState.of(forward_of(joint, dynamo_graphs[0]).graph, describer), signature_of(joint))
-            )
+            else:
+                forward = forward_of(joint, dynamo_graphs[0], outputs)
+                forward_passes.append((GraphState.of(forward.graph, describer), signature_of(joint)))
 
-        compiler = keeping_compilers(keep, self.shared)
         with autograd.backward_without_autocast():
-            compiled = dynamo.aot_autograd(
-                inference_compiler=compiler(""),
-                fw_compiler=compiler("forward"),
-                bw_compiler=compiler("backward"),
-                partition_fn=autograd.partitioner(on_joint),
-                decompositions=dict(self._decompositions),
-                keep_inference_input_mutations=True,
-            )(gm, example_inputs)
+            compiled = autograd.aot_backend(keep, self._decompositions, on_joint)(gm, example_inputs)
         real_inputs.clear()  # the backward compiler outlives this call
         dynamo_graphs.clear()
         self._captures += 1
@@ -87,16 +79,14 @@ class Capturer:
             return compiled
         (state, signature), captured = forward_passes[0], halves[0]
         forward = CapturedGraph(captured.label, state, self.shared, at_torch_level, capture, captured.part_of)
-        self.training[capture] = Training(forward, signature)
+        training = self.training[capture] = Training(forward, signature)
         self._on_capture(captured)
-        return self._fused_if_possible(self.training[capture], compiled)
 
-    def _fused_if_possible(self, training: Training, as_captured: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: object) -> object:
             if fused := training.for_call(self.shared.runner.settings, args):
                 with graphs.without_autocast():
                     return fused.run(*args)
-            return as_captured(*args)
+            return compiled(*args)
 
         return run
 
@@ -119,7 +109,3 @@ class Capturer:
     def _labels_of_twin(self, state: GraphState) -> tuple[str, str] | None:
         """After Dynamo's code was dropped, the same graph comes again. It takes its old place in the trace."""
         return next(((old.label, old.part_of) for old in self.shown if old.state.snapshot == state.snapshot), None)
-
-    def _add(self, graph: CapturedGraph) -> None:
-        self.graphs = [*(old for old in self.graphs if old.label != graph.label), graph]
-        self.shown = [graph if old.label == graph.label else old for old in self.shown]

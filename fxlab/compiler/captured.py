@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import fx
@@ -33,7 +33,6 @@ _NODES_KEPT = 10_000  # summed over the settings: a replay takes about 3 kB for 
 _SPARE_BYTES = 16 * 2**20  # of tensors for settings other than the latest, or as many as the latest has made
 
 Layer = tuple[int, ...]  # the ids of frozen weights: Dynamo runs one graph for all layers that look alike
-Half = Literal["", "forward", "backward"]  # the first for a graph that needs no gradients
 
 
 class GraphRunner(Protocol):
@@ -52,24 +51,6 @@ class Shared:
     def __init__(self) -> None:
         self.trace_changed = threading.Event()  # set by whatever adds to the trace, or outdates it
         self.frozen = FrozenWeights(on_change=self.trace_changed.set)
-
-
-def keeping_compilers(
-    keep: Callable[[Half, fx.GraphModule], CapturedGraph], shared: Shared
-) -> Callable[[Half], autograd.CompileHalf]:
-    """AOTAutograd's compilers for one of Dynamo's graphs. They hand each ATen graph to `keep`, and compile nothing."""
-
-    def compile_graph(half: Half, aten: fx.GraphModule) -> Callable[..., Any]:
-        graph = keep(half, aten)
-
-        def run(*args: object) -> object:
-            # A backward graph runs after its call has returned, and perhaps after calls with other settings.
-            runner = (half == "backward" and autograd.note_of_forward()) or shared.runner
-            return runner.run_graph(graph, args)
-
-        return dynamo.make_boxed_func(run)
-
-    return lambda half: lambda aten, _: compile_graph(half, aten)
 
 
 class _WeightsWatch:
@@ -117,13 +98,23 @@ class CapturedGraph:
     def as_captured(self) -> Callable[..., Any]:
         return self.state.module()
 
+    def for_aot_autograd(self, half: autograd.Half) -> Callable[..., Any]:
+        """What AOTAutograd gets in place of a compiled graph."""
+
+        def run(*args: object) -> object:
+            # A backward graph runs after its call has returned, and perhaps after calls with other settings.
+            runner = (half == "backward" and autograd.note_of_forward()) or self.shared.runner
+            return runner.run_graph(self, args)
+
+        return dynamo.make_boxed_func(run)
+
     def note_weights(self, inputs: Weights | Sequence[torch.Tensor]) -> None:
         """Those that freezing uses from now on."""
         self._weights.update({at: inputs[at] for at in self.weight_positions})
         self.shared.frozen.leave_out(inputs[at] for at in self.written_positions)
 
     def replay(self, settings: Settings) -> Replay:
-        weights = self._frozen_weights(settings)
+        weights = self.shared.frozen.of(dict(self._weights)) if settings.freezes else {}
         layer = tuple(map(id, weights.values()))
         if weights and layer not in self._layers:
             self._layers[layer] = _WeightsWatch(weights, functools.partial(self._thaw, layer))
@@ -135,9 +126,6 @@ class CapturedGraph:
         if is_new:
             self._make_room()
         return replay
-
-    def _frozen_weights(self, settings: Settings) -> Weights:
-        return self.shared.frozen.of(dict(self._weights)) if settings.freezes else {}
 
     def _thaw(self, layer: Layer) -> None:
         self._layers.pop(layer, None)
@@ -186,12 +174,7 @@ class CapturedGraph:
 
     def _at_sizes(self, layouts: tuple[object, ...]) -> CapturedGraph:
         gm, mode = self.state.module(), graphs.new_fake_mode()
-        with (
-            graphs.unset_fake_temporarily(),
-            graphs.faking(mode),
-            graphs.without_autocast(),
-            fx.traceback.preserve_node_meta(),
-        ):
+        with graphs.unset_fake_temporarily(), graphs.faking(mode), fx.traceback.preserve_node_meta():
             fakes = [item.empty() if isinstance(item, graphs.TensorLayout) else item for item in layouts]
             static = make_fx(lambda *inputs: fx.Interpreter(gm).run(*inputs))(*fakes)
         graph = fx.Graph()
@@ -219,7 +202,7 @@ class CapturedGraph:
         build = Build(self.label, args, bool(self._symbols), settings.observers, state.snapshot, mark)
         try:
             # AOTAutograd watches a first call through a dispatch mode.
-            with graphs.real_tensors(), graphs.without_autocast():
+            with graphs.real_tensors():
                 program = target.build(state.module(), build)
         except FxlabError:
             raise

@@ -2,18 +2,16 @@
 
 import copy
 import inspect
-import pickle
-import random
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import fx, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from fxlab.check.objects import children
 from fxlab.check.sandbox import Sandbox, sandbox_for
+from fxlab.check.saved import python_generators
 from fxlab.check.workload import Workload
 from fxlab.compiler.protocol import Compiler, Runner
 from fxlab.compiler.replay import Replay, Replayer
@@ -128,9 +126,9 @@ def _assignments(sandbox: Sandbox) -> dict[str, object]:
     changed = dict[str, object]()
 
     def call(*args: object, **kwargs: object) -> None:
-        before, seeds = _attributes(sandbox), _python_seeds()
+        before, seeds = _attributes(sandbox), python_generators()
         _plain_leaves(sandbox.workload.model(*args, **kwargs), "output")
-        if seeds != _python_seeds():
+        if any(seed.changed() for seed in seeds):
             raise UsageError(
                 "The model draws from `random` or NumPy, and a program would repeat one draw. Use torch's."
             )
@@ -142,10 +140,6 @@ def _assignments(sandbox: Sandbox) -> dict[str, object]:
 
     sandbox.observe(call)
     return changed
-
-
-def _python_seeds() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _attributes(sandbox: Sandbox) -> dict[str, object]:
@@ -167,7 +161,7 @@ def _captured(module: nn.Module, sandbox: Sandbox, dims: dict[int, list[int]]) -
         programs.append(torch.export.export(module, args, kwargs, dynamic_shapes=sizes, strict=False))
 
     sandbox.observe(export)
-    read = {graphs.storage_key(held) for held in programs[0].constants.values() if isinstance(held, torch.Tensor)}
+    read = graphs.storages_in(programs[0].constants)
     for name, old in assigned.items():
         if isinstance(old, torch.Tensor) and graphs.storage_key(old) in read:
             raise UsageError(

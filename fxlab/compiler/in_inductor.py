@@ -4,14 +4,12 @@ Inductor's later hooks see softmax, SiLU and the norms split into primitives, wh
 So this pass takes Dynamo's graph, traces it to ATen ops itself, and leaves the rewritten ops in its place.
 """
 
-import warnings
-
 import torch
 from torch import fx
 
 from fxlab.compiler.captured import CapturedGraph, Shared
 from fxlab.compiler.settings import Settings
-from fxlab.errors import FxlabWarning, UsageError
+from fxlab.errors import UsageError, warn
 from fxlab.graph._torch import dynamo, graphs, pre_grad
 from fxlab.graph._torch.hooks import unobserved
 from fxlab.graph._torch.origin import origin_of
@@ -70,20 +68,11 @@ def _may_need_gradients(graph: fx.Graph, inputs: list[object]) -> bool:
 
 def _returns_written_input(captured: fx.Graph, aten: fx.Graph) -> bool:
     """The functional graph would return a copy, where the model returns the input itself or a view of it."""
-
-    def storages(nodes: list[fx.Node]) -> set[int]:
-        return {graphs.storage_key(value) for value in map(graphs.value_of, nodes) if isinstance(value, torch.Tensor)}
-
     pairs = zip(captured.find_nodes(op="placeholder"), aten.find_nodes(op="placeholder"), strict=True)
-    written = written_bases(aten)
-    return bool(
-        storages([own for own, twin in pairs if twin in written]) & storages(captured.output_node().all_input_nodes)
-    )
+    bases = written_bases(aten)
+    written = graphs.storages_in([graphs.value_of(own) for own, twin in pairs if twin in bases])
+    return bool(written & graphs.storages_in(list(map(graphs.value_of, captured.output_node().all_input_nodes))))
 
 
 def _leave(reason: str) -> None:
-    warnings.warn(
-        f"fxlab's pass left a graph as it was, as {reason}. Use fxlab.backend(target='inductor') for such graphs.",
-        FxlabWarning,
-        stacklevel=1,
-    )
+    warn(f"fxlab's pass left a graph as it was, as {reason}. Use fxlab.backend(target='inductor') for such graphs.")

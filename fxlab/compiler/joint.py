@@ -10,17 +10,16 @@ from fxlab.graph._torch.origin import is_tangent, sources_of
 from fxlab.graph.builder import fake_result
 from fxlab.graph.fused_ops import stop_gradient
 from fxlab.graph.meta import NEEDS_GRADIENT
-from fxlab.graph.nodes import RESHAPES, arguments, aten, calls, is_tensor, node_arg
+from fxlab.graph.nodes import RESHAPES, arguments, aten, calls, is_tensor, node_arg, tensors_of
 
 _SAME_VALUE = (aten.detach.default, aten.alias.default, aten.clone.default, aten.lift_fresh_copy.default)
 
 
-def forward_of(joint: fx.Graph, dynamo_graph: fx.Graph) -> fx.GraphModule:
+def forward_of(joint: fx.Graph, dynamo_graph: fx.Graph, outputs: int) -> fx.GraphModule:
     """It takes and returns what Dynamo's graph does. ATen has no `no_grad`, so `stop_gradient` stands for that."""
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in autograd.forward_nodes(joint):
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    outputs = len(graphs.pytree.tree_leaves(dynamo_graph.output_node().args))
     results = graphs.pytree.tree_leaves(joint.output_node().args)[:outputs]
     graph.output(fx.map_arg(tuple(results), copies.__getitem__))
     gm = graphs.lazy_module({str(n.target): graphs.attribute_of(n) for n in copies if n.op == "get_attr"}, graph)
@@ -56,10 +55,7 @@ def _stop_gradients(graph: fx.Graph, dynamo_graph: fx.Graph) -> None:
     carriers = {node for node in graph.nodes if node.meta.get(NEEDS_GRADIENT)}
     for node in list(graph.nodes):
         carried = [used for used in node.all_input_nodes if used in carriers]
-        values = graphs.pytree.tree_leaves(graphs.value_of(node))
-        if not carried or not any(
-            isinstance(v, torch.Tensor) and (v.is_floating_point() or v.is_complex()) for v in values
-        ):
+        if not carried or not any(value.is_floating_point() or value.is_complex() for value in tensors_of(node)):
             continue
         if calls(node, aten.detach.default):
             graphs.retarget(node, node.op, stop_gradient)

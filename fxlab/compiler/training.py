@@ -6,7 +6,6 @@ Afterwards is too late: the backward graph reads the inner values of a softmax o
 from __future__ import annotations
 
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -16,12 +15,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlab.compiler.captured import CapturedGraph, Half, keeping_compilers, layouts_of
+from fxlab.compiler.captured import CapturedGraph, layouts_of
 from fxlab.compiler.joint import signature_of
 from fxlab.compiler.replay import Replay
 from fxlab.compiler.settings import Settings
-from fxlab.errors import FxlabWarning, brief
-from fxlab.graph._torch import autograd, graphs, shapes
+from fxlab.errors import brief, warn
+from fxlab.graph._torch import autograd, dynamo, graphs, shapes
 from fxlab.graph._torch.hooks import unobserved
 from fxlab.graph.history import History, Sweep
 from fxlab.graph.meta import NEEDS_GRADIENT
@@ -106,56 +105,49 @@ class Training:
     @cached_property
     def _has_the_models_gradients(self) -> bool:
         """Whether the unfused forward graph, differentiated, gives the joint graph that the model itself gave."""
-        signatures: list[tuple[object, ...]] = []
+        gm, signatures = self.forward.state.module(), list[tuple[object, ...]]()
 
-        def skip(gm: fx.GraphModule, _: object) -> Callable[..., Any]:
-            return gm
+        def note(joint: fx.Graph, results: int) -> None:
+            signatures.append(signature_of(joint, list(gm.buffers())))
 
-        gm = self.forward.state.module()
-        self._trace(gm, skip, skip, lambda joint, _: signatures.append(signature_of(joint, list(gm.buffers()))))
+        _trace(autograd.aot_backend(lambda half, aten: aten, {}, note), gm)
         return signatures == [self._joint_signature]
 
     def _differentiate(self, state: GraphState, layouts: tuple[object, ...] | None = None) -> Differentiated:
         whole, shared, halves = self.forward.part_of, self.forward.shared, list[CapturedGraph]()
 
-        def keep(half: Half, aten: fx.GraphModule) -> CapturedGraph:
+        def keep(half: autograd.Half, aten: fx.GraphModule) -> Callable[..., object]:
+            half = half or "forward"  # the rewrites may have left nothing to differentiate
             traced = state.retraced_as(aten.graph) if half == "forward" else GraphState.of(aten.graph, state.describer)
             halves.append(CapturedGraph(f"{whole} {half}", traced, shared, (), self.forward.capture, whole, True))
-            return halves[-1]
+            return halves[-1].for_aot_autograd(half)
 
-        gm, compiler = runnable(state.module()), keeping_compilers(keep, shared)
-        run, assumptions = self._trace(gm, compiler("forward"), compiler("backward"), layouts=layouts)
+        run, assumptions = _trace(autograd.aot_backend(keep, {}), runnable(state.module()), layouts)
         at_sizes = functools.lru_cache(_SIZES_KEPT)(functools.partial(self._differentiate, state))
         return Differentiated(halves, run, assumptions, at_sizes)
-
-    @staticmethod
-    def _trace(
-        gm: fx.GraphModule,
-        compile_forward: autograd.CompileHalf,
-        compile_backward: autograd.CompileHalf,
-        on_joint: autograd.OnJoint = lambda joint, results: None,
-        layouts: tuple[object, ...] | None = None,
-    ) -> tuple[Callable[..., Any], shapes.Assumptions]:
-        inputs = gm.graph.find_nodes(op="placeholder")
-        mode = graphs.new_fake_mode() if layouts else graphs.fake_mode_of(gm.graph)
-        assert mode, "a graph that needs gradients has tensors"
-        with unobserved(), shapes.noting_assumptions(mode) as assumptions:
-            with graphs.unset_fake_temporarily(), graphs.faking(mode):
-                fakes = list(map(_fake_input, inputs, layouts or map(graphs.value_of, inputs)))
-            run = autograd.differentiate(gm, fakes, mode, compile_forward, compile_backward, on_joint)
-        return run, frozenset(assumptions)
 
     def _warn(self, reason: str) -> None:
         warn_of_late_fusion(self.forward.part_of, reason)
 
 
 def warn_of_late_fusion(label: str, reason: str) -> None:
-    warnings.warn(
+    warn(
         f"{label} is fused only after autograd, as {reason}. Results are right, but attention, norms and activations "
-        "stay unfused there. Compile the rest of the model apart from that place to have them fused.",
-        FxlabWarning,
-        stacklevel=1,
+        "stay unfused there. Compile the rest of the model apart from that place to have them fused."
     )
+
+
+def _trace(
+    backend: dynamo.Backend, gm: fx.GraphModule, layouts: tuple[object, ...] | None = None
+) -> tuple[Callable[..., Any], shapes.Assumptions]:
+    inputs = gm.graph.find_nodes(op="placeholder")
+    mode = graphs.new_fake_mode() if layouts else graphs.fake_mode_of(gm.graph)
+    assert mode, "a graph that needs gradients has tensors"
+    with unobserved(), shapes.noting_assumptions(mode) as assumptions:
+        with graphs.unset_fake_temporarily(), graphs.faking(mode):
+            fakes = list(map(_fake_input, inputs, layouts or map(graphs.value_of, inputs)))
+        run = autograd.differentiate(backend, gm, fakes, mode)
+    return run, frozenset(assumptions)
 
 
 def _fake_input(node: fx.Node, like: object) -> object:

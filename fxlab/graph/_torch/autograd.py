@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import fx
@@ -16,26 +16,39 @@ from torch._guards import TracingContext, tracing
 from torch._library import custom_ops
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
+from fxlab.graph._torch.dynamo import Backend, eager_backward_compile
 from fxlab.graph._torch.graphs import HigherOrderOperator, OpOverload, named_arguments, without_autocast
 from fxlab.graph._torch.hooks import hooked
 from fxlab.graph._torch.origin import is_tangent
 from fxlab.graph._torch.shapes import size_hint
 from fxlab.graph._torch.watching import Inner
 
-CompileHalf = Callable[[fx.GraphModule, object], Callable[..., Any]]
+Half = Literal["", "forward", "backward"]  # the first for a graph that needs no gradients
+CompileHalf = Callable[[Half, fx.GraphModule], Callable[..., Any]]
 OnJoint = Callable[[fx.Graph, int], object]  # the joint graph, and how many of its results are the forward pass's
 
 _NOTE = "fxlab"
 
 
-def partitioner(on_joint: OnJoint) -> Callable[..., tuple[fx.GraphModule, fx.GraphModule]]:
-    """Torch's default partitioner, which first shows the joint graph to `on_joint`."""
+def aot_backend(
+    compile_half: CompileHalf,
+    decompositions: Mapping[OpOverload, Callable[..., object]],
+    on_joint: OnJoint = lambda joint, results: None,
+) -> Backend:
+    """AOTAutograd with torch's default partitioner, which first shows the joint graph to `on_joint`."""
 
     def partition(joint: fx.GraphModule, inputs: object, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         on_joint(joint.graph, options["num_fwd_outputs"])
         return default_partition(joint, inputs, **options)
 
-    return partition
+    return aot_autograd(
+        inference_compiler=lambda gm, _: compile_half("", gm),
+        fw_compiler=lambda gm, _: compile_half("forward", gm),
+        bw_compiler=lambda gm, _: compile_half("backward", gm),
+        partition_fn=partition,
+        decompositions=dict(decompositions),
+        keep_inference_input_mutations=True,
+    )
 
 
 def backward_without_autocast() -> contextlib.AbstractContextManager[None]:
@@ -44,31 +57,20 @@ def backward_without_autocast() -> contextlib.AbstractContextManager[None]:
 
 
 def differentiate(
-    gm: fx.GraphModule,
-    fakes: Sequence[object],
-    mode: FakeTensorMode,
-    compile_forward: CompileHalf,
-    compile_backward: CompileHalf,
-    on_joint: OnJoint = lambda joint, results: None,
+    backend: Backend, gm: fx.GraphModule, fakes: list[object], mode: FakeTensorMode
 ) -> Callable[..., Any]:
-    """A function of the graph's inputs that takes part in autograd. Both of its halves are compiled at once."""
-    backend = aot_autograd(
-        fw_compiler=compile_forward,
-        bw_compiler=compile_backward,
-        partition_fn=partitioner(on_joint),
-        keep_inference_input_mutations=True,
-    )
+    """What an `aot_backend` makes of an ATen graph, so that it takes part in autograd. Both halves compile at once."""
     with (
         unset_fake_temporarily(),
         tracing(TracingContext(mode)),
         torch.inference_mode(False),
         torch.enable_grad(),
         without_autocast(),
-        config.patch(force_non_lazy_backward_lowering=True),
+        eager_backward_compile(),
         # A donated buffer would rule out retain_graph=True. Switching donation off does too, by an oversight in torch.
         hooked(graph_compile.collect_bw_donated_buffer_idxs, lambda *_: [], threading.get_ident()),
     ):
-        return backend(gm, list(fakes))
+        return backend(gm, fakes)
 
 
 def noting_for_backward(compiled: Callable[..., Any], note: Callable[[], object]) -> Callable[..., Any]:

@@ -12,7 +12,6 @@ from torch import fx
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame, eval_frame, exc, symbolic_convert
 from torch._dynamo.backends import registry
-from torch._dynamo.backends.common import aot_autograd  # noqa: F401 (re-exported)
 from torch._dynamo.backends.registry import list_backends  # noqa: F401 (re-exported)
 from torch._dynamo.exc import RestartAnalysis  # noqa: F401 (re-exported)
 from torch._functorch import config as functorch_config

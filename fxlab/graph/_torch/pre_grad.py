@@ -4,14 +4,15 @@ import contextlib
 import ctypes
 import hashlib
 from collections.abc import Callable, Mapping
+from typing import NoReturn
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._inductor.custom_graph_pass import CustomGraphPass  # noqa: F401 (re-exported)
 
 from fxlab.graph._torch import graphs
+from fxlab.graph._torch.autograd import Half, aot_backend
 from fxlab.graph._torch.origin import passes_all_through, source_name
 from fxlab.graph._torch.shapes import Assumptions
 
@@ -28,13 +29,12 @@ def inference_graph(
 ) -> fx.GraphModule:
     """The functional ATen graph of a graph that needs no gradients, for these fake inputs."""
 
-    def stop(aten: fx.GraphModule, _: object) -> None:
+    def stop(half: Half, aten: fx.GraphModule) -> NoReturn:
         raise _Traced(aten)
 
-    trace = aot_autograd(fw_compiler=stop, decompositions=dict(decompositions), keep_inference_input_mutations=True)
     try:
         with functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
-            trace(gm, inputs)
+            aot_backend(stop, decompositions)(gm, inputs)
     except _Traced as traced:
         return traced.gm
     raise AssertionError("AOTAutograd called no compiler")
