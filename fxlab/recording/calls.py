@@ -109,6 +109,11 @@ def watching_calls(
 ) -> contextlib.AbstractContextManager[None]:
     """Make each call of a function, of an object, or of a class's instances a step, whoever calls it."""
     function = python_function(a_pass)
+    return watch.hooked(function, making_steps(recorder, a_pass, skip, stage)) if function else contextlib.nullcontext()
+
+
+def making_steps(recorder: Recorder, a_pass: object, skip: Skip | None, stage: str = "") -> Around:
+    """A hook for the function that runs when `a_pass` is called."""
     while isinstance(a_pass, functools.partial):
         a_pass = a_pass.func
 
@@ -122,7 +127,7 @@ def watching_calls(
             return run_as_step(recorder, args[0], functools.partial(inner, args[0]), args[1:], kwargs, skip, stage)
         return inner(*args, **kwargs)
 
-    return watch.hooked(function, around) if function else contextlib.nullcontext()
+    return around
 
 
 def hook_subclass_calls(watch: Watch, base: type, around: Around) -> None:
