@@ -153,7 +153,7 @@ class CapturedGraph:
         """The passes, and what the target did if it has built the program."""
         replay = self.replay(settings)
         history = replay.history.fork()
-        if program := replay.programs.get((settings.target, settings.cuda_graphs)):
+        if program := replay.programs.get(settings.build_key):
             history.steps += program.steps
             history.schedule = program.schedules[0] if program.schedules else None
             history.unseen += tuple(program.unseen)
@@ -187,7 +187,7 @@ class CapturedGraph:
     def program(self, settings: Settings, args: Sequence[Any]) -> tuple[Replay, Program]:
         """What runs this call. The target builds it when it is first needed."""
         graph, replay = self.for_call(settings, args)
-        key = (settings.target, settings.cuda_graphs)
+        key = settings.build_key
         if key not in replay.programs:
             program = replay.programs[key] = graph.build(settings, replay.history.state, args)
             if program.steps or program.schedules or program.unseen:

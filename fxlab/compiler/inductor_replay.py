@@ -3,38 +3,52 @@
 This gives only the picture. What runs is always a whole compile, which `other.py` checks the replay against.
 """
 
+import contextlib
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from torch import fx
 
+from fxlab.compiler.settings import Settings
 from fxlab.errors import brief
-from fxlab.graph._torch import inductor
+from fxlab.graph._torch import config, inductor, matcher
 from fxlab.graph.history import History
 from fxlab.recording.recorder import Recorder
 from fxlab.recording.watchers import everything
 from fxlab.recording.watchers.named import NamedPasses
-from fxlab.trace.records import SwitchKind
+from fxlab.trace.records import SwitchKind, grouped
 
 _log = logging.getLogger(__name__)
 
-Off = frozenset[tuple[SwitchKind, str]]
+ADDED = "added_patterns"  # the pass that holds what `Lab.add` was given
 
 
 class CannotReplay(Exception):
     """Its text completes the sentence "It was compiled again, as …"."""
 
 
-def replayed(histories: Sequence[History], changed: Off, off: Off, passes: Collection[object]) -> list[History]:
-    """`histories` as they would be with `off`, which differs from their own switches by `changed`."""
-    stages = {name: _stages_of(kind, name, histories) for kind, name in changed}
+@contextlib.contextmanager
+def rules_in_hooks(settings: Settings) -> Iterator[None]:
+    """Have Inductor use the lab's config, and run the added patterns after the user's own passes."""
+    by_hook = grouped((rule.hook, entry) for rule in settings.rules for entry in rule.entries)
+    passes = {hook: matcher.pass_of(entries, ADDED).apply for hook, entries in by_hook.items()}
+    with settings.inductor.applied(), config.after_hooks(passes):
+        yield
+
+
+def replayed(histories: Sequence[History], then: Settings, now: Settings, passes: Collection[object]) -> list[History]:
+    """`histories`, which were recorded with the settings `then`, as they would be with those of `now`."""
+    if then.inductor != now.inductor:
+        raise CannotReplay("Inductor's settings have changed")
+    stages = {rule.name: {"joint" if "joint" in rule.hook else "post-grad"} for rule in {*then.rules, *now.rules}}
+    stages = {name: _stages_of(kind, name, histories) for kind, name in then.off ^ now.off} | stages
     _require_replayable(histories, stages)
     from_joint = any("joint" in own for own in stages.values())
     split = {history.part_of for history in histories}
-    recorder = Recorder(off)
+    recorder = Recorder(now.off)
     try:
-        with everything.watching(recorder, NamedPasses(passes)), inductor.eager_random_numbers():
+        with everything.watching(recorder, NamedPasses(passes)), rules_in_hooks(now), inductor.eager_random_numbers():
             return [h if h.label in split else _replay(h, from_joint, recorder) for h in histories]
     except Exception as error:
         _log.debug("A replay of Inductor's passes failed", exc_info=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,10 +17,10 @@ from fxlab.check.observed import copies_of
 from fxlab.check.sandbox import Sandbox, sandbox_for
 from fxlab.check.saved import SavedTensor, stand_in, undoing_writes
 from fxlab.check.workload import Workload
-from fxlab.compiler.inductor_replay import CannotReplay, Off, replayed
-from fxlab.compiler.protocol import MOST_CALLS_KEPT, NO_GRAPH, Compiled, CompileFailed, GraphCall
+from fxlab.compiler.inductor_replay import ADDED, CannotReplay, replayed, rules_in_hooks
+from fxlab.compiler.protocol import MOST_CALLS_KEPT, NO_GRAPH, NO_HOOK, Compiled, CompileFailed, GraphCall
 from fxlab.compiler.settings import Settings
-from fxlab.errors import FxlabWarning, RunError, WrongTypeError, unknown_name
+from fxlab.errors import FxlabWarning, RunError, UsageError, WrongTypeError, unknown_name
 from fxlab.graph._torch import dynamo, graphs, inductor
 from fxlab.graph._torch.origin import origin_of
 from fxlab.graph._torch.shapes import size_hint
@@ -41,15 +41,15 @@ _REPLAYED = "Replayed: Inductor's passes ran again on the captured graphs. Code 
 
 
 class _Compile(Compiled):
-    """The model, compiled with some switches off."""
+    """The model, compiled with a lab's switches, added patterns and Inductor's config."""
 
-    def __init__(self, compiler: OtherBackend, off: Off) -> None:
-        self._backend, self._passes, self._off = compiler.function, compiler.passes, off
+    def __init__(self, compiler: OtherBackend, settings: Settings) -> None:
+        self._backend, self._passes, self._settings = compiler.function, compiler.passes, settings
         self._sources: list[str] = []  # the code that the backend had Inductor generate
         self._histories: list[list[History]] = []  # for each of Dynamo's graphs
         self._failed_call: list[GraphCall] = []
         self.baked: list[SavedTensor] = []  # the weights whose values went into the compiled code
-        self._first: Recorder | None = Recorder(off)
+        self._first: Recorder | None = Recorder(settings.off)
         super().__init__(dynamo.PrivateCompile(compiler.workload.model, self._compile_graph, compiler.dynamic))
         with sandbox_for(compiler.workload, copy_parameters=True) as sandbox:
             state = sandbox.workload.state()
@@ -67,14 +67,14 @@ class _Compile(Compiled):
 
     def _compile_graph(self, gm: fx.GraphModule, inputs: Sequence[object]) -> Any:
         """The switches are applied here, so that they hold whenever Dynamo captures again."""
-        recorder = self._first or Recorder(self._off)
+        recorder = self._first or Recorder(self._settings.off)
         known, weights = len(recorder.graphs.all), origin_of(gm, inputs).weights
         held = [*gm.parameters(), *gm.buffers()]  # with Inductor's freezing on, Dynamo hands the weights over so
         at_risk = [*inputs, *held, *weights_behind([self._backend, *self._passes])]
         try:
             with undoing_writes(at_risk) as copies:
                 with (
-                    _recording(recorder, self._passes, gm, inputs),
+                    _recording(recorder, self._passes, self._settings, gm, inputs),
                     dynamo.comparable_with_eager(),
                     inductor.collecting_code(self._sources),
                 ):
@@ -123,11 +123,11 @@ class _Compile(Compiled):
 
 @contextlib.contextmanager
 def _recording(
-    recorder: Recorder, passes: Collection[object], gm: fx.GraphModule, inputs: Sequence[object]
+    recorder: Recorder, passes: Collection[object], settings: Settings, gm: fx.GraphModule, inputs: Sequence[object]
 ) -> Iterator[None]:
     """For one call of a backend. The backward graph is compiled in it, as the switches would not hold later."""
     watching = everything.watching(recorder, NamedPasses(passes))
-    with watching, capturing(recorder, gm, inputs), dynamo.eager_backward_compile():
+    with watching, capturing(recorder, gm, inputs), dynamo.eager_backward_compile(), rules_in_hooks(settings):
         yield
 
 
@@ -151,8 +151,7 @@ class _Capture(NamedTuple):
     """A compile of stock Inductor that replays start from."""
 
     histories: list[History]
-    off: Off
-    settings: dict[str, str]
+    settings: Settings
 
 
 class OtherBackend:
@@ -177,32 +176,31 @@ class OtherBackend:
         self.workload, self.backend, self.dynamic, self.passes = workload, backend, dynamic, passes
         self.function = dynamo.lookup_backend(backend)
         self.trace_changed = threading.Event()
-        self._compiled: dict[Off, _Compile] = {}  # the latest last
+        self._compiled: dict[Hashable, _Compile] = {}  # by the settings' key, the latest last
         self._capture: _Capture | None = None
-        self._replays: dict[Off, list[History]] = {}
-        self._why_compiled: dict[Off, str] = {}
+        self._replays: dict[Hashable, list[History]] = {}
+        self._why_compiled: dict[Hashable, str] = {}
         self._replays_hold = backend == "inductor"
         self._seen: dict[tuple[SwitchKind, str], Switch] = {}
 
     def compile(self, settings: Settings) -> _Compile:
-        off = settings.off
-        compiled = self._compiled.pop(off) if off in self._compiled else self._compile_anew(off)
-        self._compiled[off] = compiled
+        key = settings.key
+        compiled = self._compiled.pop(key) if key in self._compiled else self._compile_anew(settings)
+        self._compiled[key] = compiled
         # Each frozen compile holds as much memory as the weights, or more.
         most = _FEWEST_KEPT if compiled.baked else _most_kept(compiled.histories)
         self._compiled = dict(list(self._compiled.items())[-most:])
         return compiled
 
-    def _compile_anew(self, off: Off) -> _Compile:
+    def _compile_anew(self, settings: Settings) -> _Compile:
         report(f"Compiling with {self.name}")
-        compiled = _Compile(self, off)
+        compiled = _Compile(self, settings)
         self.trace_changed.set()
-        self._note_switches(compiled.histories)
-        if self._replays_hold and not self._capture:
-            self._capture = _Capture(compiled.histories, off, inductor.changed_settings())
-        replay = self._replays.pop(off, None)
-        is_comparable = self._capture and self._capture.settings == inductor.changed_settings()
-        if replay and is_comparable and _final_graphs(replay) != _final_graphs(compiled.histories):
+        self._note_switches(compiled.histories, settings)
+        if self._replays_hold and (not self._capture or self._capture.settings.inductor != settings.inductor):
+            self._capture = _Capture(compiled.histories, settings)
+        replay = self._replays.pop(settings.key, None)
+        if replay and _final_graphs(replay) != _final_graphs(compiled.histories):
             self._replays_hold, self._capture, self._replays = False, None, {}
             warnings.warn(
                 "Inductor's whole compile ended in another graph than the replay that the lab showed. The trace now "
@@ -212,52 +210,65 @@ class OtherBackend:
             )
         return compiled
 
-    def _note_switches(self, histories: list[History]) -> None:
-        self._seen = {(switch.kind, switch.name): switch for switch in switches_seen(histories)} | self._seen
+    def _note_switches(self, histories: list[History], settings: Settings) -> None:
+        added = {rule.name for rule in settings.rules}  # which may only be on trial
+        seen = (switch for switch in switches_seen(histories) if switch.name not in (*added, ADDED))
+        self._seen = {(switch.kind, switch.name): switch for switch in seen} | self._seen
 
-    def _replay(self, capture: _Capture, off: Off) -> list[History]:
-        if capture.settings != inductor.changed_settings():
-            raise CannotReplay("Inductor's settings have changed")
-        if off not in self._replays:
+    def _replay(self, capture: _Capture, settings: Settings) -> list[History]:
+        if settings.key not in self._replays:
             self._replays = dict(list(self._replays.items())[-_most_kept(capture.histories) :])
-            self._replays[off] = replayed(capture.histories, off ^ capture.off, off, self.passes)
-            self._note_switches(self._replays[off])
-        return self._replays[off]
+            self._replays[settings.key] = replayed(capture.histories, capture.settings, settings, self.passes)
+            self._note_switches(self._replays[settings.key], settings)
+        return self._replays[settings.key]
 
     def on(self, workload: Workload, settings: Settings) -> OtherBackend:
         return OtherBackend(workload, self.backend, self.dynamic, self.passes)
 
+    def fresh_trace(self, settings: Settings) -> Trace:
+        """Of a new compile from Dynamo on, which ends before code is generated."""
+
+        def only_passes(gm: fx.GraphModule, inputs: Sequence[object]) -> Callable[..., object]:
+            with inductor.without_codegen(threading.get_ident()):
+                self.function(gm, inputs)
+            return gm.forward
+
+        return OtherBackend(self.workload, only_passes, self.dynamic, self.passes).trace(settings)
+
     def as_backend(self, settings: Settings) -> str | dynamo.Backend:
-        """With nothing off, it is the backend itself. Otherwise its compiles bypass torch's graph caches."""
+        """With nothing off or added, it is the backend itself. Otherwise its compiles bypass torch's graph caches."""
         function, passes = self.function, self.passes  # and not `self`, as Dynamo keeps a backend for good
 
         def switched(gm: fx.GraphModule, inputs: Sequence[object]) -> Callable[..., object]:
             recorder = Recorder(settings.off)
-            with _recording(recorder, passes, gm, inputs):
+            with _recording(recorder, passes, settings, gm, inputs):
                 compiled = function(gm, inputs)
             recorder.finish()
             return compiled
 
-        return switched if settings.off else self.backend
+        return switched if settings.off or settings.rules else self.backend
 
     def switches(self, settings: Settings) -> tuple[Switch, ...]:
         """All that any compile has shown: a pass that is off hides the patterns in it."""
-        return tuple(replace(seen, on=key not in settings.off) for key, seen in self._seen.items())
+        seen = self._seen | {("pattern", rule.name): rule.identity.switch(True) for rule in settings.rules}
+        return tuple(replace(switch, on=key not in settings.off) for key, switch in seen.items())
 
     def histories(self, settings: Settings) -> list[History]:
         """Those of a whole compile if there has been one, or if Inductor's passes cannot be replayed."""
-        if self._capture and settings.off not in self._compiled:
+        if self._capture and settings.key not in self._compiled:
             try:
-                return self._replay(self._capture, settings.off)
+                return self._replay(self._capture, settings)
             except CannotReplay as reason:
-                self._replays.pop(settings.off, None)
-                self._why_compiled[settings.off] = f"Compiled again, as {reason}."
+                self._replays.pop(settings.key, None)
+                self._why_compiled[settings.key] = f"Compiled again, as {reason}."
         return self.compile(settings).histories
 
     def trace(self, settings: Settings) -> Trace:
         histories = self.histories(settings)
+        if settings.rules and not any(step.name == ADDED for history in histories for step in history.steps):
+            raise UsageError(NO_HOOK.format(self.name))
         trace = trace_of(histories, self.workload.name, self.switches(settings))
-        trace.note = self._why_compiled.get(settings.off, "") if settings.off in self._compiled else _REPLAYED
+        trace.note = self._why_compiled.get(settings.key, "") if settings.key in self._compiled else _REPLAYED
         return trace
 
     def refresh(self, only_if_changed: bool) -> None:

@@ -27,6 +27,10 @@ NO_GRAPH = (
     "Dynamo captured no graph: the model runs no tensor op that it can trace, or compiling is disabled. "
     "torch.compile(model, fullgraph=True) will say what stops it."
 )
+NO_HOOK = (
+    "New patterns run in Inductor's hooks, and {} ran none of those here. Explore with backend='inductor', or "
+    "register the pattern in a pass of your own."
+)
 
 
 class Compiler(Protocol):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 
 from fxlab.errors import UsageError, WrongTypeError, unknown_name
-from fxlab.graph._torch.matcher import PatternMatcherPass
+from fxlab.graph._torch.config import InductorConfig
+from fxlab.graph._torch.matcher import LoweringPatternEntry, PatternMatcherPass
+from fxlab.patterns.from_nodes import WrittenPattern
 from fxlab.patterns.fusion import Rule
 from fxlab.patterns.library import LIBRARY
 from fxlab.patterns.passes.base import Pass
@@ -36,6 +38,8 @@ class Settings:
     off: frozenset[tuple[SwitchKind, str]] = frozenset()
     cuda_graphs: bool = False
     observers: tuple[object, ...] = ()
+    inductor: InductorConfig = field(default_factory=InductorConfig)
+    in_hooks: bool = False  # whether Inductor's hooks run the rules, and not fxlab's pipeline
 
     @classmethod
     def of(
@@ -65,11 +69,23 @@ class Settings:
         return cls((), pipeline, resolve_target(target), table, off, cuda_graphs, observers).adding(resolve(patterns))
 
     def adding(self, patterns: Iterable[Rule | Pattern], first: bool = False) -> Settings:
-        """With these patterns, switched on. One that has a name already in use takes that one's place."""
-        new = {p.name: p.rule(self.decompositions, clean_up) if isinstance(p, Pattern) else p for p in patterns}
+        """With these patterns, switched on. One that the user has given a name in use takes that one's place."""
+        new = {rule.name: rule for rule in map(self._rule_of, patterns)}
         off = self.off - {("pattern", name) for name in new}
         kept = [new.pop(rule.name, rule) for rule in self.rules]
         return replace(self, rules=(*new.values(), *kept) if first else (*kept, *new.values()), off=off)
+
+    def _rule_of(self, pattern: Rule | Pattern) -> Rule:
+        if isinstance(pattern, WrittenPattern):
+            pattern = pattern.apart_from(self.rules)
+        if isinstance(pattern, Pattern):
+            return pattern.rule(None if self.in_hooks else self.decompositions, clean_up)
+        if self.in_hooks and pattern in LIBRARY:
+            remedy = "Explore with target='inductor', or see Backend.inductor_pass"
+            raise UsageError(f"{pattern.name} looks for ops that Inductor has split before its hooks run. {remedy}.")
+        if not self.in_hooks and any(isinstance(entry, LoweringPatternEntry) for entry in pattern.entries):
+            raise UsageError(f"{pattern.name} lowers to Inductor's IR. Explore it with backend='inductor'.")
+        return pattern
 
     def switched(self, kind: SwitchKind, name: str, on: bool) -> Settings:
         return replace(self, off=self.off - {(kind, name)} if on else self.off | {(kind, name)})
@@ -128,7 +144,16 @@ class Settings:
     @cached_property
     def key(self) -> tuple[object, ...]:
         """Equal for settings that give the same program."""
-        return (self.rules, self.pipeline, self.target, self.off, self.cuda_graphs)
+        return (self.rules, self.pipeline, self.off, self.build_key)
+
+    @cached_property
+    def build_key(self) -> tuple[object, ...]:
+        """Equal for settings that build the same program from the same graph."""
+        return (self.target, self.cuda_graphs, self.follows_inductor and self.inductor)
+
+    @property
+    def follows_inductor(self) -> bool:
+        return self.in_hooks or self.target.name == "inductor"
 
 
 def require_flags(**flags: object) -> None:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from fxlab.explain.phrases import Phrases, op_name
 from fxlab.explain.search import Candidate, Pairing, Subjects
 from fxlab.explain.tree import Variant
+from fxlab.explain.wording import Mismatch
 from fxlab.graph.describe import target_text
-from fxlab.graph.history import Moment, Sweep
+from fxlab.graph.history import Moment
 from fxlab.graph.state import GraphState
-from fxlab.trace.explanation import Difference
-from fxlab.trace.records import BETWEEN_PASSES, with_inputs_named
+from fxlab.trace.records import BETWEEN_PASSES, Switch, with_inputs_named
 
 
 def sites_at_other_times(pairings: list[Pairing], is_named: bool, subjects: Subjects) -> Iterator[Candidate]:
@@ -65,7 +65,7 @@ def _index_of(moments: list[Moment], state: GraphState) -> int:
     return max(index for index, moment in enumerate(moments) if moment.state is state)
 
 
-def circumstance(candidate: Candidate) -> Difference | None:
+def circumstance(candidate: Candidate) -> Mismatch | None:
     """What kept the pattern from a site, other than the site's own structure."""
     pairing, site, subject = candidate.pairing, candidate.site, candidate.subject
     names = {node.name for node in site.nodes}
@@ -76,29 +76,34 @@ def circumstance(candidate: Candidate) -> Difference | None:
         index = _index_of(moments, subject.lowered_from or subject.state)
         if pairing.circumstance == "later_pass":
             text = f"{pairing.sweep.step} had already run when {moments[index].step} made this site"
-            return Difference("not_run", text, f"Run the pattern again after {moments[index].step}.")
+            return Mismatch("not_run", text, f"Run the pattern again after {moments[index].step}.")
         if subject.lowered_from:  # the pass knew these nodes by other names
             lines = {subject.record(node).where for node in site.nodes}
             names = {node.name for node in subject.lowered_from.snapshot.nodes if node.where in lines}
         return _earlier_pass(moments[index:], names)
     if id(pairing.variant.entry) in pairing.sweep.off:
-        return switched_off(pairing.sweep)
+        return switched_off(pairing)
     if site.is_exact and candidate.event is None and pairing.variant.entry.pattern.match(site.root):
         for event in pairing.sweep.events:
             if event.outcome == "rewrote" and (taken := event.nodes & names):
                 lost = dict.fromkeys(Phrases(subject).value(subject.nodes[name]) for name in sorted(taken))
                 text = f"{event.pattern} rewrote {', '.join(list(lost)[:3])} first, in the same pass"
                 # The order of a pass's patterns does not help: the matcher goes from the last node to the first.
-                advice = f"Switch {event.pattern} off, or apply this pattern in a pass of its own that runs earlier."
-                return Difference("consumed", text, advice, min(taken))
+                advice, off = "Apply this pattern in a pass of its own that runs earlier.", _off([event.pattern], "")
+                return Mismatch("consumed", text, advice, min(taken), switches=off)
     return None
 
 
-def switched_off(sweep: Sweep) -> Difference:
-    return Difference("not_run", f"the pattern was switched off in {sweep.step}", "Switch it on.")
+def switched_off(pairing: Pairing) -> Mismatch:
+    on = (Switch("pattern", pairing.variant.identity.name, True),)
+    return Mismatch("not_run", f"the pattern was switched off in {pairing.sweep.step}", "Switch it on.", switches=on)
 
 
-def _earlier_pass(moments: list[Moment], names: set[str]) -> Difference:
+def _off(patterns: list[str], step: str) -> tuple[Switch, ...]:
+    return (*(Switch("pattern", name, False) for name in patterns[:1]), *[Switch("pass", step, False)] * bool(step))
+
+
+def _earlier_pass(moments: list[Moment], names: set[str]) -> Mismatch:
     """`moments` starts at the last one in which the site matched."""
     before = moments[0].state.snapshot
     culprit = next((moment for moment in moments if moment.state.snapshot is not before), moments[-1])
@@ -114,15 +119,17 @@ def _earlier_pass(moments: list[Moment], names: set[str]) -> Difference:
         what = "gave one of its values another user"
     by = [event.pattern for event in culprit.events if event.outcome == "rewrote" and event.nodes & names]
     who = f"{culprit.step} (its pattern {by[0]})" if by else culprit.step
-    advice = f"Run the pattern before {culprit.step}, or write it for what that leaves."
+    advice = f"Run the pattern before {culprit.step}."
     if culprit.step == BETWEEN_PASSES:
         who = "code outside any pass"
-        advice = "Write the pattern for what that leaves, or run it a stage earlier."
+        advice = "Run the pattern a stage earlier."
     touched = next((node.name for node in gone + edited), "")
-    return Difference("earlier_pass", f"it matched here until {who} {what}", advice, touched)
+    return Mismatch(
+        "earlier_pass", f"it matched here until {who} {what}", advice, touched, switches=_off(by, culprit.step)
+    )
 
 
-def merged_earlier(candidate: Candidate) -> Difference | None:
+def merged_earlier(candidate: Candidate) -> Mismatch | None:
     """Whether the op that stands where the pattern wants another is what an earlier rewrite made of that other."""
     pairing = candidate.pairing
     rewrites = [(step, rewrite) for step in pairing.history.steps for rewrite in step.rewrites]
@@ -134,16 +141,16 @@ def merged_earlier(candidate: Candidate) -> Difference | None:
             if made and target_text(fit.op.target) in {node.target for node in rewrite.removed}:
                 record, parts = pairing.subject.record(fit.value), " and ".join(n.label for n in rewrite.removed)
                 text = f"{step.name} (its pattern {rewrite.pattern}) had made {record.label} out of {parts}"
-                advice = f"Run the pattern before {step.name}, or write it with {record.label}."
-                return Difference("earlier_pass", text, advice, record.name, "", record.where)
+                advice, off = f"Run the pattern before {step.name}.", _off([rewrite.pattern], "")
+                return Mismatch("earlier_pass", text, advice, record.name, "", record.where, switches=off)
     return None
 
 
-def wrong_level(variant: Variant) -> Difference:
+def wrong_level(variant: Variant) -> Mismatch:
     root = op_name(variant.ops[0].target)
     if variant.level == "aten":
         text = f"the pattern has ATen ops (aten.{root}), and its pass ran on Dynamo's graph of torch-level calls"
-        return Difference("wrong_level", text, "Apply it after aot_autograd has lowered the graph.")
+        return Mismatch("wrong_level", text, "Apply it after aot_autograd has lowered the graph.")
     calls = ", ".join(list(dict.fromkeys(op_name(op.target) for op in variant.ops))[:3])
     text = f"the pattern has torch-level calls ({calls}), and its pass ran on a graph of ATen ops"
-    return Difference("wrong_level", text, "Apply it to Dynamo's graph, or write it with ATen ops.")
+    return Mismatch("wrong_level", text, "Apply it to Dynamo's graph.")

@@ -1,9 +1,7 @@
 """The trial of a site: remove its differences on a copy, ask the matcher, and go on from wherever that stops."""
 
 import copy
-import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,19 +15,17 @@ from fxlab.explain.phrases import called, op_name, sketch_arguments
 from fxlab.explain.probe import Probe, probe_at
 from fxlab.explain.search import Candidate
 from fxlab.explain.tree import Constant, Items, Op, Wildcard, outputs_of
+from fxlab.explain.wiring import converted, inverse_at
 from fxlab.explain.wording import Mismatch, Risk, Wording
-from fxlab.graph import ops
 from fxlab.graph._torch import graphs, matcher
 from fxlab.graph.entries import Refusal
-from fxlab.graph.nodes import base_of, is_tensor, module_of, tensor_of
+from fxlab.graph.nodes import base_of, is_number, is_tensor, module_of, tensor_of
 from fxlab.patterns.fusion import dropped_keyword
 from fxlab.trace.explanation import Cause, Difference
 
 _MOST_PROBES = 6
 _RETRACE_BUDGET = 8.0
 _ITS_OWN_REASON = "no trial is possible, as this is the reason that the pattern itself gives."
-
-StandIn = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass
@@ -40,54 +36,29 @@ class Diagnosis:
     arguments: dict[str, str] = field(default_factory=dict)  # by node: what the second trace wants there
 
 
-def diagnose(candidate: Candidate) -> tuple[Diagnosis, Candidate]:
-    """The diagnosis, and what it is about: the candidate, or the same with the pattern traced on better examples."""
+def diagnose(candidate: Candidate) -> Diagnosis:
     if candidate.site.findings and (lost := tracing.lost_call(candidate.variant, candidate.site)):
-        proof = "no trial is possible, as the pattern must be written anew."
-        return Diagnosis([_refused(candidate, lost)], proof=proof), candidate
-    tried, mismatches = tracing.with_other_examples(candidate, Wording(candidate).mismatches())
-    if tried.event and tried.event.refusal:
-        return Diagnosis([_refused(tried, tried.event.refusal)], proof=_ITS_OWN_REASON), tried
-    diagnosis = _first_conclusive(tried, mismatches)
-    if tried is not candidate and tried.site.is_exact and diagnosis.verified and diagnosis.mismatches == mismatches:
-        diagnosis.proof = "traced on such examples, the pattern matches."
-    return diagnosis, tried
-
-
-def _first_conclusive(candidate: Candidate, structural: list[Mismatch]) -> Diagnosis:
-    """Where the second trace objects, try again with other inputs. If that never helps, the first trial counts."""
-    first = _Trial(candidate, list(structural), None).run()
-    stand_ins = _stand_ins(candidate.site) if candidate.variant.traced else ()
-    for diagnosis in itertools.chain([first], (_Trial(candidate, list(structural), each).run() for each in stand_ins)):
-        if all(mismatch.cause != "retrace" for mismatch in diagnosis.mismatches):
-            return diagnosis
-    if structural and not candidate.site.reads_symbolic_sizes:
+        return Diagnosis(
+            [_refused(candidate, lost)], proof="no trial is possible, as the pattern must be written anew."
+        )
+    if candidate.event and candidate.event.refusal:
+        return Diagnosis([_refused(candidate, candidate.event.refusal)], proof=_ITS_OWN_REASON)
+    structural = Wording(candidate).mismatches()
+    diagnosis = _Trial(candidate, list(structural)).run()
+    if structural and diagnosis.mismatches[-1].cause == "retrace" and not candidate.site.reads_symbolic_sizes:
         # The edits changed the shapes under the second trace, so its complaint may be their doing.
-        first.mismatches.pop()
-        first.proof = "no trial is possible, as the pattern cannot be traced again on the edited copy."
-    return first
+        diagnosis.mismatches.pop()
+        diagnosis.proof = "no trial is possible, as the pattern cannot be traced again on the edited copy."
+    return diagnosis
 
 
-def _stand_ins(site: Alignment) -> Iterator[StandIn]:
-    """A traced pattern is traced again on the site's inputs, so without a cast, view or copy those must change too."""
-    stems = {fit.stem for fit in site.findings}
-    if stems & ops.CASTS:
-        yield from (functools.partial(_in_dtype, dtype) for dtype in (torch.bfloat16, torch.float32))
-    if stems & (ops.COPIES | ops.RESHAPES):
-        yield torch.Tensor.contiguous
-    for fit in site.findings:
-        if fit.kind == "extra" and ops.is_view_or_cast(fit.value.target):
-            source, result = graphs.value_of(fit.children[0].value), graphs.value_of(fit.value)
-            if isinstance(source, torch.Tensor) and isinstance(result, torch.Tensor):
-                yield functools.partial(_in_shape, source.shape, result.shape)
-
-
-def _in_dtype(dtype: torch.dtype, value: torch.Tensor) -> torch.Tensor:
-    return value.to(dtype) if value.is_floating_point() else value
-
-
-def _in_shape(old: torch.Size, new: torch.Size, value: torch.Tensor) -> torch.Tensor:
-    return value.new_empty(new) if value.shape == old else value
+def refusal_of(candidate: Candidate, probe: Probe) -> Mismatch:
+    """What a guard said, where it stopped a probe."""
+    if probe.refusal:
+        return _refused(candidate, probe.refusal)
+    text = f"the guard {probe.function} {'raised' if probe.raised else 'said no'} {probe.detail}".strip()
+    advice = "Fix the guard." if probe.raised else "The pattern is only for sites that meet that condition."
+    return Mismatch("extra_check", text, advice, candidate.record.name, "", candidate.record.where)
 
 
 def _refused(candidate: Candidate, refusal: Refusal | Difference) -> Mismatch:
@@ -98,15 +69,13 @@ def _refused(candidate: Candidate, refusal: Refusal | Difference) -> Mismatch:
 class _Trial:
     """One copy of the graph, from which differences are removed until the matcher matches or nothing more can be."""
 
-    def __init__(self, candidate: Candidate, mismatches: list[Mismatch], stand_in: StandIn | None) -> None:
+    def __init__(self, candidate: Candidate, mismatches: list[Mismatch]) -> None:
         self._candidate, self._site, self._event = candidate, candidate.site, candidate.event
         self._mismatches, self._diagnosis = mismatches, Diagnosis(mismatches)
         self._copy = {node.name: node for node in candidate.subject.copy().nodes}
         fixer = _Fixer(self._site, lambda node: self._copy[node.name], candidate.variant.scalars)
         self._root, self._rebuilt = fixer.fix(), fixer.rebuilt
-        self._stood_in, self._obey_guard = stand_in is not None, True
-        if stand_in:
-            _change_values(dict.fromkeys(fixer.inputs), stand_in)
+        self._obey_guard = True
 
     def run(self) -> Diagnosis:
         entry, state = self._candidate.variant.entry, None
@@ -121,7 +90,8 @@ class _Trial:
 
     def _note(self, cause: Cause, text: str, advice: str, node: fx.Node | None = None, risk: Risk = "none") -> None:
         record = self._candidate.subject.record(node or self._site.root)
-        self._mismatches.append(Mismatch(cause, text, advice, record.name, "", record.where, risk))
+        mismatch = Mismatch(cause, text, advice, record.name, "", record.where, risk, lies_outside=cause == "mutation")
+        self._mismatches.append(mismatch)
 
     # One method for each `MatcherStage`. It notes what the matcher stopped at. Then it either returns the `proof` with
     # which the trial ends, or removes the obstacle and returns None for another probe.
@@ -143,7 +113,10 @@ class _Trial:
         text = f"the matcher skips the {called(self._root)}, whose tensors are {', '.join(sorted(kinds))}"
         advice = "It skips complex, sparse, meta and some fp8 tensors: match on real, dense ones."
         self._note("unsupported_dtype", text, advice)
-        _change_values(self._root.graph.nodes, lambda value: torch.empty(value.shape))
+        for node in self._root.graph.nodes:
+            if isinstance(value := graphs.value_of(node), graphs.FakeTensor):
+                with value.fake_mode:
+                    node.meta["val"] = torch.empty(value.shape)
         return "no trial is possible with another type." if matcher.skips(self._root) else None
 
     def _structure(self, probe: Probe) -> str:
@@ -201,16 +174,14 @@ class _Trial:
             text = f"traced again with this site's inputs, the search function gives other ops{other}"
             if self._site.reads_symbolic_sizes:
                 text = "traced again with symbolic sizes, the search function gets them in another way than the graph"
-                advice = "Compile with dynamic=False, or write the pattern with CallFunction and Ignored() for sizes."
+                advice = "Compile with dynamic=False."
             self._note("retrace", text, advice, risk="unknowable")
             return "no trial is possible, as the pattern itself changes with the inputs."
         # Literals of a traced pattern are first compared here.
         agreeing = (fit for fit in site.fits if fit.kind == "same")
         self._diagnosis.arguments |= {fit.value.name: sketch_arguments(fit.op) for fit in agreeing if fit.op}
         for mismatch in mismatches:
-            tree = mismatch.fit and mismatch.fit.tree
-            is_shape_or_dtype = isinstance(tree, Constant) and isinstance(tree.value, list | tuple | torch.dtype)
-            if all(node.name != mismatch.node for node in self._rebuilt) and not (self._stood_in and is_shape_or_dtype):
+            if all(node.name != mismatch.node for node in self._rebuilt):
                 self._mismatches.append(replace(mismatch, pattern_node=""))
         self._root = _Fixer(site, lambda node: node, self._candidate.variant.scalars).fix()
         return None
@@ -218,14 +189,9 @@ class _Trial:
     def _guard(self, probe: Probe) -> str | None:
         if probe.refusal and probe.refusal.text and self._rebuilt:  # it may be about a node that was made up
             return "without these differences, the pattern's own check still refuses."
+        self._mismatches.append(refusal_of(self._candidate, probe))
         if probe.refusal:
-            self._mismatches.append(_refused(self._candidate, probe.refusal))
             return _ITS_OWN_REASON
-        text = f"the guard {probe.function} {'raised' if probe.raised else 'said no'} {probe.detail}".strip()
-        advice = "The pattern is only for sites that meet that condition."
-        if self._candidate.variant.identity.is_users:
-            advice = "Meet that condition, or relax it if the replacement is right without it."
-        self._note("extra_check", text, "Fix the guard." if probe.raised else advice)
         self._obey_guard = False
         return None
 
@@ -234,13 +200,6 @@ class _Trial:
         text = f"the handler {probe.function} {verb} {probe.detail}".strip(" ,")
         self._note("declined", text, "Meet that condition, or teach the handler this case.")
         return "no trial is possible, as a handler cannot be made to go on. It does the same on a copy."
-
-
-def _change_values(nodes: Iterable[fx.Node], stand_in: StandIn) -> None:
-    for node in nodes:
-        if isinstance(value := graphs.value_of(node), graphs.FakeTensor):
-            with value.fake_mode:
-                node.meta["val"] = stand_in(value)
 
 
 def _give_own_attributes(site: list[fx.Node]) -> None:
@@ -261,9 +220,9 @@ class _Fixer:
         self._bound: dict[object, Any] = {}
         self._root = copy_of(site.root)
         self._graph = self._root.graph
+        self._numbers: dict[fx.Node, float] = {}
         self._bypassed: list[fx.Node] = []
         self.rebuilt: set[fx.Node] = set()  # nodes whose literals the graph had no say in
-        self.inputs: list[fx.Node] = []
 
     def fix(self) -> fx.Node:
         """Make the edits, and return the node at which the pattern should now match."""
@@ -309,12 +268,16 @@ class _Fixer:
         node = self._inserted(tree, value, reader) if fit.kind == "missing" else value
         self._bound[id(tree.expr)] = node
         if fit.kind == "different":
+            if node.args and is_number(number := node.args[-1]) and number:  # `/ 4` takes the place of `* 0.25`
+                self._numbers[node] = converted(number, inverse_at(fit))
             graphs.retarget(node, tree.expr.op, tree.target)
             node.kwargs = {}
         if fit.kind in ("missing", "different"):
             self.rebuilt.add(node)
         if not tree.takes_anything:
             values = [self._visit(child, node) for child in fit.children]
+            if node in self._numbers and values and is_number(values[-1]) and isinstance(tree.children[-1], Wildcard):
+                values[-1] = self._numbers[node]
             values = [_filler(node, index) if given is NOTHING else given for index, given in enumerate(values)]
             node.args = tuple(values[: len(tree.args)])
             wanted = dict(zip(tree.kwargs, values[len(tree.args) :], strict=True))
@@ -339,8 +302,6 @@ class _Fixer:
             scalar = self._scalars.get(wildcard.name)
             value = _new_input(self._graph, graphs.value_of(reader)) if scalar is None else scalar
         self._bound[wildcard.key] = value
-        if isinstance(value, fx.Node):
-            self.inputs.append(value)
         return value
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,20 +12,29 @@ from torch import fx
 from fxlab.check.pair import Computation
 from fxlab.check.samples import Samples
 from fxlab.explain.aligner import is_call
+from fxlab.explain.phrases import called
+from fxlab.explain.search import repairs_search
 from fxlab.explain.tracing import traced_on
 from fxlab.explain.tree import Variant
 from fxlab.explain.wiring import Conversion, Wire, Wiring, as_list, converted, inverse_between
 from fxlab.graph import ops
 from fxlab.graph._torch import graphs
-from fxlab.graph._torch.shapes import size_hint
-from fxlab.graph.nodes import is_number, is_tensor, tensor_of
+from fxlab.graph.nodes import ancestors_of, is_number, is_tensor, tensor_of
 from fxlab.graph.source import Function, fresh_name, function_from_graph, function_from_text, graph_of_function
-from fxlab.patterns.from_nodes import FreeNumber, GraphWriter, Style, WrittenPattern, parameter_names, search_function
+from fxlab.patterns import from_nodes
+from fxlab.patterns.code import PASSES_ON
+from fxlab.patterns.from_nodes import FreeNumber, GraphWriter, Style, Use, WrittenPattern
+from fxlab.patterns.generated import GeneratedKernel
 
 _log = logging.getLogger(__name__)
 
 _PLACEHOLDERS = (0.3719, 0.5813, 0.7927)  # by which the matcher tells free numbers from the pattern's own
 _MOST_FREED = 3
+_MARKED = """\
+def replace_and_mark({0}):
+    with torch.fx.traceback.preserve_node_meta(), torch.fx.traceback.annotate({{'made_by': {1!r}}}):
+        return replace({0})
+"""
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,9 @@ class Draft:
 
     variant: Variant
     wiring: Wiring  # of the user's replacement, or of that with its literals made parameters
+    name: str
     frees_numbers: bool = True  # else the pattern has the site's own
+    marks_its_ops: bool = False  # so that the guard can keep it from matching its own result
 
     @cached_property
     def numbers(self) -> dict[str, FreeNumber]:
@@ -53,7 +63,7 @@ class Draft:
         for name, wire in self.wiring.wires.items():
             if isinstance(wire.value, fx.Node):
                 wanted.setdefault(wire.value, name)
-        return parameter_names(self.wiring.region, wanted, [*self.wiring.wires, *self.numbers])
+        return from_nodes.parameter_names(self.wiring.region, wanted, [*self.wiring.wires, *self.numbers])
 
     @property
     def passes_inputs_on(self) -> bool:
@@ -62,11 +72,12 @@ class Draft:
         return set(wires) == {*self.names.values(), *self.numbers} and not any(w.conversions for w in wires.values())
 
     def search(self, style: Style) -> tuple[Function, bool]:
-        name = re.sub(r"\W+", "_", self.variant.identity.name).strip("_") + "_here"
-        return search_function(name, self.wiring.region, self.names, self.numbers, style)
+        name = repairs_search(self.variant.identity.name)
+        return from_nodes.search_function(name, self.wiring.region, self.names, self.numbers, style)
 
     @cached_property
-    def replacement(self) -> Function:
+    def computation(self) -> Function:
+        """What the replacement computes."""
         region, wiring = self.wiring.region, self.wiring
         writer = GraphWriter(region, self.names, self.numbers)
         free = {(number.value, number.holders): writer.numbers[name] for name, number in self.numbers.items()}
@@ -77,10 +88,7 @@ class Draft:
         is_as_is = not any(wiring.after) and len(wiring.after) == len(region.outputs)
         if is_as_is and self.passes_inputs_on and list(wires) == [*self.names.values(), *self.numbers]:
             return wiring.function
-        arguments = replace(wiring, wires=wires).arguments(writer.values, writer.call, size_hint)
-        call = writer.apply(wiring.function, *arguments)
-        returned = [call[index] for index in range(len(wiring.after))] if wiring.returns_tuple else call
-        results = wiring.results(returned, writer.values, size_hint)
+        results = replace(wiring, wires=wires).written(writer)
         # The inner values that have outside users are computed as before.
         results += region.compute(region.outputs[len(results) :], writer.values, writer.call)
         return writer.function("replace", results)
@@ -88,27 +96,33 @@ class Draft:
     def guard(self, proven: list[list[torch.Tensor]], facts: list[str], own: Function | None) -> Function | None:
         """`facts` names the attributes in which the inputs must be like those of a proven site."""
         inverted = [wire.holders for wire in self.wiring.wires.values() if Conversion("reciprocal") in wire.conversions]
-        refusals = [f"match.kwargs[{name!r}] == 0" for name, free in self.numbers.items() if free.holders in inverted]
-        lines = ["def guard(match):"]
-        if facts:
-            lines.append(f"    inputs = [match.kwargs[name].meta['val'] for name in {list(self.names.values())!r}]")
-        for fact in facts:
-            options = [list(option) for option in dict.fromkeys(tuple(_fact(x, fact) for x in xs) for xs in proven)]
-            read = {"shape": "x.shape", "device": "x.device.type"}.get(fact, f"x.{fact}")
-            if fact != "shape" and len(options) == len(set(options[0])) == 1:
-                refusals.append(f"{{{read} for x in inputs}} != {{{options[0][0]!r}}}")
-            else:
-                refusals.append(f"[{read} for x in inputs] not in {options!r}")
-        if not refusals:
-            return own
-        lines += [f"    if {refusal}:\n        return False" for refusal in refusals]
-        lines.append(f"    return {'own_guard(match)' if own else True}")
-        return function_from_text("guard", "\n".join(lines) + "\n", {"own_guard": own})
+        refusals = [
+            f"match.kwargs.get({name!r}) == 0" for name, free in self.numbers.items() if free.holders in inverted
+        ]
+        if self.marks_its_ops:
+            refusals.append(
+                f"any(node.meta.get('custom', {{}}).get('made_by') == {self.name!r} for node in match.nodes)"
+            )
+        lines = [f"    if {refusal}:\n        return False" for refusal in refusals]
+        return from_nodes.guard_from(lines + from_nodes.layout_guard(list(self.names.values()), proven, facts), own)
 
-    def pattern(self, search: Function, guard: Function | None) -> WrittenPattern:
-        name, examples = f"{self.variant.identity.name}_repaired", [tensor_of(node) for node in self.names]
-        scalars = dict(zip(self.numbers, _PLACEHOLDERS, strict=False))
-        return WrittenPattern(search, self.replacement, examples, name=name, guard=guard, scalars=scalars)
+    def pattern(self, search: Function, guard: Function | None, use: Use) -> WrittenPattern:
+        """A generated kernel is generated anew, and then also returns the values that have other users."""
+        replacement = GeneratedKernel(self.computation) if self.variant.generated_kernel else self.computation
+        if self.marks_its_ops:
+            text = _MARKED.format(", ".join([*self.names.values(), *self.numbers]), self.name)
+            inner, replacement = replacement, function_from_text("replace_and_mark", text, {"replace": replacement})
+            vars(replacement)[PASSES_ON] = inner
+        examples, scalars = list(map(tensor_of, self.names)), dict(zip(self.numbers, _PLACEHOLDERS, strict=False))
+        pattern = WrittenPattern(search, replacement, examples, name=self.name, guard=guard, scalars=scalars)
+        region = self.wiring.region
+        twice = ancestors_of(region.outputs[len(self.wiring.after) :]).intersection(region.nodes)
+        if twice and not self.variant.generated_kernel:
+            names = ", ".join(
+                dict.fromkeys(called(node) for node in sorted(twice) if not ops.is_view_or_cast(node.target))
+            )
+            pattern.note = f"It computes {names or 'a value'} twice: in the replacement, and for the other users. A replacement that also returned that value would save this."
+        return pattern.written_for(use)
 
     def holds_for_other_numbers(self, samples: Samples) -> bool:
         """The site's number may be the only one for which the two functions agree."""
@@ -119,18 +133,12 @@ class Draft:
 
         try:
             search, _ = self.search("exact")
-            return not samples.disagreement(with_others(self.replacement), with_others(search))
+            return not samples.disagreement(with_others(self.computation), with_others(search))
         except Exception:
             _log.debug(
                 "A repair of %s fails on other numbers than the site's", self.variant.identity.name, exc_info=True
             )
             return False
-
-
-def _fact(tensor: torch.Tensor, name: str) -> object:
-    if name == "shape":
-        return tuple(map(size_hint, tensor.shape))
-    return tensor.device.type if name == "device" else getattr(tensor, name)
 
 
 def with_literals_free(variant: Variant, wiring: Wiring) -> Iterator[Wiring]:

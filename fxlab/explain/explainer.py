@@ -4,11 +4,12 @@ import contextlib
 
 from fxlab.errors import WrongTypeError
 from fxlab.explain import circumstances, no_site, tracing
+from fxlab.explain.calls import with_calls
 from fxlab.explain.misses import nearest_misses
 from fxlab.explain.probe import aside
 from fxlab.explain.search import Pairing, Subjects, find_candidates, nearest_of_each, tried_on, worth_searching
 from fxlab.graph._torch import shapes
-from fxlab.graph.history import History
+from fxlab.graph.history import History, TrySwitch
 from fxlab.trace.explanation import Explanation, Miss
 
 _MOST_SAVED = 24
@@ -19,7 +20,14 @@ _MARGIN, _FAMILY_MARGINS = 2.6, (0.7, 1.6)
 class Explainer:
     """`idle` names patterns that are known, although their pass did not run. Each answer is kept in `answers`."""
 
-    def __init__(self, histories: list[History], idle: set[str], answers: dict[str | None, Explanation]) -> None:
+    def __init__(
+        self,
+        histories: list[History],
+        idle: set[str],
+        answers: dict[str | None, Explanation],
+        try_switch: TrySwitch | None,
+    ) -> None:
+        self._try_switch = try_switch
         self._histories, self._idle, self._answers, self._subjects = histories, idle, answers, Subjects()
 
     def explain(self, name: str | None) -> Explanation:
@@ -54,6 +62,9 @@ class Explainer:
                 stack.enter_context(shapes.noting_assumptions(mode))  # so that no question leaves a guard behind
             misses = self._misses(pairings, name, is_family=len(names) > 1)
         misses = misses or no_site.at_wrong_level(tried, name, self._subjects)
+        repairs = sorted({repair for pairing in tried for repair in pairing.repairs})
+        if name and repairs and not (misses or rewrites):
+            return Explanation(name, note=f"Wherever {name} came near, a repair has rewritten: {', '.join(repairs)}.")
         if name and not (misses or rewrites or found):
             misses = [no_site.absent(name, tried)]
         warnings = list(dict.fromkeys(event.warning for event in events if event.warning))
@@ -68,7 +79,8 @@ class Explainer:
         at_other_times = list(circumstances.sites_at_other_times(pairings, bool(name), self._subjects))
         for margin in _FAMILY_MARGINS if name and is_family else (_MARGIN,):
             candidates = find_candidates(pairings, margin) if name else nearest_of_each(pairings)
-            misses = nearest_misses(candidates + at_other_times, self._histories, own_first=not name)
+            candidates = with_calls(candidates, pairings, self._subjects) + at_other_times
+            misses = nearest_misses(candidates, self._histories, not name, self._try_switch)
             if not misses or any(miss.keeps_values is not False for miss in misses):
                 break
         return misses

@@ -7,20 +7,21 @@ from typing import NamedTuple
 
 from torch import fx
 
+from fxlab.errors import FxlabError
 from fxlab.explain import circumstances
+from fxlab.explain.advice import account_of
 from fxlab.explain.aligner import Fit
 from fxlab.explain.alignment import AGREEING, Alignment
-from fxlab.explain.diagnose import diagnose
 from fxlab.explain.phrases import Phrases, sketch_arguments
 from fxlab.explain.repair import repaired, why_no_repair
 from fxlab.explain.search import Candidate
 from fxlab.explain.tree import Wildcard
-from fxlab.explain.wiring import Meaning, meaning_of
-from fxlab.explain.wording import Mismatch
 from fxlab.graph import ops
-from fxlab.graph._torch import graphs, inductor, matcher
+from fxlab.graph._torch import graphs, matcher
 from fxlab.graph.describe import argument_text, target_text
-from fxlab.graph.history import History
+from fxlab.graph.history import History, TrySwitch
+from fxlab.graph.nodes import is_tensor, tensor_of
+from fxlab.patterns.user import numbered
 from fxlab.trace.explanation import Difference, Miss, set_repairer
 from fxlab.trace.paths import without_paths
 from fxlab.trace.records import Node, NodeKind
@@ -28,8 +29,8 @@ from fxlab.trace.records import Node, NodeKind
 _MOST_MISSES = 8
 _MOST_DIAGNOSES = 16
 _MOST_RIVALS = 2
+_MOST_REPAIRS_TRIED = 3
 _DOUBT = {True: 0, None: 1, False: 2}  # by `keeps_values`
-_TRIED = {"consumed": "alone on the graph", "wrong_level": "on the graph at its own level"}
 
 
 class _Ranked(NamedTuple):
@@ -38,7 +39,9 @@ class _Ranked(NamedTuple):
     candidate: Candidate
 
 
-def nearest_misses(candidates: list[Candidate], histories: list[History], own_first: bool) -> list[Miss]:
+def nearest_misses(
+    candidates: list[Candidate], histories: list[History], own_first: bool, try_switch: TrySwitch | None
+) -> list[Miss]:
     """First the user's own if `own_first`, then those that keep the values, then the verified, then the nearest."""
 
     def comes_later(candidate: Candidate) -> bool:
@@ -49,7 +52,8 @@ def nearest_misses(candidates: list[Candidate], histories: list[History], own_fi
     for group in groups[:_MOST_DIAGNOSES]:
         if sum(miss.keeps_values is not False for _, miss, _ in misses.values()) == _MOST_MISSES:
             break
-        candidate, miss = _best_account(group[0], sum(c.subject.layers.count(c.record.module) for c in group))
+        sites = sum(c.subject.layers.count(c.record.module) for c in group)
+        candidate, miss = _best_account(group[0], sites, try_switch)
         if miss:
             # What the trial added counts too: a site whose guard also refuses is further away.
             site = candidate.site
@@ -60,12 +64,15 @@ def nearest_misses(candidates: list[Candidate], histories: list[History], own_fi
             first = misses.get(reading, _Ranked(rank, replace(miss, sites=0), candidate))
             misses[reading] = first._replace(miss=replace(first.miss, sites=first.miss.sites + miss.sites))
     ranked, shown = sorted(misses.values(), key=lambda item: item.rank)[:_MOST_MISSES], []
+    taken = {identity.name for history in histories for sweep in history.sweeps for identity, _ in sweep.entries}
     for _, miss, candidate in ranked:
         # Sites inside one helper function share a line, so each also gets the nearest call that the others lack.
         alike = [other.candidate.record.callers for other in ranked if other.miss.where == miss.where]
         caller = next((call for call in candidate.record.callers if not all(call in calls for calls in alike)), "")
         miss, met = replace(miss, caller=caller), candidate.as_met
-        set_repairer(miss, functools.partial(repaired, miss, met), may_succeed=not why_no_repair(miss, met))
+        miss = _with_repair_tried(miss, met) if len(shown) < _MOST_REPAIRS_TRIED else miss
+        taken.add(name := numbered(f"{miss.pattern}_repaired", taken))
+        set_repairer(miss, functools.partial(repaired, miss, met, name), may_succeed=not why_no_repair(miss, met))
         shown.append(miss)
     return shown
 
@@ -92,13 +99,13 @@ def _grouped(candidates: list[Candidate], histories: list[History]) -> list[list
     return [sorted(group, key=lambda c: (c.subject.label, id(c.subject), c.site.root)) for group in groups.values()]
 
 
-def _best_account(nearest: Candidate, sites: int) -> tuple[Candidate, Miss | None]:
+def _best_account(nearest: Candidate, sites: int, try_switch: TrySwitch | None) -> tuple[Candidate, Miss | None]:
     """The nearest account may end too early: `silu(a) * b` is nearer to `a * sigmoid(a)` than to that times `b`."""
-    miss = _miss_at(nearest, sites)
+    miss = _miss_at(nearest, sites, try_switch)
     if miss and miss.keeps_values is False:
         others = (rival for rival in nearest.rivals if rival.site.root.name != nearest.site.root.name)
         for rival in itertools.islice(others, _MOST_RIVALS):
-            if (other := _miss_at(rival, sites)) and other.keeps_values:
+            if (other := _miss_at(rival, sites, try_switch)) and other.keeps_values:
                 return rival, other
     return nearest, miss
 
@@ -114,67 +121,58 @@ def _likeness(candidate: Candidate) -> object:
     inputs = [subject.record(used).type for node in site.nodes for used in node.all_input_nodes]
     verdict = event and (event.outcome, event.refusal and event.refusal.cause)
     outside = reason and (reason.cause, reason.advice)
-    return (candidate.variant, verdict, outside, len(site.underused), *shape, *users, *calls, *inputs)
+    strides = [
+        tensor_of(used).is_contiguous() for node in site.nodes for used in filter(is_tensor, node.all_input_nodes)
+    ]
+    return (candidate.variant, *strides, verdict, outside, len(site.underused), *shape, *users, *calls, *inputs)
 
 
-def _miss_at(candidate: Candidate, sites: int) -> Miss | None:
-    """Diagnose a site, compare its values, and advise. None if the trial shows that it is no site of the pattern."""
-    pairing, site, record, say = candidate.pairing, candidate.site, candidate.record, Phrases(candidate.subject)
-    with inductor.pass_environment(candidate.subject.fake_mode):
-        diagnosis, diagnosed = diagnose(candidate)
-    reason, mismatches, proof = circumstances.circumstance(candidate), diagnosis.mismatches, diagnosis.proof
-    if not (mismatches or reason) or not all(mismatch.text for mismatch in mismatches):  # see `Refusal`
+def _miss_at(candidate: Candidate, sites: int, try_switch: TrySwitch | None) -> Miss | None:
+    """None if the trial shows that it is no site of the pattern."""
+    if not (account := account_of(candidate, try_switch)):
         return None
-    if pairing.circumstance in ("earlier_pass", "later_pass") and mismatches:
-        return None  # it would not have matched then either
-    if reason and diagnosis.verified and not mismatches:
-        proof = f"tried {_TRIED.get(reason.cause, 'on the graph as it was then')}, the pattern matches."
-    risks = {mismatch.risk for mismatch in mismatches}
-    if "unknowable" in risks or risks <= {"none"}:
-        meaning = Meaning(None if "unknowable" in risks else True)
-    else:
-        meaning = meaning_of(diagnosed)
-        proof = f"{proof} {meaning.sentence}"
+    shown, site, say = account.candidate, account.candidate.site, Phrases(account.candidate.subject)
 
-    def finished(found: Difference, advice: str) -> Difference:
-        text, advice = (without_paths(say.without_node_names(part)) for part in (found.text, advice))
+    def finished(found: Difference) -> Difference:
+        text, advice = (without_paths(say.without_node_names(part)) for part in (found.text, found.advice))
         return Difference(found.cause, text, advice, found.node, found.pattern_node, found.where)
 
-    differences = list(dict.fromkeys(finished(m, _advice(m, meaning, "real" in risks)) for m in mismatches))
-    if reason:
-        reason = replace(reason, node=reason.node or record.name, where=record.where)
-    elif meaning.keeps_values and (reason := circumstances.merged_earlier(candidate)):
-        differences = [replace(difference, advice="") for difference in differences]  # the user wrote none of this
-    if reason:
-        differences.insert(0, finished(reason, reason.advice))
+    differences = list(dict.fromkeys(map(finished, account.mismatches)))
     agreeing = (fit for fit in site.fits if fit.kind in ("same", "wildcard") and isinstance(fit.value, fx.Node))
     return Miss(
-        pairing.variant.identity.name,
+        candidate.variant.identity.name,
         differences[0].cause,
         tuple(differences),
-        record.name,
+        candidate.root.name,
         sites,
-        diagnosis.verified,
-        without_paths(proof),
-        record.where,
-        pairing.history.label,
-        pairing.sweep.step,
-        _pattern_nodes(site, diagnosis.arguments),
-        _site_nodes(candidate, [difference.node for difference in differences]),
+        account.verified,
+        without_paths(account.proof),
+        shown.record.where,
+        candidate.pairing.history.label,
+        candidate.pairing.sweep.step,
+        _pattern_nodes(site, account.arguments),
+        _site_nodes(shown, [difference.node for difference in differences]),
         tuple((site.drawn_names[id(fit)], fit.value.name) for fit in agreeing),
-        meaning.keeps_values,
+        account.keeps_values,
+        wrong_replacement=account.wrong_replacement,
     )
 
 
-def _advice(mismatch: Mismatch, meaning: Meaning, has_real_risk: bool) -> str:
-    """An edit of the model is advised only where it is known to keep the results."""
-    if meaning.in_other_form:
-        return "The pattern computes the same in another form: write these ops exactly as it has them."
-    if meaning.keeps_values is False and mismatch.risk == ("real" if has_real_risk else "slight"):
-        return f"This pattern does not compute what your model does here: {mismatch.lack}. {mismatch.in_pattern}"
-    if meaning.keeps_values is None and mismatch.risk in ("real", "slight"):
-        return f"Changing your model here may change its results. {mismatch.in_pattern}"
-    return mismatch.advice
+def _with_repair_tried(miss: Miss, candidate: Candidate) -> Miss:
+    """Where no edit of the model is good, or it would compute something twice, the advice is the repair if one works."""
+    if (miss.verdict == "Verified" and miss.cause != "extra_user") or not candidate.variant.identity.is_users:
+        return miss
+    try:
+        cost = repaired(miss, candidate, miss.pattern, is_cautious=True).note
+    except FxlabError:
+        return miss
+    advice = f"Add miss.repair(), which searches for the site as your model has it. {cost}".strip()
+    proof = "torch's matcher applies the repair here. On sample values, the results stay the same."
+    if miss.verdict == "Verified":
+        last = replace(miss.differences[-1], advice=f"{miss.differences[-1].advice} Or: {advice}".strip())
+        return replace(miss, differences=(*miss.differences[:-1], last))
+    differences = tuple(replace(difference, advice=advice) for difference in miss.differences)
+    return replace(miss, differences=differences, repairable=True, proof=proof)
 
 
 def _pattern_nodes(site: Alignment, retraced: dict[str, str]) -> tuple[Node, ...]:

@@ -16,7 +16,7 @@ from fxlab.graph._torch import inductor, matcher
 from fxlab.graph.entries import identify
 from fxlab.graph.history import WHAT_IS_RECORDED, History
 from fxlab.graph.names import selects, source_of
-from fxlab.trace.explanation import Difference, Explanation, Miss
+from fxlab.trace.explanation import NOT_TRIED, Difference, Explanation, Miss
 from fxlab.trace.records import Step
 
 _SPLIT_IN_TRACING = {"linear", "matmul", "einsum", "layer_norm", "batch_norm", "rms_norm", "dropout"}
@@ -27,7 +27,8 @@ _NEEDS_FREEZING = (
 
 
 def _miss(name: str, reason: Difference, why_no_trial: str = "") -> Miss:
-    return Miss(name, reason.cause, (reason,), proof=f"no trial is possible{why_no_trial}.")
+    untried = Difference(reason.cause, reason.text, reason.advice and f"{NOT_TRIED}{reason.advice}")
+    return Miss(name, reason.cause, (untried,), proof=f"no trial is possible{why_no_trial}.")
 
 
 def _not_run(name: str, text: str, advice: str) -> Explanation:
@@ -38,7 +39,7 @@ def absent(name: str, tried: list[Pairing]) -> Miss:
     """The miss of a pattern that was tried, and came near no site."""
     variant, stems = tried[0].variant, set[str]().union(*(pairing.subject.stems for pairing in tried))
     if all(id(pairing.variant.entry) in pairing.sweep.off for pairing in tried):
-        return _miss(name, circumstances.switched_off(tried[0].sweep), ", as no site comes near it")
+        return _miss(name, circumstances.switched_off(tried[0]), ", as no site comes near it")
     if lost := tracing.lost_call(variant, None):
         return _miss(name, lost, ", as the pattern must be written anew")
     if all(p.lacks_backward for p in tried) and all(ops.stem(op.target) in stems for op in ops_in(variant.trees[:1])):

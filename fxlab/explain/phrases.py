@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import fx
@@ -11,8 +12,10 @@ from fxlab.explain.subject import Subject
 from fxlab.explain.tree import Constant, Items, Op, Tree
 from fxlab.graph import ops
 from fxlab.graph._torch import graphs, matcher
+from fxlab.graph._torch.origin import sources_of
 from fxlab.graph._torch.shapes import same_size
 from fxlab.graph.describe import argument_text, target_text
+from fxlab.graph.source import fresh_name
 from fxlab.trace.records import short_target
 
 _OPERATORS = {"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult, "div": ast.Div}
@@ -26,6 +29,13 @@ def op_name(target: object) -> str:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def type_words(value: object) -> str:
+    if not isinstance(value, torch.Tensor):
+        return argument_text(value)
+    strides = "" if value.is_contiguous() else f" with strides {list(value.stride())}"
+    return f"{dtype_name(value.dtype)} {list(value.shape)}{strides}"
 
 
 def sketch(tree: Tree) -> str:
@@ -65,6 +75,28 @@ class Phrases:
             return self._input(value)
         operation = self.operation(value)
         return operation if "." in operation else f"the {operation}"
+
+    def variable(self, node: fx.Node) -> str:
+        """In backticks if the model has a name for it, and otherwise as `value` gives it."""
+        record = self._subject.record(node)
+        # Dynamo names a call after the variable that it is assigned to.
+        name = re.sub(r"_\d+$", "", next(sources_of(node), ("", ""))[0])
+        if name and re.match(rf"{re.escape(name)}\s*=[^=]", record.source_text) and self._ends_its_call(node):
+            return f"`{name}`"
+        return f"`{record.model_name}`" if record.model_name else self.value(node)
+
+    def _ends_its_call(self, node: fx.Node) -> bool:
+        return all(next(sources_of(user), None) != next(sources_of(node)) for user in node.users)
+
+    def variables(self, nodes: Iterable[fx.Node], parameters: Mapping[fx.Node, str]) -> tuple[dict[fx.Node, str], str]:
+        """Names to write code with: the model's own, or else the pattern's. The clause says what the latter are."""
+        told, taken = {node: self.variable(node) for node in nodes}, set[str]()
+        own = {node: text[1:-1] for node, text in told.items() if re.fullmatch(r"`\w+`", text)}
+        names = {
+            node: fresh_name(own.get(node) or parameters.get(node, "x"), taken) for node in (*own, *told.keys() - own)
+        }
+        others = [f"`{names[node]}` is {text}" for node, text in told.items() if names[node] != own.get(node)]
+        return names, f", where {', '.join(others)}" * bool(others)
 
     def operation(self, node: fx.Node) -> str:
         """Such as `cast to bfloat16`."""

@@ -6,7 +6,7 @@ It is returned only once torch's matcher has applied it to the recorded graph, w
 import functools
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -21,16 +21,17 @@ from fxlab.explain.search import Candidate
 from fxlab.explain.wiring import Comparer, Wire, Wiring, as_list, wires_of, wirings
 from fxlab.graph import ops
 from fxlab.graph._torch import graphs, inductor, matcher, shapes
+from fxlab.graph._torch.config import EARLY_HOOK, JOINT_HOOK
 from fxlab.graph.nodes import as_node, module_of, tensor_of
 from fxlab.graph.region import Region, Values
 from fxlab.graph.source import Function
-from fxlab.patterns.from_nodes import STYLES, Style, WrittenPattern
-from fxlab.patterns.tracing import DecompositionsArgument, Trace
+from fxlab.patterns.from_nodes import STYLES, Style, Use, WrittenPattern
+from fxlab.patterns.tracing import Trace
 from fxlab.trace.explanation import Cause, Miss
 
 _log = logging.getLogger(__name__)
 
-_MOST_ELEMENTS = 2**28
+_MOST_ELEMENTS = {False: 2**28, True: 2**22}  # by whether the repair is cautious
 _MOST_SOUND_WIRINGS = 3
 _NEUTRAL = (None, 0, 1)  # what may stand for an operand that the site lacks: no mask, no bias, no scale
 _DECOMPOSITIONS: tuple[list[graphs.OpOverload] | None, ...] = (None, [])  # Inductor's, and none
@@ -52,19 +53,28 @@ def why_no_repair(miss: Miss, candidate: Candidate) -> str:
     return ""
 
 
-def repaired(miss: Miss, candidate: Candidate) -> WrittenPattern:
-    """`candidate` is the site as it is in the graph that the pattern met."""
+def repaired(miss: Miss, candidate: Candidate, name: str, is_cautious: bool = False) -> WrittenPattern:
+    """`candidate` is the site in the graph that the pattern met. A cautious repair runs nothing large or unsafe."""
     refusal = f"{miss.pattern} cannot be repaired here:"
     if reason := why_no_repair(miss, candidate):
         raise UsageError(f"{refusal} {reason}")
-    comparer, problem = Comparer(functools.partial(_samples, candidate)), ""
+
+    def samples_for(region: Region) -> Samples:
+        most, real = _MOST_ELEMENTS[is_cautious], candidate.met.subject.real_values
+        is_met = not candidate.calls or region.outputs[0].graph is not candidate.calls.subject.graph
+        samples = Samples(region, most, runs_custom_ops=not is_cautious, find_real=real if is_met else lambda _: {})
+        samples.require_runnable([candidate.variant.replacement] * is_cautious)  # which may call any custom op
+        return samples
+
+    comparer, problem = Comparer(samples_for), ""
     with aside(), shapes.noting_assumptions(candidate.subject.fake_mode):
-        for wiring in itertools.islice(filter(None, map(comparer.sound, _wirings(candidate))), _MOST_SOUND_WIRINGS):
-            proof, free = _Proof(candidate, miss), Draft(candidate.variant, wiring)
-            drafts = [free] if free.numbers and free.holds_for_other_numbers(comparer.samples(wiring.region)) else []
-            if pattern := proof.first_proven([*drafts, replace(free, frees_numbers=False)]):
-                return pattern
-            problem = problem or proof.problem
+        for site in dict.fromkeys(filter(None, (candidate, candidate.calls))):
+            for wiring in itertools.islice(filter(None, map(comparer.sound, _wirings(site))), _MOST_SOUND_WIRINGS):
+                proof, free = _Proof(site, miss, samples_for), Draft(site.variant, wiring, name)
+                is_general = free.numbers and free.holds_for_other_numbers(comparer.samples(wiring.region))
+                if pattern := proof.first_proven([*[free] * bool(is_general), replace(free, frees_numbers=False)]):
+                    return pattern
+                problem = problem or proof.problem
     if problem:
         raise RunError(f"{refusal} {problem}.")
     if comparer.differed and miss.keeps_values:
@@ -77,16 +87,9 @@ def repaired(miss: Miss, candidate: Candidate) -> WrittenPattern:
     raise RunError(f"{refusal} {obstacle or 'its replacement cannot be run on the inputs of this site'}. {sentence}")
 
 
-def _samples(candidate: Candidate, region: Region) -> Samples:
-    return Samples(region, _MOST_ELEMENTS, runs_custom_ops=True, find_real=candidate.subject.real_values)
-
-
 def _wirings(candidate: Candidate) -> Iterator[Wiring]:
     """The ways to call the replacement as it is, and then those with its literals made parameters."""
-    variant, site = candidate.variant, candidate.site
-    function = variant.traced["replace_fn"]
-    if isinstance(function, functools.partial) and not (function.args or function.keywords):
-        function = function.func
+    variant, site, function = candidate.variant, candidate.site, candidate.variant.replacement
     aligned = wires_of(variant, site)
     lacking = [name for name, wire in aligned.items() if wire.value is NOTHING]
     fillings = itertools.product(_NEUTRAL, repeat=len(lacking)) if 0 < len(lacking) <= 2 else ()
@@ -108,9 +111,9 @@ def _with_items(region: Region, results: int) -> Region:
 class _Proof:
     """Applies drafts to the recorded graph. `problem` says why the last one failed."""
 
-    def __init__(self, candidate: Candidate, miss: Miss) -> None:
-        self._candidate, self._miss, self._root = candidate, miss, candidate.site.root.name
-        variant, site, info = candidate.variant, candidate.site, candidate.variant.info
+    def __init__(self, candidate: Candidate, miss: Miss, samples_for: Callable[[Region], Samples]) -> None:
+        self._candidate, self._miss, self._samples_for = candidate, miss, samples_for
+        variant, site, info = candidate.met.variant, candidate.site, candidate.met.variant.info
         self._guard = info.users_guard if info.checks_keywords else matcher.own_guard(variant.entry)
         # An `fxlab.Pattern` may be a lab's, which traces it in its own way.
         self._own_trace: Trace | None = variant.traced["trace_fn"] if info.checks_keywords else None
@@ -123,25 +126,41 @@ class _Proof:
 
     def first_proven(self, drafts: list[Draft]) -> WrittenPattern | None:
         """The most general and most readable form that passes: traced as the pattern was, or else as a user would."""
-        ways = [(self._own_trace, None)] if self._own_trace else []
-        plain = [(None, decompositions) for decompositions in _DECOMPOSITIONS]
-        for (trace, decompositions), draft, style in itertools.product([*ways, *plain], drafts, STYLES):
+        ways: list[tuple[Trace | None, Use]] = [(None, Use(decompositions=table)) for table in _DECOMPOSITIONS]
+        if hook := self._hook():
+            ways = [(None, Use(hook, keeps_no_ops)) for keeps_no_ops in (False, True)]
+        elif self._own_trace:
+            ways.insert(0, (self._own_trace, Use()))
+        for (trace, use), draft, style in itertools.product(ways, drafts, STYLES):
             try:
-                if pattern := self._proven(draft, style, trace, decompositions):
-                    return self._with_usage(pattern, is_registered_plainly=not trace)
+                if pattern := self._proven(draft, style, trace, use):
+                    # It knows how to be registered in a plain pass, even if it was proven for a lab.
+                    uses = (use for _, use in ways[1:] if trace and not pattern._needs_own_ops())
+                    return pattern.written_for(next((u for u in uses if self._applied(pattern.written_for(u))), use))
             except Exception as error:
                 _log.debug("One form of the repair of %s fails", self._miss.pattern, exc_info=True)
                 self.problem = f"the adapted pattern fails ({brief(error.__cause__ or error)})"
         return None
 
-    def _proven(
-        self, draft: Draft, style: Style, trace: Trace | None, table: DecompositionsArgument
-    ) -> WrittenPattern | None:
+    def _hook(self) -> str:
+        """The hook of Inductor's that sees this site, if there is one."""
+        met = self._candidate.met
+        if met.hook or met.sweep.stage != "joint":
+            return met.hook or EARLY_HOOK * (met.sweep.stage == "post-grad")
+        at_end = [later for later in met.history.sweeps if later.stage == "joint"][-1].state.snapshot.by_name
+        return JOINT_HOOK * all(node.name in at_end for node in self._candidate.met_nodes)
+
+    def _proven(self, draft: Draft, style: Style, trace: Trace | None, use: Use) -> WrittenPattern | None:
         search, has_reshapes = draft.search(style)
         right: dict[str, list[torch.Tensor]] = {}  # by the last node of each site with right values: its inputs
         verdicts: dict[object, bool] = {}
+        known = self._candidate.met.subject.nodes
 
         def check(match: matcher.Match) -> bool:
+            nonlocal draft
+            if any(node.name not in known for node in match.nodes):
+                draft = replace(draft, marks_its_ops=True)
+                return False
             inputs = [tensor_of(match.kwargs[name]) for name in draft.names.values()]
             key = repr([*map(graphs.layout_of, inputs), *(match.kwargs[name] for name in draft.numbers)])
             if key not in verdicts:
@@ -150,51 +169,51 @@ class _Proof:
                 right[as_node(match.output_nodes()[0]).name] = inputs
             return verdicts[key]
 
-        if self._root not in self._rewritten(draft.pattern(search, check), trace, table):
+        if not self._applied(draft.pattern(search, check, use), trace):
             return None
         needs_shapes = not all(verdicts.values()) or self._depends_on_shapes(draft, has_reshapes)
         for guard in self._guards(draft, list(right.values()), needs_shapes):
-            pattern = draft.pattern(search, guard)
-            # Without a guard it rewrites just what it did above.
-            rewritten = self._rewritten(pattern, trace, table) if guard else set(right)
-            if self._root in rewritten and rewritten <= right.keys():
-                pattern.decompositions = table
+            pattern = draft.pattern(search, guard, use)
+            if (rewritten := self._applied(pattern, trace)) and rewritten <= right.keys():
                 return pattern
         if self._guard:
             self.problem = "the pattern's guard refuses the site in the form that it has"
         return None
 
-    def _rewritten(self, pattern: WrittenPattern, trace: Trace | None, table: DecompositionsArgument) -> set[str]:
-        """Apply the pattern to a copy of the graph, and return the last node of each site that it rewrote."""
-        patterns, roots = matcher.PatternMatcherPass(), set[str]()
+    def _applied(self, pattern: WrittenPattern, trace: Trace | None = None) -> set[str]:
+        """Apply the pattern twice to a copy of the graph. If it rewrote this site, give the last node of each site."""
+        patterns, roots, taken = matcher.PatternMatcherPass(), set[str](), set[str]()
 
         def noting_root(apply: Function, match: matcher.Match, graph: fx.Graph, node: fx.Node) -> None:
             roots.add(node.name)
+            taken.update(each.name for each in match.nodes)
             apply(match, graph, node)
 
         if trace:
             pattern.register_traced_by(patterns, trace)
         else:
-            pattern.register(patterns, decompositions=table)
+            pattern.register(patterns)
         for entry in matcher.entries_of(patterns.patterns):
             vars(entry)["apply"] = functools.partial(noting_root, entry.apply)
-        graph = self._candidate.subject.copy()
+        graph = self._candidate.met.subject.copy()
         with inductor.pass_environment(graphs.fake_mode_of(graph)):
-            patterns.apply(module_of(graph))
-        if roots:
-            graph.lint()
-        return roots
+            if patterns.apply(module_of(graph)):
+                patterns.apply(module_of(graph))
+                graph.lint()
+        # Of several sites that share a value only one is rewritten, and any will do.
+        shared = (n.name for n in self._candidate.met_nodes if len(n.users) > 1 and self._miss.cause == "extra_user")
+        return roots if taken.intersection([self._candidate.root.name, *shared]) else set()
 
     def _is_right(self, draft: Draft, match: matcher.Match) -> bool:
         region = Region.of(match.nodes, filter(None, match.output_nodes()))
         arguments = [match.kwargs[name] for name in (*draft.names.values(), *draft.numbers)]
 
         def replaced(values: Values) -> list[object]:
-            return as_list(draft.replacement(*fx.map_arg(arguments, lambda node: region.compute([node], values)[0])))
+            return as_list(draft.computation(*fx.map_arg(arguments, lambda node: region.compute([node], values)[0])))
 
         try:
             with graphs.real_tensors():  # the matcher calls a guard in its fake mode
-                return not _samples(self._candidate, region).disagreement(replaced)
+                return not self._samples_for(region).disagreement(replaced)
         except Exception:
             _log.debug("The repair of %s cannot be run at another site", self._miss.pattern, exc_info=True)
             return False
@@ -222,15 +241,3 @@ class _Proof:
             of_unknown = "ndim" if draft.variant.identity.is_torchs and not needs_shapes else "shape"
             if draft.variant.identity.is_torchs or not draft.numbers:
                 yield draft.guard(proven, [of_unknown, "dtype", "device"], None)
-
-    def _with_usage(self, pattern: WrittenPattern, is_registered_plainly: bool) -> WrittenPattern:
-        """Have the pattern know how it is registered in a plain pass, even if it was proven for a lab."""
-        if not is_registered_plainly:
-            fitting = (table for table in _DECOMPOSITIONS if self._root in self._rewritten(pattern, None, table))
-            pattern.decompositions = next(fitting, None)
-        history, sweep = self._candidate.pairing.history, self._candidate.pairing.sweep
-        if sweep.stage == "joint":
-            at_end = [later for later in history.sweeps if later.stage == "joint"][-1].state.snapshot.by_name
-            if all(node.name in at_end for node in self._candidate.site.nodes):
-                pattern.hook = "joint_custom_post_pass"
-        return pattern

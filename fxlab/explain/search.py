@@ -5,6 +5,7 @@ It is looked for in the graphs that it was tried on, across their breaks, and at
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,8 +20,9 @@ from fxlab.explain.subject import MOST_JOINED, MOST_STEPS, PRIME, CutSubject, Jo
 from fxlab.explain.tree import Op, Variant, ops_in
 from fxlab.graph import ops
 from fxlab.graph._torch import matcher
+from fxlab.graph._torch.config import GRAPH_HOOKS
 from fxlab.graph.history import Event, History, Sweep
-from fxlab.graph.names import selects
+from fxlab.graph.names import name_of, selects
 from fxlab.graph.state import GraphState
 from fxlab.trace.records import Node
 
@@ -29,6 +31,11 @@ _ONE_EDIT, _MOST_COST = _BUDGETS[0], _BUDGETS[-1]
 _REFUSAL_COST = 0.9 * aligner.SLIP  # an exact site that was refused is a little nearer than one with a slip
 
 Circumstance = Literal["earlier_pass", "later_pass", "wrong_level"]
+
+
+def repairs_search(name: str) -> str:
+    """What the search function of this pattern's repairs is called. It stays if one is renamed or pasted."""
+    return re.sub(r"\W+", "_", name).strip("_") + "_here"
 
 
 @dataclass(eq=False)
@@ -41,6 +48,7 @@ class Pairing:
     sweep: Sweep
     circumstance: Circumstance | None = None
     only_refused: bool = False  # look only where the structure matched and a guard or the dtype filter said no
+    is_of_calls: bool = False  # the subject has the model's own calls, under names that the history does not know
 
     @cached_property
     def _aligner(self) -> aligner.Aligner:
@@ -70,9 +78,23 @@ class Pairing:
     def lacks_backward(self) -> bool:
         return self.variant.needs_gradients and matcher.FIRST_GRADIENT not in self.sweep.state.snapshot.by_name
 
-    @property
+    @cached_property
+    def repairs(self) -> list[str]:
+        """Those of this pattern that have rewritten something in this graph."""
+        fired = {e.pattern: e.entry for sweep in self.history.sweeps for e in sweep.events if e.outcome == "rewrote"}
+        searches = {name: name_of(matcher.replacement_parts(entry).get("search_fn")) for name, entry in fired.items()}
+        return [name for name, search in searches.items() if search == repairs_search(self.variant.identity.name)]
+
+    @cached_property
     def rewritten(self) -> set[str]:
-        return self.history.rewritten.get(self.variant.identity.name, set())
+        """The nodes that the pattern or one of its repairs has replaced or made."""
+        names = () if self.is_of_calls else (self.variant.identity.name, *self.repairs)
+        return set().union(*(self.history.rewritten.get(name, ()) for name in names))
+
+    @property
+    def hook(self) -> str:
+        """The hook of Inductor's that ran the pattern, if one did."""
+        return next((name for name in self.sweep.passes if name in GRAPH_HOOKS), "")
 
     @cached_property
     def events(self) -> dict[str, Event]:
@@ -138,10 +160,24 @@ class Candidate:
         self.pairing, self.site = pairing, site
         self.variant, self.subject = pairing.variant, pairing.subject
         self.rivals: list[Candidate] = []  # other alignments on the same site, nearest first
+        self.calls: Candidate | None = None  # the same site, as the model's own calls
+        self.lay_on(pairing, sorted(site.nodes))
+
+    def lay_on(self, met: Pairing, nodes: list[fx.Node]) -> None:
+        """Say which graph the pattern met, and which of its nodes are this site."""
+        self.met, self.met_nodes = met, nodes
+        telling = [node for node in nodes if not ops.is_view_or_cast(node.target)] or nodes
+        # Two candidates that share one of these are the same site.
+        self.places = {(met.subject.part_of(node).label, node.name.rstrip(PRIME)) for node in telling}
 
     @property
     def record(self) -> Node:
         return self.subject.record(self.site.root)
+
+    @property
+    def root(self) -> fx.Node:
+        """The site's last node in the graph that the pattern met."""
+        return self.met_nodes[-1] if self.pairing.is_of_calls else self.site.root
 
     @property
     def as_met(self) -> Candidate:
@@ -153,12 +189,6 @@ class Candidate:
     @property
     def event(self) -> Event | None:
         return self.pairing.events.get(self.site.root.name) if self.site.is_exact else None
-
-    @cached_property
-    def places(self) -> set[tuple[str, str]]:
-        """The graph and name of the site's computing nodes. Two candidates that share one are the same site."""
-        telling = [node for node in self.site.nodes if not ops.is_view_or_cast(node.target)]
-        return {(self.subject.part_of(node).label, node.name.rstrip(PRIME)) for node in telling or self.site.nodes}
 
     @cached_property
     def distance(self) -> float:
@@ -255,8 +285,11 @@ class Subjects:
         """The same computation in ATen ops or in torch-level calls, where there is a way to get it."""
         if pairing.variant.level == "aten":
             return pairing.subject.lowered
-        earlier = (self.of(pairing.history, moment.state) for moment in pairing.history.moments)
-        return [subject for subject in earlier if subject.level == "torch"][-1:]
+        return list(filter(None, [self.at_torch_level(pairing.history)]))
+
+    def at_torch_level(self, history: History) -> Subject | None:
+        states = (self.of(history, moment.state) for moment in reversed(history.moments))
+        return next((subject for subject in states if subject.level == "torch"), None)
 
 
 def tried_on(histories: list[History], name: str | None, subjects: Subjects) -> list[Pairing]:

@@ -8,10 +8,9 @@ from __future__ import annotations
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
-import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -21,7 +20,7 @@ from fxlab.explain.layers import EqualLayers
 from fxlab.graph import ops
 from fxlab.graph._torch import graphs, matcher
 from fxlab.graph._torch.origin import Origin
-from fxlab.graph.nodes import module_of
+from fxlab.graph.nodes import arguments, module_of, tensor_of
 from fxlab.graph.region import Values
 from fxlab.graph.state import GraphState
 from fxlab.trace.records import Node
@@ -124,24 +123,37 @@ class Subject:
     @cached_property
     def lowered(self) -> list[Subject]:
         """This torch-level graph as ATen ops, with Inductor's decompositions and with none, if it can be traced."""
+        tables = (dict(matcher.select_decomp_table()), {})
+        return list(filter(None, (self._traced(lambda f, args, t=table: make_fx(f, t)(*args)) for table in tables)))
 
-        def run(*args: object) -> object:
-            with fx.traceback.preserve_node_meta():
-                return fx.Interpreter(gm).run(*args)
+    @cached_property
+    def as_calls(self) -> Subject | None:
+        """This torch-level graph with one ATen op for each of its calls."""
+        return self._traced(trace_calls)
 
-        subjects = []
-        for decompositions in (dict(matcher.select_decomp_table()), {}):
-            gm = module_of(self.copy())
-            inputs = [graphs.value_of(node) for node in gm.graph.find_nodes(op="placeholder")]
-            try:
-                with graphs.faking(graphs.fake_mode_of(gm.graph)), torch.no_grad():
-                    aten = make_fx(run, decompositions)(*inputs)
-            except Exception:
-                _log.debug("%s cannot be lowered to ATen ops", self.label, exc_info=True)
-            else:
-                state = GraphState.of(aten.graph, self.state.describer)
-                subjects.append(Subject(self.label, state, self.layers, lowered_from=self.state))
-        return subjects
+    def _traced(self, trace: Callable[..., fx.GraphModule]) -> Subject | None:
+        gm = module_of(self.copy())
+        inputs = gm.graph.find_nodes(op="placeholder")
+        try:
+            with graphs.faking(graphs.fake_mode_of(gm.graph)), fx.traceback.preserve_node_meta():
+                aten = trace(lambda *args: fx.Interpreter(gm).run(*args), [graphs.value_of(node) for node in inputs])
+        except Exception:
+            _log.debug("%s cannot be lowered to ATen ops", self.label, exc_info=True)
+            return None
+        for old, new in zip(inputs, aten.graph.find_nodes(op="placeholder"), strict=True):
+            graphs.rename(new, old.name)  # by which it has its name in the model
+        return Subject(self.label, GraphState.of(aten.graph, self.state.describer), self.layers, self.state)
+
+
+def trace_calls(function: Callable[..., object], args: Sequence[object], **_: object) -> fx.GraphModule:
+    """Trace ahead of the dispatcher, which would take a composite op such as `linear` apart. No-ops are left out."""
+    gm = make_fx(function, pre_dispatch=True)(*args)
+    for node in list(gm.graph.nodes):
+        is_idle = ops.stem(node.target) == "dropout" and not arguments(node)["train"]
+        if is_idle or (ops.stem(node.target) in ops.CASTS and tensor_of(node).dtype == tensor_of(node.args[0]).dtype):
+            node.replace_all_uses_with(node.args[0])
+    gm.graph.eliminate_dead_code()
+    return gm
 
 
 class JoinedSubject(Subject):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from fxlab.graph._torch.graphs import OpOverload, OpOverloadPacket
 from fxlab.graph._torch.matcher import AnyOf, Through
 from fxlab.graph.entries import info_of
 from fxlab.graph.names import Identity
+from fxlab.graph.source import Function
+from fxlab.patterns.generated import GeneratedKernel
 
 
 @dataclass(eq=False)
@@ -165,6 +168,30 @@ class Variant:
     def parameters(self) -> list[str]:
         """The parameters of a traced pattern's search function. Its wildcards have the same names."""
         return list(inspect.signature(self.traced["search_fn"]).parameters)
+
+    @property
+    def can_be_traced_anew(self) -> bool:
+        """Whether it is the user's own traced pattern, for inference: only its author can have it traced otherwise."""
+        is_own = self.traced and self.identity.is_users and not self.traced.get("search_fn_pattern")
+        return bool(is_own) and not self.needs_gradients
+
+    @property
+    def generated_kernel(self) -> GeneratedKernel | None:
+        """The replacement, if it is one for which Inductor generates the kernel."""
+        function = matcher.unwrapped(self.traced["replace_fn"])
+        return function if isinstance(function, GeneratedKernel) and not function.kernel else None
+
+    @property
+    def replacement(self) -> Function:
+        """What the replacement computes. For a generated kernel that is its function, which needs no compile."""
+        function = self.traced["replace_fn"]
+        if isinstance(function, functools.partial) and not (function.args or function.keywords):
+            function = function.func
+        return self.generated_kernel.function if self.generated_kernel else function
+
+    def has_search_of(self, entry: matcher.PatternEntry) -> bool:
+        search = matcher.replacement_parts(entry).get("search_fn")
+        return matcher.function_behind(search) is matcher.function_behind(self.traced["search_fn"])
 
     @cached_property
     def depths(self) -> list[tuple[Op, int]]:

@@ -23,9 +23,11 @@ from fxlab.explain.search import Candidate
 from fxlab.explain.tree import Constant, Op, Variant, Wildcard
 from fxlab.graph import ops
 from fxlab.graph._torch import graphs
-from fxlab.graph.nodes import is_number, is_tensor, permutation, tensor_of
+from fxlab.graph._torch.shapes import size_hint
+from fxlab.graph.nodes import is_number, is_tensor, only_user, permutation, tensor_of
 from fxlab.graph.region import Evaluate, Region, Values, evaluate
 from fxlab.graph.source import Function
+from fxlab.patterns.from_nodes import GraphWriter
 
 _log = logging.getLogger(__name__)
 
@@ -102,7 +104,7 @@ class Wiring:
     def conversions(self) -> set[ConversionKind]:
         return {step.kind for steps in (*(w.conversions for w in self.wires.values()), *self.after) for step in steps}
 
-    def arguments(self, values: Values, call: Evaluate, size: Size) -> Iterator[object]:
+    def arguments(self, values: Values, call: Evaluate = evaluate, size: Size = int) -> Iterator[object]:
         for wire in self.wires.values():
             value = fx.map_arg(wire.value, lambda node: self.region.compute([node], values, call)[0])
             yield converted(value, wire.conversions, values, size)
@@ -110,6 +112,15 @@ class Wiring:
     def results(self, returned: object, values: Values, size: Size) -> list[object]:
         pairs = itertools.zip_longest(as_list(returned), self.after, fillvalue=())
         return [converted(result, conversions, values, size) for result, conversions in pairs]
+
+    def written(self, writer: GraphWriter) -> list[object]:
+        """Its results in a graph that calls the function by its name."""
+        call = writer.apply(self.function, *self.arguments(writer.values, writer.call, size_hint))
+        returned = [call[index] for index in range(len(self.after))] if self.returns_tuple else call
+        return self.results(returned, writer.values, size_hint)
+
+    def call(self, values: Values, call: Evaluate = evaluate, size: Size = int) -> list[object]:
+        return self.results(self.function(*self.arguments(values, call, size)), values, size)
 
 
 def as_list(returned: object) -> list[object]:
@@ -141,12 +152,19 @@ def wirings(function: Function, site: Alignment, wires: dict[str, Wire], outputs
         return
     nodes = _site_nodes(site, outputs)
     findings = [fit for fit in site.findings if fit.kind == "extra" and fit.value in nodes]
-    readings = [(nodes, wires)]
-    if (peeled := peeled_wires(site, wires)) != wires:
-        passed = {wire.value for name, wire in wires.items() if peeled[name] != wire}
-        readings.insert(0, (nodes | passed, peeled))
-    for inside, wired in readings if all(wire.value is not NOTHING for wire in wires.values()) else ():
-        yield from _with_extras_moved(Wiring(function, Region.of(inside, results), wired), findings)
+    # A cast or a reshape inside a site often undoes one at its inputs, or is undone after it.
+    extras = {fit.stem for fit in site.findings if fit.kind == "extra"}
+    paired = {stem for family in (ops.CASTS, ops.RESHAPES) if extras & family for stem in family}
+
+    def is_paired(node: object) -> bool:
+        return is_call(node) and ops.stem(node.target) in paired and is_tensor(node.args[0])
+
+    peeled = {name: Wire(wire.value.args[0]) if is_paired(wire.value) else wire for name, wire in wires.items()}
+    ends = [user if (user := only_user(result)) and is_paired(user) else result for result in results]
+    wider = {*nodes, *ends, *(wire.value for wire in wires.values() if is_paired(wire.value))}
+    readings = [(wider, peeled, ends)] * (wider != nodes) + [(nodes, wires, results)]
+    for inside, wired, last in readings if all(wire.value is not NOTHING for wire in wires.values()) else ():
+        yield from _with_extras_moved(Wiring(function, Region.of(inside, last), wired), findings)
     if len(nodes) <= _MOST_NODES_REWIRED:
         for inside in _grown(nodes):
             yield from _reordered(function, Region.of(inside, results), wires)
@@ -178,17 +196,6 @@ def recomputation(a: object, b: object, depth: int = 4) -> set[fx.Node] | None:
             return None
         nodes |= behind
     return nodes
-
-
-def peeled_wires(site: Alignment, wires: dict[str, Wire]) -> dict[str, Wire]:
-    """A cast or a reshape inside a site often undoes one at its inputs, which a wildcard has swallowed."""
-    extras = {fit.stem for fit in site.findings if fit.kind == "extra"}
-    paired = {stem for family in (ops.CASTS, ops.RESHAPES) if extras & family for stem in family}
-    peeled = dict(wires)
-    for name, wire in wires.items():
-        if is_call(node := wire.value) and ops.stem(node.target) in paired and is_tensor(node.args[0]):
-            peeled[name] = Wire(node.args[0])
-    return peeled
 
 
 def _with_extras_moved(wiring: Wiring, extras: list[Fit]) -> Iterator[Wiring]:
@@ -261,7 +268,7 @@ class Comparer:
                 return wiring.function(*wiring.arguments(values, samples.call, samples.size))
 
             (conformed,) = samples.run(lambda values: [_conformed(wiring, returned(values), values, samples)])
-            differs = samples.disagreement(lambda values: conformed.results(returned(values), values, samples.size))
+            differs = samples.disagreement(lambda values: conformed.call(values, samples.call, samples.size))
             if not differs:
                 return conformed
             _log.debug("The pattern's function differs from the site: %s", differs)
@@ -297,7 +304,7 @@ def _conformed(wiring: Wiring, returned: object, values: Values, samples: Sample
 class Meaning(NamedTuple):
     keeps_values: bool | None
     sentence: str = ""  # what the comparison showed, or why there was none
-    in_other_form: bool = False  # it is the same computation, but the edits that the alignment lists do not show it
+    wiring: Wiring | None = None  # under which it computes the same, or else the likeliest
 
 
 def meaning_of(candidate: Candidate) -> Meaning:
@@ -315,13 +322,30 @@ def meaning_of(candidate: Candidate) -> Meaning:
 
     comparer = Comparer(samples_for)
     # A pattern that was traced with its backward pass has the gradients as further outputs.
+    likeliest = None
     for wiring in wirings(function, site, wires, 1 if variant.needs_gradients else len(site.outputs)):
-        if comparer.sound(wiring):
-            return Meaning(True, "On sample values, the results stay the same.", not wiring.follows_alignment)
+        if sound := comparer.sound(wiring):
+            return Meaning(True, "On sample values, the results stay the same.", sound)
+        likeliest = likeliest or replace(wiring, after=((),) * len(site.outputs), returns_tuple=len(site.outputs) > 1)
     if comparer.differed or any(wire.value is NOTHING for wire in wires.values()):
         return Meaning(False, "On sample values, the pattern's results differ from your model's.")
     obstacle = comparer.obstacle or "the pattern cannot be run on this site's inputs"
-    return Meaning(None, f"The results were not compared, as {obstacle}.")
+    return Meaning(None, f"The results were not compared, as {obstacle}.", likeliest)
+
+
+def replacement_is_right(variant: Variant, wiring: Wiring) -> bool | None:
+    """Whether it gives the site's results where the search function does. None if it is unsafe or too slow to run."""
+    function = variant.replacement
+
+    def samples_for(region: Region) -> Samples:
+        samples = Samples(region, _SHRINK_TO)
+        samples.require_runnable([function])  # which may call any custom op
+        return samples
+
+    comparer = Comparer(samples_for)
+    if comparer.sound(replace(wiring, function=function)):
+        return True
+    return False if comparer.differed else None
 
 
 def _as_function(site: Alignment) -> tuple[Callable[..., Any], dict[str, Wire]]:

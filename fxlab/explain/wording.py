@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from fxlab.explain.aligner import NOTHING, Fit, is_call
-from fxlab.explain.phrases import Phrases, called, dtype_name, op_name, sketch, sketch_arguments
+from fxlab.explain.phrases import Phrases, called, op_name, sketch, sketch_arguments
 from fxlab.explain.search import Candidate
 from fxlab.explain.subject import CutSubject
 from fxlab.explain.tree import Constant, Op, Wildcard
@@ -18,23 +18,23 @@ from fxlab.graph.describe import target_text
 from fxlab.graph.fused_ops import stop_gradient
 from fxlab.graph.nodes import is_number, is_tensor, same_layout, tensor_of
 from fxlab.trace.explanation import Cause, Difference
+from fxlab.trace.records import Switch
 
 # What removing a difference can do to the results. Views and casts are seldom at fault, so they are blamed last.
 Risk = Literal["none", "slight", "real", "unknowable"]
-RESHAPED_BY_INDUCTOR = (
-    "Inductor turns views into reshapes after the joint passes, and tracing gives views: "
-    "apply the pattern in joint_custom_post_pass."
-)
 
 
 @dataclass(frozen=True)
 class Mismatch(Difference):
-    """A difference, before it is known whether removing it keeps the results. `advice` assumes that it does."""
+    """A difference, before it is known whether removing it keeps the results. `advice` assumes that it does.
+
+    The advice is the edit that the trial on a copy makes. A lab also tries the `switches`, each by itself.
+    """
 
     risk: Risk = "none"
     lack: str = ""  # what the pattern lacks, as a clause
-    in_pattern: str = ""  # advice that leaves the model alone
-    fit: Fit | None = None
+    switches: tuple[Switch, ...] = ()
+    lies_outside: bool = False  # of the site's own ops, so that tracing those again does not show it
 
 
 class Wording:
@@ -62,7 +62,7 @@ class Wording:
         if isinstance(tree, Wildcard):
             return self._placed(self._repeated(fit, tree), fit)
         if isinstance(tree, Constant):
-            return replace(self._placed(self._literal(fit, tree), self._owner(fit)), fit=fit)
+            return self._placed(self._literal(fit, tree), self._owner(fit))
         if not isinstance(tree, Op):
             return self._placed(self._list(fit), self._owner(fit))
         if fit.kind == "missing":
@@ -95,14 +95,11 @@ class Wording:
         record = self._subject.record(node if isinstance(node, fx.Node) else self._site.root)
         where = record.where or self._subject.record(self._owner(fit).value).where  # an input has no line
         drawn = self._site.drawn_names[id(fit)] if fit.kind not in ("extra", "passed", "bridge") else ""
-        return replace(mismatch, node=record.name, pattern_node=drawn, where=where, fit=fit)
+        return replace(mismatch, node=record.name, pattern_node=drawn, where=where)
 
     def _or_own(self, advice: str) -> str:
         """Advice on editing the pattern is only for its author."""
         return advice if self._variant.identity.is_users else "This form needs a pattern of its own."
-
-    def _either(self, in_model: str, in_pattern: str) -> str:
-        return f"{in_model}, or {in_pattern}." if self._variant.identity.is_users else f"{in_model}."
 
     def _extra(self, fit: Fit) -> Mismatch:
         node, inner = fit.value, fit.children[0]
@@ -113,37 +110,20 @@ class Wording:
         stem, operation = ops.stem(node.target), self._say.operation(node)
         text = f"your model {self._say.action(node, inner.value)} before {self._next_op(fit)}, and the pattern does not"
         risk: Risk = "real"
-        add = f"add the {operation} to the pattern"
-        advice = self._either(f"Leave out the {operation}", add)
+        advice, lack = f"Leave out the {operation}.", f"it lacks the {operation}"
         if stem in ops.COPIES:
             risk, advice = "none", self._advice_on_copy(fit)
-        elif stem in ops.CASTS:
-            if self._variant.traced and is_tensor(inner.value):
-                narrow = min((tensor_of(n).dtype for n in (node.args[0], node)), key=lambda dtype: dtype.itemsize)
-                add += f" and give it {dtype_name(narrow)} examples, as a cast to the same dtype is not traced"
-            risk, advice = "slight", self._either("Cast before or after these ops and not between them", add)
         elif ops.is_view_or_cast(node.target):
-            risk, advice = "slight", self._either(f"Move the {operation} before or after these ops", add)
-        in_pattern = self._or_own(f"Add the {operation} to the pattern and to its replacement.")
+            risk, advice = "slight", f"Move the {operation} before or after these ops."
         if "dropout" in called(node) or ops.stem(matcher.decomposed_from(node)) == "native_dropout":
-            in_pattern = "Dropout is active: for inference, call model.eval()."
-        return Mismatch("extra_node", text, advice, risk=risk, lack=f"it lacks the {operation}", in_pattern=in_pattern)
+            lack += ", which is active until model.eval()"
+        return Mismatch("extra_node", text, advice, risk=risk, lack=lack)
 
     def _advice_on_copy(self, fit: Fit) -> str:
-        node, source = fit.value, fit.children[0]
-        known = is_tensor(node) and is_tensor(source.value)
-        if not known or same_layout(tensor_of(source.value), tensor_of(node)):
-            if self._variant.traced:  # tracing drops such a copy, so writing it into the search function would not help
-                return "Leave out the copy."
-            return self._either("Leave out the copy", "add it to the pattern")
-        while isinstance(source.tree, Op) and ops.is_view_or_cast(source.tree.target) and source.children:
-            source = source.children[0]
-        add = "add the copy to the pattern"
-        if self._variant.traced:
-            add += ", with examples that have this site's strides"
-        if isinstance(source.tree, Wildcard) and source.tree.name:
-            return self._either(f"Call .contiguous() on the pattern's `{source.tree.name}` before these ops", add)
-        return self._either("Make the inputs contiguous before these ops, and leave out this copy", add)
+        node, source = fit.value, fit.children[0].value
+        if is_tensor(node) and is_tensor(source) and not same_layout(tensor_of(source), tensor_of(node)):
+            return "Make the inputs contiguous before these ops, and leave out this copy."
+        return "Leave out the copy."
 
     def _bridge(self, fit: Fit) -> Mismatch:
         source = fit.children[0].value
@@ -151,7 +131,7 @@ class Wording:
         made, used = self._say.value(source), self._say.value(self._owner(fit).value)
         if isinstance(self._subject, CutSubject):
             text = f"{made} and {used} are in two pieces of a graph that was split before the pass ran"
-            advice = "Apply the pass before the graph is split, or split it somewhere else."
+            advice = "Apply the pass before the graph is split."
         else:
             reason = earlier.state.describer.origin.graph_break
             text = f"{made} is in {earlier.label} and {used} is in {later.label}; "
@@ -167,38 +147,33 @@ class Wording:
         first = self._site.bound[wildcard.key].value if wildcard.key in self._site.bound else NOTHING
         if recomputation(first, fit.value):
             text = f"the pattern uses {name} twice, and your model computes {found} anew for each use"
-            return Mismatch("repeated_input", text, "Compute it once, or run CSE before this pass.")
+            return Mismatch("repeated_input", text, "Compute it once.")
         other = "another value" if first is NOTHING else self._say.value(first)
         text = f"the pattern uses {name} twice, where the graph has {other} and {found}"
         advice, lack = "Use one of the two in both places.", "it has one input where your model has two"
-        in_pattern = self._or_own("Give the pattern and its replacement two inputs.")
-        return Mismatch("repeated_input", text, advice, risk="real", lack=lack, in_pattern=in_pattern)
+        return Mismatch("repeated_input", text, advice, risk="real", lack=lack)
 
     def _literal(self, fit: Fit, literal: Constant) -> Mismatch:
         owner, wanted, found = self._owner(fit), sketch(literal), self._say.value(fit.value)
         value, items = graphs.value_of(fit.value), fit.value if isinstance(fit.value, list | tuple) else []
         risk: Risk = "real"
-        free = "make it a parameter (`scalars`, or `scalar_workaround`)"
-        free = free if self._variant.traced else "accept any with KeywordArg"
-        advice = self._either(f"Write {wanted} in your model", f"{found} in the pattern")
-        in_pattern = self._or_own(f"Write {found} in the pattern and in its replacement, or {free}.")
+        advice = f"Write {wanted} in your model."
         cause: Cause = "constant"
         if isinstance(literal.value, graphs.OpOverload):  # the op inside auto_functionalized
             cause = "different_op"
         elif isinstance(value, torch.SymInt) or any(isinstance(item, fx.Node) for item in items):
             risk = "unknowable"
-            advice = "Compile with dynamic=False, or have the pattern read that size from its input's shape."
+            advice = "Compile with dynamic=False."
         elif isinstance(value, torch.SymFloat) or _is_python_float(fit.value):
             risk, found = "unknowable", "a float that dynamic shapes made an input"
             advice = "Set torch._dynamo.config.specialize_float = True, so that it stays a literal."
         elif isinstance(value, torch.Tensor) and is_number(literal.value):
             risk, found = "unknowable", f"a tensor, {found}"
-            in_model = f"If it always holds {wanted}, keep it as a Python number in your model"
-            advice = self._either(in_model, "else make it an input of the pattern and its replacement")
+            advice = f"If it always holds {wanted}, keep it as a Python number in your model."
         user = self._say.value(owner.value)
         text = f"the pattern wants {self._slot(fit)}{wanted} in {user}, and your model has {found}"
         lack = f"it has {wanted} in place of {found}"
-        return Mismatch(cause, text, advice, risk=risk, lack=lack, in_pattern=in_pattern)
+        return Mismatch(cause, text, advice, risk=risk, lack=lack)
 
     def _slot(self, fit: Fit) -> str:
         parent = self._parent[id(fit)]
@@ -214,9 +189,8 @@ class Wording:
             mismatch = Mismatch("operand_order", text, "Swap them.")
         else:
             text = f"the pattern wants a list of {len(fit.children)} in {user}, and your model has {found}"
-            mismatch = Mismatch("arguments", text, self._either("Pass as many items", "match with ListOf"))
-        in_pattern = self._or_own("Write that list in the pattern as your model has it, and adapt the replacement.")
-        return replace(mismatch, risk="real", lack=f"it gives {user} another list", in_pattern=in_pattern)
+            mismatch = Mismatch("arguments", text, "Pass as many items.")
+        return replace(mismatch, risk="real", lack=f"it gives {user} another list")
 
     def _missing(self, fit: Fit, op: Op) -> Mismatch:
         owner, name = self._owner(fit), op_name(op.target).lstrip("_")
@@ -229,11 +203,9 @@ class Wording:
         if has_reader:
             places.append(f"before {self._say.value(owner.value)}")
         text = f"the pattern has {wanted} {' and '.join(places)}".strip() + ", and your model has none"
-        without = f"a variant of the pattern without {'the cast' if is_cast else name}"
-        advice, lack = self._or_own(f"Add {without}."), f"it also applies {wanted}"
-        in_pattern = self._or_own(f"Write {without}, with a replacement to go with it.")
+        advice, lack = f"Add {wanted} there in your model.", f"it also applies {wanted}"
         risk: Risk = "slight" if ops.is_view_or_cast(op.target) else "real"
-        mismatch = Mismatch("missing_node", text, advice, risk=risk, lack=lack, in_pattern=in_pattern)
+        mismatch = Mismatch("missing_node", text, advice, risk=risk, lack=lack)
         return self._placed(mismatch, fit, has_reader and owner.value)
 
     def _other_op(self, fit: Fit, op: Op) -> Mismatch:
@@ -246,37 +218,33 @@ class Wording:
             wanted, found = full
             text = f"the pattern wants {wanted}, and your model has {found}"
         risk: Risk = "slight" if ops.is_view_or_cast(op.target) and ops.is_view_or_cast(node.target) else "real"
-        advice = self._either(f"Write it with {wanted} in your model", f"add a variant of the pattern with {found}")
+        advice = f"Write it with {wanted} in your model."
         inverse, number = inverse_at(fit), node.args[-1] if node.args else None
         if inverse and is_number(number) and number:
             sign = {"mul": "*", "div": "/", "add": "+", "sub": "-"}
             new = f"`{sign[ops.stem(op.target)]} {converted(number, inverse)!r}`"
             old = f"`{sign[ops.stem(node.target)]} {number!r}`"
-            advice = self._either(f"Write {new} for {old} in your model", f"add a variant of the pattern with {old}")
+            advice = f"Write {new} for {old} in your model."
             if isinstance(op.args[-1], Wildcard) and op.args[-1].name:
                 risk = "none"  # the pattern takes any number there
         elif all("auto_functionalized" in name for name in full):
             advice = "Inductor's setting enable_auto_functionalized_v2 chooses between them: set it to match."
             risk = "none"
-        elif self._variant.traced and full == ("aten.view.default", "aten.reshape.default"):
-            risk, advice = "none", RESHAPED_BY_INDUCTOR
-        in_pattern = self._or_own(f"Write a variant of the pattern with {found}, and a replacement to go with it.")
         lack = f"it has {wanted} in place of {found}"
-        return Mismatch("different_op", text, advice, risk=risk, lack=lack, in_pattern=in_pattern)
+        return Mismatch("different_op", text, advice, risk=risk, lack=lack)
 
     def _other_arguments(self, fit: Fit, op: Op) -> Mismatch:
         node = fit.value
         wanted, found = f"{op_name(op.target)}({sketch_arguments(op)})", self._say.call(node)
-        in_pattern = self._or_own("Write the call in the pattern as your model has it, and adapt the replacement.")
         if fit.kind == "swapped":
             text = f"the pattern wants {wanted}, and your model has the operands swapped: {found}"
-            mismatch = Mismatch("operand_order", text, self._either("Swap them", "register both orders"))
+            mismatch = Mismatch("operand_order", text, "Swap them.")
             if ops.stem(node.target) in ops.COMMUTATIVE and len(node.args) == 2 and not node.kwargs:
                 return mismatch
         else:
             advice = "Pass the same arguments in the same way, by position or by keyword."
             mismatch = Mismatch("arguments", f"the pattern wants {wanted}, and your model has {found}", advice)
-        return replace(mismatch, risk="real", lack=f"it computes {wanted}", in_pattern=in_pattern)
+        return replace(mismatch, risk="real", lack=f"it computes {wanted}")
 
     def _outside_users(self, fit: Fit, users: list[fx.Node]) -> Mismatch:
         value, calls = self._say.value(fit.value), [user for user in users if user.op != "output"]
@@ -286,13 +254,11 @@ class Wording:
             text = f"the backward pass also uses {value}, so fusing would lose a value that it needs"
             advice = "For inference, run the model under torch.no_grad()."
             if self._variant.traced and self._variant.identity.is_users and not self._variant.needs_gradients:
-                register = "Register the pattern with joint_fwd_bwd and examples that require gradients"
-                advice = f"{register}, and apply it to the joint graph. {advice}"
-            return self._placed(Mismatch("extra_user", text, advice), fit)
+                advice += " Not tried: for training, register it with joint_fwd_bwd, and apply it to the joint graph."
+            return self._placed(Mismatch("extra_user", text, advice, lies_outside=True), fit)
         uses = dict.fromkeys(self._say.operation(user) if user in calls else "your model's output" for user in users)
         text = f"{value} is also used by {', '.join(list(uses)[:3])}, so fusing would lose a value that is needed"
-        in_pattern = "make it an output of the pattern and its replacement"
-        advice = self._either("Compute it a second time for that use", in_pattern)
+        advice = "Compute it a second time for that use."
         return self._placed(Mismatch("extra_user", text, advice), fit, calls[0] if len(calls) == len(users) else None)
 
 

@@ -191,6 +191,7 @@ def fused_op(
     mutates: tuple[str, ...] = (),
     native: Callable[..., Any] | None = None,
     keeps_casts: bool = False,
+    schema: str = "",
 ) -> Callable[[Callable[..., Any]], graphs.OpOverload]:
     """Define `torch.ops.fxlab.<name>` from its reference, a function in plain PyTorch.
 
@@ -201,8 +202,8 @@ def fused_op(
     def define(reference: Callable[..., Any]) -> graphs.OpOverload:
         reference.__name__ = name  # for messages, and for graphs in which it is inlined
         run = native or Kernel(reference, mutates, keeps_casts)
-        schema = torch.library.infer_schema(reference, mutates_args=mutates)
-        overload = define_op(f"fxlab::{name}", schema, run, reference, mutates)
+        signature = schema or torch.library.infer_schema(reference, mutates_args=mutates)
+        overload = define_op(f"fxlab::{name}", signature, run, reference, mutates)
         vars(overload).update(fxlab_reference=reference, fxlab_kernel=None if native else run)
         if not mutates:
             _define_gradient(overload, reference)

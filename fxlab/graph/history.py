@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -11,7 +13,7 @@ from fxlab.graph.entries import Refusal
 from fxlab.graph.names import Identity, selects
 from fxlab.graph.state import GraphState
 from fxlab.trace.kernels import Schedule
-from fxlab.trace.records import Rewrite, Snapshot, Step
+from fxlab.trace.records import Rewrite, Snapshot, Step, Switch
 
 WHAT_IS_RECORDED = (
     "fxlab sees what runs under torch.compile, torch.export, a GraphTransformObserver or a PassManager, and each "
@@ -19,6 +21,7 @@ WHAT_IS_RECORDED = (
     "passes=[my_pass], or with `fxlab record --pass NAME`."
 )
 
+TrySwitch = Callable[[Switch], Counter[str]]  # how many more sites each pattern rewrites in a lab, with that switch set
 Outcome = Literal["refused", "raised", "declined", "rewrote", "found"]  # the last by a search that edits nothing
 
 

@@ -42,7 +42,8 @@ def compare(trace: Comparable, other: Comparable) -> Comparison:
         ('fuse', ['silu_mul'])
     """
     first, second = (os.fspath(side) if isinstance(side, str | os.PathLike) else "" for side in (trace, other))
-    return compare_traces(as_trace(trace), as_trace(other), (first, second))
+    # The first of two labs stays as it was, also if Inductor's config was changed for the second.
+    return compare_traces(as_trace(getattr(trace, "_trace", trace)), as_trace(other), (first, second))
 
 
 def as_trace(value: Comparable) -> Trace:

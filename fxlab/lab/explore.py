@@ -1,6 +1,7 @@
 """`fxlab.explore`: choosing a compiler for a model, and making the lab."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 from fxlab.check.workload import Model, Workload, keeping_grad_mode
 from fxlab.compiler.own import OwnPipeline
@@ -10,6 +11,7 @@ from fxlab.lab.lab import Lab
 from fxlab.patterns.passes.constants import NOT_IN_TRAINING
 from fxlab.patterns.passes.pipeline import Pipeline
 from fxlab.patterns.tracing import DecompositionsArgument
+from fxlab.patterns.user import resolve
 from fxlab.targets.base import Target
 
 
@@ -39,7 +41,7 @@ def explore(
         args: The positional inputs: a tuple, or one tensor. An exported program has its example inputs as the default.
         kwargs: The keyword inputs.
         patterns: Built-in names, `Pattern`s and `PatternMatcherPass`es. By default, all built-in patterns. Where two
-            end in the same node, the earlier one wins.
+            end in the same node, the earlier one wins. With `backend`, they run as after `Lab.add`.
         pipeline: The passes. By default, `Pipeline.default()`.
         target: What runs the result: "aten" (op by op), "inductor", "onnxruntime", "tensorrt" or a `Lowering`.
         backend: A `torch.compile` backend, or its name, to explore in place of fxlab's pipeline.
@@ -48,7 +50,8 @@ def explore(
         dynamic: Make sizes symbolic. Otherwise a call with a new shape captures again. None lets Dynamo decide.
         freeze: Start with the `freeze` pass on, which makes the weights constants.
         cuda_graphs: Capture a CUDA graph for each input shape, and replay it.
-        decompositions: Ops to split while capturing: a list of ops to split as torch does, or `{op: function}`.
+        decompositions: Ops to split while capturing: a list of ops to split as torch does, or a table
+            `{op: function}`, such as Inductor's.
         observers: Objects with any of `before_pass(name, gm)`, `after_pass(name, gm)` and
             `pass_failed(name, gm, error)`.
 
@@ -71,14 +74,18 @@ def explore(
     workload = Workload.of(model, args, kwargs, grad)
     named = list(passes) if isinstance(passes, Iterable) and not isinstance(passes, str) else [passes]
     if backend is not None:
-        own = {"patterns": patterns is not None, "pipeline": pipeline is not None, "target": target != "aten"}
-        own |= {"freeze": freeze, "cuda_graphs": cuda_graphs, "observers": bool(observers)}
-        own |= {"decompositions": decompositions is not None}
+        own = {"pipeline": pipeline is not None, "target": target != "aten", "freeze": freeze}
+        own |= {"cuda_graphs": cuda_graphs, "observers": bool(observers), "decompositions": decompositions is not None}
         if name := next(filter(own.get, own), None):
             raise UsageError(f"{name}= sets up fxlab's pipeline, and backend= replaces that. Pass only one of them.")
+        if workload.is_weightless():
+            raise UsageError(
+                "This model has no weights (it is on the meta device, or made of fake tensors), and a backend's code "
+                "must run to be explored. Load the weights, or leave backend= out."
+            )
         from fxlab.compiler.other import OtherBackend
 
-        settings = Settings.of(patterns=()).as_captured
+        settings = replace(Settings.of(patterns=()).as_captured, in_hooks=True).adding(resolve(patterns or ()))
         with keeping_grad_mode():
             return Lab(workload, OtherBackend(workload, backend, dynamic, named), settings)
     if named:

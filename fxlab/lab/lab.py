@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import warnings
 import weakref
@@ -18,8 +19,9 @@ from fxlab.check.workload import Workload, keeping_grad_mode
 from fxlab.compiler.protocol import CompileFailed, Compiler, require_pipeline, target_name
 from fxlab.compiler.replay import users_code
 from fxlab.compiler.settings import OnePattern, Settings
-from fxlab.errors import FxlabWarning, NoSuchAttributeError, RunError, UsageError
+from fxlab.errors import FxlabError, FxlabWarning, NoSuchAttributeError, RunError, UsageError
 from fxlab.graph._torch import dynamo
+from fxlab.graph._torch.config import ConfigWatch
 from fxlab.graph._torch.distributed import NOT_REAL, is_simulating
 from fxlab.lab.cells import between_cells
 from fxlab.lab.switches import Switches
@@ -32,7 +34,7 @@ from fxlab.targets.base import Target
 from fxlab.targets.choice import resolve_target
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.kernels import Schedule
-from fxlab.trace.records import Measurement, SwitchKind
+from fxlab.trace.records import Measurement, Switch, SwitchKind
 from fxlab.trace.trace import Trace
 
 if TYPE_CHECKING:
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 
     from fxlab.measure.benchmark import Against, Sweep
     from fxlab.measure.opportunities import Opportunities
+    from fxlab.measure.own_kernel import KernelTrial
     from fxlab.measure.results import Profile, Result, Verification
     from fxlab.viewer.payloads import LabRow, Request
     from fxlab.viewer.workbench import NewPattern
@@ -65,9 +68,9 @@ class Lab:
         self._listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._measured: list[tuple[Hashable, Measurement]] = []  # each with the key of its settings
         self._schedules: dict[Hashable, tuple[Schedule, ...]] = {}  # the latest that were measured, by that key
-        self._peers = Peers()
+        self._peers, self._config = Peers(), ConfigWatch()
         self._configure(settings)
-        self._peers = Peers.of(m.state for history in compiler.histories(settings) for m in history.moments)
+        self._peers = Peers.of(m.state for history in compiler.histories(self._settings) for m in history.moments)
         _warn_of_recompiles(self._trace)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -90,7 +93,8 @@ class Lab:
 
     @property
     def trace(self) -> Trace:
-        """The passes as they run on the example call's graphs, with the switches as they are now."""
+        """The passes as they run on the example call's graphs, with the switches and Inductor's config of now."""
+        self._follow_config()
         return self._trace
 
     @property
@@ -106,14 +110,16 @@ class Lab:
     def add(self, pattern: OnePattern) -> None:
         """Add a pattern ahead of the others, or in place of the one with its name.
 
+        With `backend="inductor"` it runs in Inductor's post-grad hook, after your own pass. A repair runs in the hook
+        of the pattern that missed.
+
         Args:
             pattern: A `Pattern`, a `PatternMatcherPass` or a built-in name.
 
         Raises:
-            FxlabError: If the pattern cannot be traced or applied, or the lab explores a `backend`. The lab then
-                stays as it was.
+            FxlabError: If the pattern cannot be traced or applied, or the lab's `backend` does not use Inductor. The
+                lab then stays as it was.
         """
-        require_pipeline(self._compiler, "add()")
         self._configure(self._settings.adding(resolve([pattern]), first=True))
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
@@ -130,7 +136,7 @@ class Lab:
             FxlabError: If the model has no weights, or the target cannot build it.
         """
         self._require_values("a run")
-        with self._running(), self._workload.grad_mode():
+        with self._running(self._settings.follows_inductor), self._workload.grad_mode():
             runner = self._compiler.compile(self._settings)
             with runner.context():
                 return runner.call(*args, **kwargs)
@@ -163,7 +169,7 @@ class Lab:
             'extra_check'
         """
         with self._lock:
-            return self._trace.explain(name)
+            return self.trace.explain(name)
 
     def benchmark(
         self, *, against: Against = (), baseline: str = "eager", seconds: float = 2.0, sweep: Sweep | None = None
@@ -253,7 +259,7 @@ class Lab:
             (`inductor_fuses`), and a `pattern` for `add`. Its `.notes` name the rewrites that made the graph worse.
 
         Raises:
-            FxlabError: If the lab explores a `backend`, or none of its passes applies patterns.
+            FxlabError: If none of the lab's passes applies patterns, or its `backend` does not use Inductor.
 
         Example:
             >>> lab = fxlab.explore(lambda x, y: x.tanh() * y, (torch.ones(256), torch.ones(256)))
@@ -263,7 +269,6 @@ class Lab:
         """
         from fxlab.measure.opportunities import opportunities
 
-        require_pipeline(self._compiler, "opportunities()")
         if can_run := not (self._weightless or self._simulated):
             self._require_values("opportunities")
         with self._running(), showing_progress():
@@ -290,9 +295,38 @@ class Lab:
         """
         from fxlab.measure.new_patterns import pattern_from
 
-        require_pipeline(self._compiler, "pattern_from()")
-        with self._lock, only_lab_switches():
+        with self._running():
             return pattern_from(self._compiler, self._settings, nodes, graph)
+
+    def try_kernel(self, pattern: Pattern, kernel: Callable[..., object], *, seconds: float = 1.0) -> KernelTrial:
+        """Put a kernel of your own into a pattern, check it, and time it against what Inductor generates.
+
+        Args:
+            pattern: One that fires in this lab's model, such as an opportunity's. It need not have been added.
+            kernel: Any function that takes the search function's arguments and returns its results as new tensors:
+                a custom op, or a function that launches a Triton kernel.
+            seconds: The budget for timed runs.
+
+        Returns:
+            A result whose `.table` has a row for each layout that the sites' inputs have, with `sites`, `inductor_ms`,
+            `kernel_ms`, `speedup` and its 95% interval. Its `.pattern` calls the kernel, at those layouts only.
+
+        Raises:
+            FxlabError: If the pattern fires nowhere, or the kernel fails, or gives other values, dtypes or strides
+                than the ops that it would replace.
+
+        Example:
+            >>> lab = fxlab.explore(lambda x, y: x.tanh() * y, (torch.ones(8), torch.ones(8)))
+            >>> pattern = lab.pattern_from(["tanh", "mul"])
+            >>> lab.add(lab.try_kernel(pattern, lambda x, y: x.tanh().mul_(y), seconds=0.01).pattern)
+            >>> lab.trace.rewrite_counts()
+            Counter({'fused_tanh_mul': 1})
+        """
+        from fxlab.measure.own_kernel import try_kernel
+
+        self._require_values("try_kernel")
+        with self._running(), showing_progress():
+            return try_kernel(self._setup(), pattern, kernel, seconds)
 
     def saved_bytes(self) -> pd.DataFrame:
         """Show how each pattern changes what training saves. `trace.saved_activations()` lists the tensors.
@@ -447,15 +481,22 @@ class Lab:
             )
 
     @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
+    def _running(self, may_use_inductor: bool = True) -> Iterator[None]:
         """Publishes what a build has added to the trace, also if its program then cannot run."""
         with keeping_grad_mode(), self._lock, only_lab_switches():
             self._compiler.refresh(only_if_changed=True)
+            if may_use_inductor:
+                self._follow_config()
             try:
-                yield
+                with self._settings.inductor.applied():
+                    yield
             finally:
                 if self._compiler.trace_changed.is_set():
                     self._publish()
+
+    def _follow_config(self) -> None:
+        if self._config.now() != self._settings.inductor:
+            self._configure(self._settings)
 
     def _switch(self, kind: SwitchKind, changes: Mapping[str, bool]) -> None:
         with self._lock:
@@ -468,13 +509,14 @@ class Lab:
         """If a pass fails, the lab stays as it was."""
         if self._weightless and settings.freezes:
             raise UsageError(NEEDS_VALUES)
+        settings = replace(settings, inductor=self._config.now())
         with keeping_grad_mode(), self._lock, only_lab_switches():
             if self._compiler.toggle_runs_model and not (self._simulated and is_simulating()):
                 self._peers.require_same_program("a toggle", self._compiler.switches(settings), ())
             try:
                 trace = self._compiler.trace(settings)
             except CompileFailed as failure:
-                if self._weightless or self._simulated:
+                if self._simulated:
                     raise
                 from fxlab.measure.verify import with_culprit
 
@@ -489,6 +531,8 @@ class Lab:
         self._compiler.trace_changed.clear()
         trace.measurements = tuple(replace(m, stale=key != self._settings.key) for key, m in self._measured)
         trace.schedules = trace.schedules or self._schedules.get(self._settings.key, ())
+        if trace._explainer:
+            trace._explainer.try_switch = functools.partial(_gained_by, weakref.ref(self), self._settings)
         self._trace = trace
         self._listeners = [reference for reference in self._listeners if reference()]
         for reference in self._listeners:
@@ -532,12 +576,22 @@ class Lab:
     def _repr_mimebundle_(self, **_: object) -> object:
         from fxlab.viewer.notebook import CellOutput
 
-        return CellOutput(self._trace, Controls(self), repr(self)).bundle()
+        return CellOutput(self.trace, Controls(self), repr(self)).bundle()
 
     def _ipython_display_(self) -> None:
         from fxlab.viewer.notebook import CellOutput
 
-        CellOutput(self._trace, Controls(self), repr(self)).display()
+        CellOutput(self.trace, Controls(self), repr(self)).display()
+
+
+def _gained_by(reference: weakref.ref[Lab], settings: Settings, switch: Switch) -> Counter[str]:
+    """A `TrySwitch`. A trace does not keep its lab alive, and on several ranks one alone must not compile."""
+    if (lab := reference()) is None or (lab._peers and lab._compiler.toggle_runs_model):
+        return Counter()
+    with keeping_grad_mode(), lab._lock, only_lab_switches(), contextlib.suppress(FxlabError):
+        other = settings.switched(switch.kind, switch.name, switch.on)
+        return lab._compiler.trace(other).rewrite_counts() - lab._compiler.trace(settings).rewrite_counts()
+    return Counter()
 
 
 def _warn_of_recompiles(trace: Trace) -> None:
@@ -565,11 +619,13 @@ class Controls:
 
     @property
     def trace(self) -> Trace:
-        return self.lab.trace
+        return self.lab._trace
 
     def describe(self) -> LabRow:
         lab = self.lab
-        return {"target": lab.target, "targets": tuple(lab._compiler.targets), "device": str(lab._workload.device())}
+        targets, device = tuple(lab._compiler.targets), str(lab._workload.device())
+        takes_patterns = bool(targets) or any(step.stage == "post-grad" for step in lab._trace.steps)
+        return {"target": lab.target, "targets": targets, "device": device, "takes_patterns": takes_patterns}
 
     def carry_out(self, request: Request) -> None:
         lab, action = self.lab, request["action"]

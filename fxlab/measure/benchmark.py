@@ -115,17 +115,19 @@ def ablate(setup: Setup, seconds: float) -> Result:
         row = on | ratio_columns(ratio) | {"pattern": name, "rewrites": count, "effect": effect_of(ratio)}
         correct = False if off["correct"] is False else on["correct"] and off["correct"]
         rows.append(row | {"off_ms": off["median_ms"], "correct": correct})
+        rows[-1]["note"] = f"{on['note']} {_side_effects(setup, name, counts)}".strip()
     rows.sort(key=lambda row: -row["speedup"])
-    notes = [*(row["note"] for row in measured.values()), *(_successors(setup, name, counts) for name in counts)]
+    notes = [*(row["note"] for row in measured.values()), *(_side_effects(setup, name, counts) for name in counts)]
     return Result(setup.measurement("ablate", _ABLATION_COLUMNS, rows, filter(None, notes)))
 
 
-def _successors(setup: Setup, name: str, counts: Counter[str]) -> str:
-    """With one pattern off, another may take its sites, and the row then says nothing of the fusion itself."""
-    gained = setup.compiler.trace(setup.settings.switched("pattern", name, False)).rewrite_counts() - counts
-    if not gained:
-        return ""
-    return f"With {name} off, {' and '.join(gained)} rewrote more, so its row measures only the difference from that."
+def _side_effects(setup: Setup, name: str, counts: Counter[str]) -> str:
+    """With one pattern off, another may take its sites, or may lose the ops that it was built on."""
+    without = setup.compiler.trace(setup.settings.switched("pattern", name, False)).rewrite_counts()
+    gained, lost = " and ".join(without - counts), " and ".join(other for other in counts - without if other != name)
+    more = f"With {name} off, {gained} rewrote more, so its row measures only the difference from that. "
+    less = f"With {name} off, {lost} rewrote less too, so its row measures them together."
+    return (more * bool(gained) + less * bool(lost)).strip()
 
 
 def saved_bytes_by_pattern(setup: Setup) -> Table:

@@ -131,6 +131,13 @@ def node_times(setup: Setup, sandbox: Sandbox, with_earlier: bool = False) -> No
     return times
 
 
+def inductor_times(setup: Setup, sandbox: Sandbox) -> tuple[Sequence[Schedule], NodeTimes]:
+    """Inductor's kernels, and the milliseconds of each."""
+    clock, schedules = KernelClock(setup, sandbox), setup.compiler.compile(setup.settings).schedules(sandbox)
+    clock.time_calls({"marked": clock.marked_inductor(schedules)})
+    return schedules, {key: timed.ms for key, timed in clock.kernel_times().items()}
+
+
 def _rewritten_states(history: History) -> list[GraphState]:
     """Those before and after each round of rewrites, and the last. One round may remove what another made."""
     before = [sweep.state for sweep in history.sweeps if any(event.outcome == "rewrote" for event in sweep.events)]

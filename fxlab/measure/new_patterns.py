@@ -1,26 +1,40 @@
 """Making a pattern of some nodes of a lab's graph, and running the passes with it to see that it fires."""
 
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from torch import fx
 
-from fxlab.compiler.protocol import Compiler
+from fxlab.check.changes import counterparts_in
+from fxlab.compiler.other import OtherBackend
+from fxlab.compiler.protocol import NO_HOOK, Compiler
 from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabError, UsageError, WrongTypeError, brief, unknown_name
+from fxlab.graph._torch.config import POST_GRAD_HOOK
 from fxlab.graph.history import History
-from fxlab.graph.nodes import op_name, tensor_of
+from fxlab.graph.nodes import namespace_of, op_name, reachable, tensor_of
 from fxlab.graph.region import Region
-from fxlab.graph.source import Function, function_from_text
-from fxlab.patterns.chains import is_free, refusal, selected_region
-from fxlab.patterns.from_nodes import WrittenPattern, parameter_names, search_function
+from fxlab.graph.source import Function
+from fxlab.patterns.chains import is_free, refusal, region_of, selected_region
+from fxlab.patterns.from_nodes import (
+    STYLES,
+    Use,
+    WrittenPattern,
+    guard_from,
+    layout_guard,
+    parameter_names,
+    search_function,
+)
 from fxlab.patterns.generated import GeneratedKernel, without_digest
-from fxlab.patterns.user import Pattern
+from fxlab.patterns.user import Pattern, numbered
+from fxlab.progress import report
 from fxlab.trace.cost import cost_of
+from fxlab.trace.kernels import ScheduledKernel
 from fxlab.trace.records import Node, Step
 
 _log = logging.getLogger(__name__)
@@ -57,13 +71,55 @@ class Fused:
     def records(self, region: Region) -> list[Node]:
         return [self.step.after.by_name[node.name] for node in region.nodes]
 
+    def kernels(self, region: Region) -> list[ScheduledKernel]:
+        """Those in which Inductor computes some of the region."""
+        names = {self.final_names.get(node.name) for node in region.nodes if not is_free(node)}
+        kernels = self.history.schedule.kernels if self.history.schedule else ()
+        return [kernel for kernel in kernels if names.intersection(kernel.nodes)]
+
+    @cached_property
+    def counterparts(self) -> dict[fx.Node, fx.Node]:
+        """For a node here, the one that had its value before the patterns ran."""
+        steps = [step for step in self.history.steps if step.rewrites and step.stage == self.step.stage]
+        before = self.history.state_of((steps or [self.step])[0].before).module().graph
+        return counterparts_in(before, self.graph, [rewrite for step in steps for rewrite in step.rewrites])
+
+    def with_whole_results(self, region: Region) -> Region:
+        """A fused op may end in views, and only the last of those stands for a value of the model."""
+
+        def next_view(node: fx.Node) -> list[fx.Node]:
+            return [] if node in self.counterparts or len(node.users) > 1 else list(filter(is_free, node.users))
+
+        return region_of({*region.nodes, *reachable(region.outputs, next_view)})
+
+    def unfused(self, region: Region, names: Mapping[fx.Node, str]) -> Function | None:
+        """The region as it was before the patterns ran, if it has fxlab's ops, and read the same values then."""
+        if not any(map(is_fxlabs, region.nodes)) or not (old := self.counterparts).keys() >= {
+            *region.inputs,
+            *region.outputs,
+        }:
+            return None
+        inputs, outputs = {old[node] for node in region.inputs}, [old[node] for node in region.outputs]
+        nodes = set(reachable(outputs, lambda node: set(node.all_input_nodes) - inputs))
+        was = Region.of(nodes, outputs)
+        if len(was.outputs) > len(outputs) or any(node.op != "call_function" or is_fxlabs(node) for node in nodes):
+            return None
+        return search_function("unfused", was, {old[node]: name for node, name in names.items()}, {}, "plain")[0]
+
+
+def is_fxlabs(node: fx.Node) -> bool:
+    return namespace_of(node.target) == "fxlab"
+
 
 def fused_graphs(compiler: Compiler, settings: Settings) -> list[Fused]:
-    applying = {item.name for item in settings.passes if item.applies_patterns}
+    # Inductor sorts the graph that its last hook leaves, and does so also if the hook is empty.
+    applying = {"stable_sort"} if settings.in_hooks else {p.name for p in settings.passes if p.applies_patterns}
     found = []
     for history in compiler.histories(settings):
         if steps := [step for step in history.steps if step.name in applying and not step.skipped]:
             found.append(Fused(history, steps[-1]))
+    if not found and settings.in_hooks:
+        raise UsageError(NO_HOOK.format(compiler.name))
     if not found:
         raise UsageError("No pass of this lab applies patterns, so a new one could not fire. Switch `fuse` on.")
     return found
@@ -83,17 +139,20 @@ class PatternMaker:
 
     def __init__(self, compiler: Compiler, settings: Settings) -> None:
         self._compiler, self._settings = compiler, settings
-        self._names = {rule.name for rule in settings.rules}
+        self._names = {switch.name for switch in compiler.switches(settings)}
         self._counts, self._bytes, _ = self._outcome(settings, "")
 
     def make(self, sites: list[tuple[Fused, Region]], only_these: bool) -> Proven:
         """`sites` are equal. With `only_these`, the pattern is kept from sites of other shapes, if it has any."""
+        if any(map(is_fxlabs, sites[0][1].nodes)):
+            sites = [(fused, fused.with_whole_results(region)) for fused, region in sites]
         region, problem = sites[0][1], "torch's matcher does not find them by the function that is written from them"
         name, names = self._name_for(region), parameter_names(region, {})
-        for style in ("plain", "exact"):
+        uses = [Use(POST_GRAD_HOOK, False), Use(POST_GRAD_HOOK, True)] if self._settings.in_hooks else [Use()]
+        for use, style in itertools.product(uses, STYLES[1:]):
             try:
                 search, _ = search_function(name.removeprefix("fused_"), region, names, {}, style)
-                if found := self._proven(name, search, sites, only_these):
+                if found := self._proven(name, search, use, sites, only_these):
                     self._names.add(name)
                     return found
             except FxlabError as error:
@@ -103,14 +162,27 @@ class PatternMaker:
         remedy = "Explore with dynamic=False, or select fewer nodes" if symbolic else "Select fewer nodes"
         raise refusal(problem, remedy)
 
+    def firing_afresh(self, patterns: list[Pattern]) -> list[Pattern]:
+        """Those that also fire in a new compile of the model. On Inductor, `make` has only seen them in a replay."""
+        if not (patterns and isinstance(self._compiler, OtherBackend)):
+            return patterns
+        report("Compiling anew, to see the patterns fire")
+        counts = self._compiler.fresh_trace(self._settings.adding(patterns, first=True)).rewrite_counts()
+        return [pattern for pattern in patterns if counts[pattern.name]]
+
     def _proven(
-        self, name: str, search: Function, sites: list[tuple[Fused, Region]], only_these: bool
+        self, name: str, search: Function, use: Use, sites: list[tuple[Fused, Region]], only_these: bool
     ) -> Proven | None:
         """The pattern, if it fires. It gets a guard on shapes only where it would otherwise do too much."""
-        examples = [tensor_of(node) for node in parameter_names(sites[0][1], {})]
+        names = parameter_names(sites[0][1], {})
+        inputs = [[tensor_of(node) for node in parameter_names(region, {})] for _, region in sites]
+        unfused = sites[0][0].unfused(sites[0][1], names)
 
         def tried(guard: Function | None) -> Proven | None:
-            pattern = WrittenPattern(search, GeneratedKernel(search), examples, name=name, guard=guard)
+            pattern = WrittenPattern(
+                search, GeneratedKernel(search), inputs[0], name=name, guard=guard, unfused=unfused
+            )
+            pattern.written_for(use)
             counts, moved, matched = self._outcome(self._settings.adding([pattern], first=True), name)
             # Any one node will do: a node that another pattern made is named by a count, which this one can shift.
             if not any(node.name in matched[fused.history.label] for fused, region in sites for node in region.nodes):
@@ -119,7 +191,7 @@ class PatternMaker:
 
         free = tried(None)
         if free and (free.displaces or (only_these and free.sites > len(sites))):
-            return tried(_shape_guard([region for _, region in sites])) or free
+            return tried(guard_from(layout_guard(list(names.values()), inputs, ["shape"]))) or free
         return free
 
     def _outcome(self, settings: Settings, name: str) -> tuple[Counter[str], int, dict[str, set[str]]]:
@@ -130,23 +202,7 @@ class PatternMaker:
 
     def _name_for(self, region: Region) -> str:
         words = dict.fromkeys(without_digest(op_name(node)).strip("_") for node in region.nodes if not is_free(node))
-        stem = "_".join(["fused", *list(words)[:_MOST_WORDS]])
-        numbered = (f"{stem}_{number}" for number in range(2, len(self._names) + 3))
-        return next(name for name in (stem, *numbered) if name not in self._names)
-
-
-def _shape_guard(regions: Sequence[Region]) -> Function:
-    """A guard for inputs with the shapes of these sites. A symbolic size stands as None."""
-    inputs = [parameter_names(region, {}) for region in regions]
-    shapes = [[[size if isinstance(size, int) else None for size in tensor_of(x).shape] for x in xs] for xs in inputs]
-    names = list(inputs[0].values())
-    lines = [
-        "def guard(match):",
-        f"    inputs = [match.kwargs[name].meta['val'] for name in {names!r}]",
-        "    shapes = [[size if isinstance(size, int) else None for size in x.shape] for x in inputs]",
-        f"    return shapes in {[shape for at, shape in enumerate(shapes) if shape not in shapes[:at]]!r}",
-    ]
-    return function_from_text("guard", "\n".join(lines) + "\n", {})
+        return numbered("_".join(["fused", *list(words)[:_MOST_WORDS]]), self._names)
 
 
 def pattern_from(compiler: Compiler, settings: Settings, names: Iterable[str], label: str | None) -> Pattern:
@@ -164,7 +220,12 @@ def pattern_from(compiler: Compiler, settings: Settings, names: Iterable[str], l
 
     fused = max(reversed(graphs.values()), key=known) if label is None else graphs[label]
     region = selected_region(_node_called(name, fused) for name in wanted)
-    return PatternMaker(compiler, settings).make([(fused, region)], only_these=False).pattern
+    if settings.in_hooks and (ours := next(filter(is_fxlabs, region.nodes), None)):
+        raise refusal(f"{ours.name} is an op of fxlab's, which stock Inductor's graph lacks", "Leave it out")
+    maker = PatternMaker(compiler, settings)
+    if not (patterns := maker.firing_afresh([maker.make([(fused, region)], only_these=False).pattern])):
+        raise refusal("it fires on the recorded graph, and not in a new compile", "Call lab.refresh(), and ask again")
+    return patterns[0]
 
 
 def _node_called(name: str, fused: Fused) -> fx.Node:

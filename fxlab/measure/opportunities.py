@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import pandas as pd
 from torch import fx
 
+from fxlab.compiler.settings import Settings
 from fxlab.errors import UsageError
 from fxlab.graph._torch.graphs import value_of
 from fxlab.graph._torch.inductor import count_kernels
@@ -21,8 +22,8 @@ from fxlab.graph.fused_ops import reference_of
 from fxlab.graph.nodes import function_of, is_pure, tensor_of
 from fxlab.graph.region import Region
 from fxlab.measure.base import Setup
-from fxlab.measure.kernel_clock import NodeTimes, node_times
-from fxlab.measure.new_patterns import Fused, PatternMaker, fused_graphs
+from fxlab.measure.kernel_clock import NodeTimes, inductor_times, node_times
+from fxlab.measure.new_patterns import Fused, PatternMaker, fused_graphs, is_fxlabs
 from fxlab.measure.timing import device_name
 from fxlab.patterns.chains import find_chains, is_free, items_of, region_of
 from fxlab.patterns.from_nodes import parameter_names
@@ -36,6 +37,10 @@ _log = logging.getLogger(__name__)
 _MOST_ROWS = 8  # each costs a run of the passes
 _MOST_LABELS = 6
 _COLUMNS = ("ops", "sites", "bytes_saved", "ms", "inductor_fuses", "where", "pattern")
+_IN_INDUCTOR = (
+    "`ms` is for the whole kernels in which Inductor runs these ops, and `bytes_saved` for what passes between those. "
+    "Where Inductor fuses a chain already, only a faster kernel of your own gains: see lab.try_kernel."
+)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -54,7 +59,7 @@ class Opportunities:
     notes: tuple[str, ...]
 
     def _lines(self) -> list[str]:
-        found = f"On {self.device}, op by op. lab.add(pattern) fuses a row's sites."
+        found = f"On {self.device}. lab.add(pattern) fuses a row's sites."
         return [found if len(self.table) else "No chain of ops is left that a new pattern would fuse.", *self.notes]
 
     def __repr__(self) -> str:
@@ -70,6 +75,7 @@ class _Group:
     """Chains with the same ops, literals, dtypes and wiring."""
 
     sites: list[tuple[Fused, Region]]
+    in_hooks: bool  # whether they are in Inductor's graph, which does not run op by op
 
     @property
     def kernels(self) -> list[Node]:
@@ -85,11 +91,27 @@ class _Group:
 
     def ms(self, times: NodeTimes) -> float:
         nodes = ((fused, node) for fused, region in self.sites for node in region.nodes)
-        keys = [(fused.history.label, fused.final_names.get(node.name, "")) for fused, node in nodes]
+        keys = {(fused.history.label, fused.final_names.get(node.name, "")) for fused, node in nodes}
+        for fused, region in self.sites if self.in_hooks else ():
+            keys |= {(fused.history.label, kernel.operations[0]) for kernel in fused.kernels(region)}
         return sum(spent) if (spent := [times[key] for key in keys if key in times]) else math.nan
+
+    def as_scheduled(self) -> tuple[int, str]:
+        """The bytes that really pass between the chains' kernels, and whether Inductor has fused the first chain."""
+        saved = 0
+        for fused, region in self.sites:
+            inner = {fused.final_names.get(node.name) for node in region.nodes if node not in region.outputs}
+            boundaries = fused.history.schedule.boundaries if fused.history.schedule else ()
+            saved += sum(each.nbytes for each in boundaries if each.passes_value and each.value in inner)
+        count = len(self.sites[0][0].kernels(self.sites[0][1]))
+        return saved, "unknown" if not count else "yes" if count == 1 else "partly" if count < len(
+            self.kernels
+        ) else "no"
 
     def rank(self, times: NodeTimes) -> tuple[float, int]:
         """Such ops wait for memory, so the time to gain is about the share of their bytes that need not move."""
+        if self.in_hooks:
+            return 0.0 if math.isnan(ms := self.ms(times)) else ms, self.as_scheduled()[0]
         moved = needed = 0
         for fused, region in self.sites:
             by_name = fused.step.after.by_name
@@ -100,54 +122,67 @@ class _Group:
 
 
 def opportunities(setup: Setup, can_run: bool) -> Opportunities:
-    compiler, notes = setup.compiler, []
-    groups, constant = _groups(fused_graphs(compiler, setup.settings), frozen=setup.settings.freezes)
-    times: NodeTimes = {}
+    compiler, in_hooks, times = setup.compiler, setup.settings.in_hooks, NodeTimes()
+    notes = [_IN_INDUCTOR] * in_hooks
+    if in_hooks:
+        compiler.compile(setup.settings)  # a replay has no kernels
+    groups, constant = _groups(fused_graphs(compiler, setup.settings), setup.settings)
     if not can_run:
         notes.append("This model cannot run here, so nothing was timed, and the rows are ranked by bytes.")
     elif groups:
         report("Profiling")
         with setup.sandbox() as sandbox:
-            times = node_times(setup, sandbox)
+            times = inductor_times(setup, sandbox)[1] if in_hooks else node_times(setup, sandbox)
     groups.sort(key=lambda group: group.rank(times), reverse=True)
-    maker, rows = PatternMaker(compiler, setup.settings), []
+    maker, rows = PatternMaker(compiler, setup.settings), {}
     for group in groups[:_MOST_ROWS]:
         report(f"Making a pattern of {group.ops}")
+        left_out = f"Left out: {group.ops} ({group.kernels[-1].where})."
         try:
             proven = maker.make(group.sites, only_these=True)
         except UsageError as error:
-            notes.append(f"Left out: {group.ops} ({group.kernels[-1].where}). {error}")
+            notes.append(f"{left_out} {error}")
             continue
         if proven.bytes_saved <= 0:
-            notes.append(f"Left out: {group.ops} ({group.kernels[-1].where}). With it fused, no fewer bytes move.")
+            notes.append(f"{left_out} With it fused, no fewer bytes move.")
             continue
-        if (answer := _inductors_answer(group)) in ("partly", "no"):
+        saved, answer = group.as_scheduled() if in_hooks else (proven.bytes_saved, _inductors_answer(group))
+        if answer in ("partly", "no"):
             notes.append(
-                f"Inductor leaves {group.ops} in several loops. So does the kernel that it generates for "
-                f"{proven.pattern.name}, and it takes one of your own to save all of those bytes."
+                f"Inductor leaves {group.ops} in several loops. It also generates the kernel of "
+                f"{proven.pattern.name}, so it may take one of your own to save all of those bytes."
             )
         if proven.sites < len(group.sites):
             notes.append(f"{proven.pattern.name} fires at only {proven.sites} of {len(group.sites)} such chains.")
-        figures = (proven.sites, proven.bytes_saved, group.ms(times), answer)
-        rows.append((group.ops, *figures, group.kernels[0].where, proven.pattern))
+        rows[proven.pattern] = (group.ops, proven.sites, saved, group.ms(times), answer, group.kernels[0].where)
+    firing = maker.firing_afresh(list(rows))
+    notes += [
+        f"Left out: {row[0]}, as it does not fire in a new compile." for p, row in rows.items() if p not in firing
+    ]
     if len(groups) > _MOST_ROWS:
         notes.append(f"{len(groups) - _MOST_ROWS} more kinds of chain rank lower. They show once these are added.")
     if constant:
         ops = sum(len(group.kernels) * len(group.sites) for group in constant)
-        notes.append(f'Chains of {ops} ops in all read only weights. lab.passes["freeze"] = True computes them once.')
+        setting = "torch._inductor.config.freezing" if in_hooks else 'lab.passes["freeze"]'
+        notes.append(f"Chains of {ops} ops in all read only weights. {setting} = True computes them once.")
     notes += worsenings(compiler.trace(setup.settings).steps)
-    return Opportunities(Table(rows, columns=_COLUMNS), device_name(setup.workload.device()), tuple(notes))
+    table = Table([(*rows[pattern], pattern) for pattern in firing], columns=_COLUMNS)
+    return Opportunities(table, device_name(setup.workload.device()), tuple(notes))
 
 
-def _groups(graphs: Iterable[Fused], frozen: bool) -> tuple[list[_Group], list[_Group]]:
+def _groups(graphs: Iterable[Fused], settings: Settings) -> tuple[list[_Group], list[_Group]]:
     """The groups of chains that depend on the model's inputs, and the groups that freezing would fold."""
     found: dict[bool, dict[object, list[tuple[Fused, Region]]]] = {False: defaultdict(list), True: defaultdict(list)}
     for fused in graphs:
         varying = _varying(fused)
-        for region in find_chains(fused.graph, fused.final_names):
-            is_constant = not (frozen or fused.history.part_of) and region.nodes[-1].name not in varying
+        ours = {node.name for node in fused.graph.nodes if settings.in_hooks and is_fxlabs(node)}
+        for region in find_chains(fused.graph, fused.final_names.keys() - ours):
+            is_constant = not (settings.freezes or fused.history.part_of) and region.nodes[-1].name not in varying
             found[is_constant][_form(fused, region)].append((fused, region))
-    return [*map(_Group, found[False].values())], [*map(_Group, found[True].values())]
+    varying_groups, constant = (
+        [_Group(sites, settings.in_hooks) for sites in kind.values()] for kind in found.values()
+    )
+    return varying_groups, constant
 
 
 def _varying(fused: Fused) -> set[str]:

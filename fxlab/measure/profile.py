@@ -4,9 +4,11 @@ Nodes and Inductor's kernels are timed by the `KernelClock`. torch.profiler is f
 the inside of an engine's program, and another backend.
 """
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch.autograd.profiler_util import FunctionEvent
@@ -16,22 +18,29 @@ from fxlab.check.sandbox import Sandbox
 from fxlab.compiler.protocol import Runner
 from fxlab.graph._torch.profiler import is_gpu_kernel, profiling
 from fxlab.measure.base import Setup
-from fxlab.measure.kernel_clock import NodeTimes, node_times
+from fxlab.measure.kernel_clock import NodeTimes, inductor_times, node_times
 from fxlab.measure.kernel_times import CUDA_EVENTS, time_kernels
 from fxlab.measure.results import Profile, Result
-from fxlab.trace.cost import cost_of, predicted
+from fxlab.progress import report
+from fxlab.trace.cost import cost_of
 from fxlab.trace.kernels import Schedule
-from fxlab.trace.records import BEFORE_AUTOGRAD, Cell, Measurement, Node
+from fxlab.trace.records import BEFORE_AUTOGRAD, Cell, Measurement, Node, Step, by_name
 
 _RUNS = 7
 _SECONDS_FOR_KERNELS = 0.5
 _RUN_MARK = "fxlab:run"
 _NO_KERNELS = "The profiler recorded no GPU kernel, so there are no times. It needs CUPTI, and permission to use it."
+_WHOLE_KERNELS = (
+    "The figures are those of the whole kernels that hold a rewrite's ops, so two rows may share one. Those before are "
+    "from a build with all these patterns off, and are missing for ops that it lacks."
+)
 _SAVINGS = (
     *("pattern", "graph", "node", "module", "kernels_before", "kernels_after"),
     *("bytes_before", "bytes_after", "ms_before", "ms_after"),
 )
 Row = dict[str, Cell]
+Figures = tuple[int | None, int | None, float | None]  # kernels, bytes and milliseconds
+Side = Callable[[Step, Sequence[Node], Mapping[str, Node]], Figures]  # of some nodes of a step, given all by name
 Timed = list[tuple[float, Row]]  # each row with its milliseconds
 
 
@@ -39,11 +48,12 @@ def profile(setup: Setup) -> Profile:
     has_nodes = bool(setup.compiler.targets) and setup.target == "aten"
     with setup.sandbox() as sandbox:
         if schedules := _inductors_schedules(setup, sandbox):
-            return _by_kernel(setup, time_kernels(setup, sandbox, schedules, _SECONDS_FOR_KERNELS))
+            return _by_kernel(setup, sandbox, time_kernels(setup, sandbox, schedules, _SECONDS_FOR_KERNELS))
         times = node_times(setup, sandbox, with_earlier=True) if has_nodes else {}
         by_node = has_nodes and not setup.settings.cuda_graphs
         table = _by_node(setup, times) if by_node else _by_op(setup, sandbox, has_nodes)
-    return Profile(table, setup.measurement("savings", _SAVINGS, _savings(setup, times)))
+    op_by_op = functools.partial(_op_by_op, times)
+    return Profile(table, setup.measurement("savings", _SAVINGS, _savings(setup, op_by_op, op_by_op)))
 
 
 def _inductors_schedules(setup: Setup, sandbox: Sandbox) -> list[Schedule]:
@@ -59,14 +69,20 @@ def _slowest_first(setup: Setup, columns: Sequence[str], timed: Timed, notes: Se
     return setup.measurement("profile", columns, (row | {"ms": ms, "share": ms / total} for ms, row in ranked), notes)
 
 
-def _by_kernel(setup: Setup, result: Result) -> Profile:
+def _by_kernel(setup: Setup, sandbox: Sandbox, result: Result) -> Profile:
     kernels, timed = (kernel for schedule in result.schedules for kernel in schedule.kernels), Timed()
+    times, without = NodeTimes(), setup.settings
     for row, kernel in zip(result.measurement.records(), kernels, strict=True):
-        ms = row["ms"] if isinstance(row["ms"], float) else math.nan
+        ms = times[str(row["graph"]), kernel.operations[0]] = row["ms"] if isinstance(row["ms"], float) else math.nan
         timed.append((ms, {**row, "op": row["kernel"], "bytes": kernel.bytes_read + kernel.bytes_written}))
     columns = ("op", "ms", "share", "calls", "bytes", "gb_s", "copy_gb_s", "graph")
     table = _slowest_first(setup, columns, timed, result.notes)
-    savings = setup.measurement("savings", _SAVINGS, _savings(setup, {}, result.schedules))
+    for name in setup.compiler.trace(setup.settings).rewrite_counts():
+        without = without.switched("pattern", name, False)
+    report("Building again, without the patterns")
+    before = inductor_times(replace(setup, settings=without), sandbox) if without is not setup.settings else ((), {})
+    sides = functools.partial(_in_kernels, *before), functools.partial(_in_kernels, result.schedules, times)
+    savings = setup.measurement("savings", _SAVINGS, _savings(setup, *sides), [_WHOLE_KERNELS])
     return Profile(table, savings, result.measurement, schedules=result.schedules)
 
 
@@ -131,27 +147,25 @@ def _op_times(events: Sequence[FunctionEvent], on_gpu: bool) -> Timed:
     return [(sum(us) / _RUNS / 1000, {"op": op, "calls": round(len(us) / _RUNS)}) for op, us in spent.items()]
 
 
-def _savings(setup: Setup, times: NodeTimes, schedules: Sequence[Schedule] = ()) -> Iterable[Row]:
-    """A row for each rewrite. With Inductor's `schedules` it has only the real number of kernels after it."""
-    kernels_of = defaultdict(set)
-    for schedule in schedules:
-        for index, kernel in enumerate(schedule.kernels):
-            for name in kernel.nodes:
-                kernels_of[schedule.graph, name].add(index)
+def _op_by_op(times: NodeTimes, step: Step, nodes: Sequence[Node], around: Mapping[str, Node]) -> Figures:
+    runs = times and step.stage != BEFORE_AUTOGRAD  # autograd traces those nodes again
+    return *cost_of(nodes, around), sum(times.get((step.graph, node.name), 0.0) for node in nodes) if runs else None
 
-    def spent(graph: str, nodes: Iterable[Node]) -> float | None:
-        return sum(times.get((graph, node.name), 0.0) for node in nodes) if times else None
 
+def _in_kernels(
+    schedules: Sequence[Schedule], times: NodeTimes, step: Step, nodes: Sequence[Node], _: Mapping[str, Node]
+) -> Figures:
+    names = {node.name for node in nodes if node.kind != "view"}
+    found = [k for each in schedules if each.graph == step.graph for k in each.kernels if names.intersection(k.nodes)]
+    ms = sum(times.get((step.graph, kernel.operations[0]), math.nan) for kernel in found)
+    return (len(found), sum(k.bytes_read + k.bytes_written for k in found), ms) if found else (None, None, None)
+
+
+def _savings(setup: Setup, before: Side, after: Side) -> Iterable[Row]:
     for step in setup.compiler.trace(setup.settings).steps:
         for rewrite in step.rewrites:
-            before, after = predicted(rewrite)
             root = next((node for node in rewrite.before if (node.name,) == rewrite.matched[-1:]), rewrite.before[0])
-            place = (rewrite.pattern, step.graph, root.name, root.module)
-            figures: tuple[int | None, ...] = (before.kernels, after.kernels, before.nbytes, after.nbytes)
-            if schedules:
-                real = {index for n in rewrite.added if n.kind != "view" for index in kernels_of[step.graph, n.name]}
-                figures = (None, len(real) or None, None, None)
-            measured = (spent(step.graph, rewrite.removed), spent(step.graph, rewrite.added))
-            if step.stage == BEFORE_AUTOGRAD:  # those nodes never run: autograd traces the graph again
-                measured = (None, None)
-            yield dict(zip(_SAVINGS, (*place, *figures, *measured), strict=True))
+            around = by_name(rewrite.before + rewrite.after)
+            pairs = zip(before(step, rewrite.removed, around), after(step, rewrite.added, around), strict=True)
+            cells = (rewrite.pattern, step.graph, root.name, root.module, *(cell for pair in pairs for cell in pair))
+            yield dict(zip(_SAVINGS, cells, strict=True))

@@ -8,14 +8,18 @@ import functools
 import inspect
 import linecache
 import logging
+import re
 import sys
+import textwrap
 import types
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from fxlab.graph import source
+from fxlab.graph._torch.config import GRAPH_HOOKS
 from fxlab.graph._torch.matcher import function_behind
 from fxlab.graph._torch.shapes import size_hint
 from fxlab.graph.source import Function, NotWritable, Script, fresh_name
@@ -23,36 +27,117 @@ from fxlab.patterns.generated import GeneratedKernel
 
 _log = logging.getLogger(__name__)
 
+PASSES_ON = "passes_on_to"  # a function's attribute: one that gets all its arguments, and so may be written as a trace
 _LINE_WIDTH = 100
+_PLAIN_TRACE = """\
+def trace(function, args, **options):
+    gm = fwd_only(function, args, {}**options)
+{}    return gm
+"""
+_PLAIN_GUARD = """\
+def is_exact(match):
+    # The matcher alone takes 2 for 2.0 and a number for a tensor, and ignores keywords that the pattern lacks.
+    for wanted, node in match.ctx.pattern_to_node.items():
+        if hasattr(wanted, 'kwargs'):
+            if node.kwargs.keys() - wanted.kwargs.keys():
+                return False
+            if any(type(a) in (bool, int, float) and a == b and repr(a) != repr(b) for a, b in zip(wanted.args, node.args)):
+                return False
+    return [isinstance(match.kwargs.get(name), torch.fx.Node) for name in {}] == {}{}
+"""
+_PLAIN_OP = """\
+if not hasattr(torch.ops.fused, {name!r}):
+{kernel}    op = torch.library.custom_op('fused::{name}', lambda *args: kernel(*args), mutates_args=(), schema={schema!r})
+    op.register_fake({function})
+"""
+_GENERATED = """\
+    # Inductor generates this kernel. Your hooks are off, or the pattern would match inside its own op.
+    hooks = dict.fromkeys({hooks})
+    kernel = torch.compile({function}, options={{**hooks, 'emulate_precision_casts': True}})
+"""
 
 
-def script_of(
-    name: str,
-    variants: Sequence[Function],
-    replace: Function,
-    examples: Sequence[object],
-    guard: Function | None,
-    scalars: Mapping[str, float],
-) -> str:
-    parameters = list(inspect.signature(variants[0]).parameters)
-    script = _PatternScript([*parameters, "pattern"])
-    searches = [script.function(variant, "search", parameters) for variant in variants]
+class Parts(NamedTuple):
+    """What a `Pattern` is made of."""
+
+    variants: Sequence[Function]
+    replace: Function
+    examples: Sequence[object]
+    guard: Function | None
+    scalars: Mapping[str, float]
+    unfused: Function | None
+
+    @property
+    def parameters(self) -> list[str]:
+        return list(inspect.signature(self.variants[0]).parameters)
+
+    @property
+    def outside_fxlab(self) -> "Parts":
+        """For a graph that has none of fxlab's ops."""
+        replace = self.replace
+        if self.unfused and isinstance(replace, GeneratedKernel) and replace.function is self.variants[0]:
+            replace = GeneratedKernel(self.unfused, replace.kernel)
+        return self._replace(variants=[self.unfused], replace=replace, unfused=None) if self.unfused else self
+
+
+def script_of(name: str, parts: Parts) -> str:
+    script = _PatternScript(parts)
+    searches = [script.function(variant, "search") for variant in parts.variants]
     arguments = [
         searches[0] if len(searches) == 1 else f"[{', '.join(searches)}]",
-        script.function(replace, "replace", parameters),
-        script.example(list(examples)),
+        script.function(parts.replace, "replace"),
+        script.example(list(parts.examples)),
         f"name={name!r}",
     ]
-    if guard:
-        arguments.append(f"guard={script.function(guard, 'guard', None)}")
-    if scalars:
-        items = (f"{key!r}: {script.example(value)}" for key, value in scalars.items())
-        arguments.append(f"scalars={{{', '.join(items)}}}")
+    if parts.guard:
+        arguments.append(f"guard={script.function(parts.guard, 'guard')}")
+    if parts.scalars:
+        arguments.append(f"scalars={script.scalars()}")
+    if parts.unfused:
+        arguments.append(f"unfused={script.function(parts.unfused, 'search')}")
     return script.text(source.bracketed("pattern = fxlab.Pattern(", arguments, ")", _LINE_WIDTH) + "\n")
+
+
+def plain_script_of(name: str, parts: Parts, hook: str, keeps_no_ops: bool) -> tuple[str, dict[str, object]]:
+    """A script that needs only torch, and the values of the names that it leaves to the user.
+
+    All its functions are inside one method, so that several such scripts can be pasted into one file.
+    """
+    script, names = _PlainScript(parts), parts.parameters
+    searches = [script.function(variant, "search") for variant in parts.variants]
+    replace = f"lambda {', '.join(names)}: {script.function(parts.replace, 'replace')}({', '.join(names)})"
+    own = f" and {script.function(parts.guard, 'guard')}(match)" if parts.guard else ""
+    reshapes = "    view_to_reshape(gm)  # as Inductor has done before this hook\n" * hook.startswith("post_grad")
+    script.imports += ["from torch._inductor.fx_passes.post_grad import view_to_reshape"] * bool(reshapes)
+    script.imports += ["from torch._inductor.pattern_matcher import fwd_only, register_replacement"]
+    script.imports += ["from torch._subclasses import FakeTensorMode"]
+    kinds = [each not in parts.scalars for each in names]
+    options = ["extra_check=is_exact", "pattern_name=self.name", "skip_duplicates=True"]
+    options += [f"scalar_workaround={script.scalars()}"] * bool(parts.scalars)
+    calls = [
+        source.bracketed("register_replacement(", [search, replace, "examples", "trace", "my_pass", *options], ")", 88)
+        for search in searches
+    ]
+    block = "\n".join([f"examples = {script.example(list(parts.examples))}", *calls])
+    body = [
+        *script.definitions,
+        _PLAIN_TRACE.format("run_functional_passes=False, " * keeps_no_ops, reshapes),
+        _PLAIN_GUARD.format(names, kinds, own),
+        f"with FakeTensorMode():\n{textwrap.indent(block, '    ')}\n",
+    ]
+    title = fresh_name(re.sub(r"[\W_]+", "", name.title()) + "Pattern", script.taken)
+    method = textwrap.indent("\n".join(body), " " * 8)
+    script.definitions = [f"class {title}:\n    name = {name!r}\n\n    def register(self, my_pass):\n{method}"]
+    return script.text(f"pattern = {title}()\n"), script.given
 
 
 class _PatternScript(Script):
     """It is pasted into another project, so it imports only installed packages and copies the user's own functions."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__([*parts.parameters, "pattern"])
+        self.parts = parts
+        self.given: dict[str, object] = {}  # the functions that have no source text
 
     def can_import(self, module: types.ModuleType) -> bool:
         is_ours = module.__name__.partition(".")[0] in (*sys.stdlib_module_names, "torch", "fxlab")
@@ -60,8 +145,7 @@ class _PatternScript(Script):
 
     def express(self, value: object, role: str = "helper") -> str:
         if isinstance(value, GeneratedKernel):
-            parameters = list(inspect.signature(value).parameters)
-            return f"fxlab.Pattern.kernel({self.function(value.function, 'search', parameters)})"
+            return self.kernel(value, self.function(value.function, "search", value))
         try:
             return super().express(value)
         except NotWritable:
@@ -69,8 +153,16 @@ class _PatternScript(Script):
                 raise
         if value not in self.names:
             self.names[value] = fresh_name(value.__name__ if value.__name__.isidentifier() else role, self.taken)
-            self.definitions.append(self._definition(value, self.names[value]))
+            definition = self._definition(value, self.names[value])  # first, as it adds those that it needs
+            self.definitions.append(definition)
         return self.names[value]
+
+    def kernel(self, op: GeneratedKernel, function: str) -> str:
+        own = f", {self.function(op.kernel, 'kernel', op)}" if op.kernel else ""
+        return f"fxlab.Pattern.kernel({function}{own})"
+
+    def scalars(self) -> str:
+        return f"{{{', '.join(f'{name!r}: {self.example(value)}' for name, value in self.parts.scalars.items())}}}"
 
     def example(self, value: object) -> str:
         """Only a tensor's type matters to a pattern, and not its values."""
@@ -89,8 +181,9 @@ class _PatternScript(Script):
             return f"torch.empty({', '.join([*(map(str, shape) if shape else ['()']), *options])})"
         return f"torch.empty_strided({', '.join([str(shape), str(strides), *options])})"
 
-    def function(self, function: Function, role: str, parameters: list[str] | None) -> str:
+    def function(self, function: Function, role: str, inside: GeneratedKernel | None = None) -> str:
         """The name for one of the pattern's functions: from its source, else from a trace, else left to the user."""
+        parameters = list(inspect.signature(inside).parameters) if inside else self.parts.parameters
         before = list(self.imports), list(self.definitions), dict(self.names)
         try:
             if role != "search" or inspect.isfunction(function):  # a search function must name its parameters
@@ -100,14 +193,15 @@ class _PatternScript(Script):
         own = getattr(function, "__name__", "")
         name = fresh_name(own if own.isidentifier() else role, self.taken)
         try:
-            if parameters is not None:  # a guard cannot be traced
+            if role != "guard":
                 graph = source.graph_of_function(function, parameters)
                 self.definitions.append(source.graph_text(name, graph, self.express))
                 return name
         except Exception:
             _log.debug("The %s function of a pattern can be neither read nor traced", role, exc_info=True)
         self.taken.remove(name)
-        return self.left_to_user(name, "its source cannot be read")
+        self.given[name := self.left_to_user(name, "its source cannot be read")] = function
+        return name
 
     def _definition(self, function: types.FunctionType, name: str) -> str:
         """The function's own source, with each name from outside it replaced by that value's expression."""
@@ -122,6 +216,7 @@ class _PatternScript(Script):
         local |= {part.name for part in parts if isinstance(part, ast.FunctionDef) and part is not found}
         self.taken |= local
         outside = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
+        wrapped = vars(function).get(PASSES_ON, function.__code__)
         for part in parts:
             if isinstance(part, ast.arg):
                 part.annotation = None
@@ -133,10 +228,30 @@ class _PatternScript(Script):
         ]
         for part in (part for statement in body for part in ast.walk(statement)):
             if isinstance(part, ast.Name) and part.id not in local and part.id in outside:
-                text = self.expression(outside[part.id])
+                value = outside[part.id]
+                text = self.function(value, "replace") if value is wrapped else self.expression(value)
                 part.id = f"({text})" if text.startswith("-") else text
         lines = [line for statement in body for line in ast.unparse(statement).splitlines()]
         return f"def {name}({ast.unparse(found.args)}):\n" + "".join(f"    {line}\n" for line in lines)
+
+
+class _PlainScript(_PatternScript):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self.taken |= {"self", "my_pass", "trace", "is_exact", "examples", "hooks", "kernel", "op"}
+
+    def can_import(self, module: types.ModuleType) -> bool:
+        return not module.__name__.startswith("fxlab") and super().can_import(module)
+
+    def kernel(self, op: GeneratedKernel, function: str) -> str:
+        kinds = (
+            f"{'Scalar' if name in self.parts.scalars else 'Tensor'} {name}" for name in op.__signature__.parameters
+        )
+        kernel = _GENERATED.format(hooks=list(GRAPH_HOOKS), function=function)
+        kernel = f"    kernel = {self.function(op.kernel, 'own_kernel', op)}\n" if op.kernel else kernel
+        schema = f"({', '.join(kinds)}) -> {op.returns}"
+        self.definitions.append(_PLAIN_OP.format(name=op.name, kernel=kernel, schema=schema, function=function))
+        return f"torch.ops.fused.{op.name}.default"
 
 
 def _syntax_of(function: types.FunctionType) -> ast.FunctionDef | ast.Lambda:

@@ -1,9 +1,10 @@
 """A `Pattern` that is written from a graph's nodes."""
 
 import functools
+import inspect
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,14 +14,21 @@ from fxlab.errors import UsageError
 from fxlab.graph._torch import graphs, matcher, shapes
 from fxlab.graph.nodes import PERMUTES, RESHAPES, arguments, aten, calls, is_tensor, node_arg, swaps_last_two, tensor_of
 from fxlab.graph.region import Region, Values
-from fxlab.graph.source import Function, fresh_name, function_from_graph
+from fxlab.graph.source import Function, fresh_name, function_from_graph, function_from_text
 from fxlab.patterns import tracing
+from fxlab.patterns.code import script_of
+from fxlab.patterns.fusion import Rule
 from fxlab.patterns.tracing import DecompositionsArgument
-from fxlab.patterns.user import Pattern
+from fxlab.patterns.user import Pattern, numbered
 
 # From the most readable to the one that is surest to trace to the same nodes again.
 Style = Literal["composite", "plain", "exact"]
 STYLES: tuple[Style, ...] = ("composite", "plain", "exact")
+_FACTS = {  # a symbolic size stands as None
+    "shape": "[n if isinstance(n, int) else None for n in x.shape]",
+    "strides": "[n if isinstance(n, int) else None for n in x.stride()]",
+    "device": "x.device.type",
+}
 
 
 class FreeNumber(NamedTuple):
@@ -30,25 +38,46 @@ class FreeNumber(NamedTuple):
     holders: tuple[fx.Node, ...]
 
 
-class WrittenPattern(Pattern):
-    """It knows which decompositions the graph that it was written from has."""
+class Use(NamedTuple):
+    """How a pattern must be traced for the graph that it was written from."""
 
+    hook: str = ""  # of Inductor's, which sees that graph
+    keeps_no_ops: bool = False
     decompositions: DecompositionsArgument = None
-    hook = ""  # the setting through which Inductor would run it
 
-    def register(
-        self, pattern_matcher_pass: matcher.PatternMatcherPass, *, decompositions: DecompositionsArgument = None
-    ) -> None:
-        table = self.decompositions if decompositions is None else decompositions
-        super().register(pattern_matcher_pass, decompositions=table)
+
+class WrittenPattern(Pattern):
+    """A pattern that fxlab wrote from a graph. Its name was made up, so it never takes another's place."""
+
+    def written_for(self, use: Use) -> Self:
+        (self._hook, self._keeps_no_ops, self._decompositions), self.has_given_name = use, False
+        return self
+
+    def apart_from(self, rules: Sequence[Rule]) -> Pattern:
+        others = {rule.name for rule in rules if rule.code != script_of(rule.name, self._parts)}
+        return self if self.has_given_name else self.renamed(numbered(self.name, others))
 
     def register_traced_by(self, patterns: matcher.PatternMatcherPass, trace: tracing.Trace) -> None:
-        self._register(patterns, trace)
+        self._register(patterns, trace, self._parts)
 
-    def _usage(self) -> list[str]:
-        table = "" if self.decompositions is None else f", decompositions={self.decompositions!r}"
-        hook = [f"torch._inductor.config.{self.hook} = my_pass.apply"] if self.hook else []
-        return [f"pattern.register(my_pass{table})", *hook]
+    def _needs_own_ops(self) -> bool:
+        return "torch.ops.fxlab." in inspect.getsource(self._parts.outside_fxlab.variants[0])
+
+
+def layout_guard(names: Sequence[str], sites: Iterable[Sequence[torch.Tensor]], facts: Sequence[str]) -> list[str]:
+    """Lines for a guard that refuses inputs unless they are like those of one of the sites, in these attributes."""
+    reads = [_FACTS.get(fact, f"x.{fact}") for fact in facts]
+    read = reads[0] if len(reads) == 1 else f"({', '.join(reads)})"
+    describe = function_from_text("describe", f"def describe(x):\n    return {read}\n", {})
+    known = ", ".join(dict.fromkeys(repr([describe(tensor) for tensor in site]) for site in sites))
+    inputs = f"    inputs = [match.kwargs[name].meta['val'] for name in {list(names)!r}]"
+    return [inputs, f"    if [{read} for x in inputs] not in [{known}]:\n        return False"] if facts else []
+
+
+def guard_from(lines: Sequence[str], own: Function | None = None) -> Function | None:
+    """`own` has the last word."""
+    text = "\n".join(["def guard(match):", *lines, f"    return {'own_guard(match)' if own else True}\n"])
+    return function_from_text("guard", text, {"own_guard": own}) if lines else own
 
 
 def parameter_names(region: Region, wanted: Mapping[fx.Node, str], taken: Sequence[str] = ()) -> dict[fx.Node, str]:

@@ -7,6 +7,7 @@ from torch import fx
 from torch.fx.node import Target
 
 from fxlab.graph._torch import matcher
+from fxlab.graph._torch.config import POST_GRAD_HOOK
 from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.shapes import same_size
 from fxlab.graph.describe import argument_text
@@ -33,6 +34,7 @@ class Rule:
     identity: Identity
     entries: tuple[matcher.PatternEntry, ...]
     code: str = ""  # the source of the `Pattern` that it was traced from
+    hook: str = POST_GRAD_HOOK  # in which a lab on Inductor runs it
 
     @property
     def name(self) -> str:

@@ -96,9 +96,9 @@ def decomposition_table(decompositions: DecompositionsArgument) -> Decomposition
     """From a mapping of ops to functions, or from a list of ops to split as torch does."""
     table: dict[Any, Callable[..., object]] = {}
     for op, function in _as_pairs(decompositions):
-        if not isinstance(op, Operator):
+        if not isinstance(op, Operator | graphs.HigherOrderOperator):
             raise WrongTypeError(f"decompositions has {op!r}. Name operators, such as torch.ops.aten.silu.")
-        overloads = [op] if isinstance(op, graphs.OpOverload) else [getattr(op, name) for name in op.overloads()]
+        overloads = [getattr(op, name) for name in op.overloads()] if isinstance(op, graphs.OpOverloadPacket) else [op]
         if function is not None and not callable(function):
             raise WrongTypeError(f"decompositions has {function!r} for {op}. Give a function, or None for torch's.")
         found = graphs.get_decompositions([op]) if function is None else dict.fromkeys(overloads, function)

@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
 import itertools
 import types
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace as replace_fields
 
 import torch
 
 from fxlab.errors import UsageError, WrongTypeError, brief, unknown_name
 from fxlab.graph._torch import graphs, matcher
+from fxlab.graph._torch.config import POST_GRAD_HOOK
 from fxlab.graph._torch.hooks import unobserved
 from fxlab.graph.entries import EntryInfo, identify, set_info
 from fxlab.graph.names import identity_of_function, name_of, signature_of
+from fxlab.graph.source import Function, execute
 from fxlab.patterns import tracing
-from fxlab.patterns.code import script_of
+from fxlab.patterns.code import Parts, plain_script_of, script_of
 from fxlab.patterns.fusion import Rule
 from fxlab.patterns.generated import GeneratedKernel
 from fxlab.patterns.library import LIBRARY
 from fxlab.patterns.tracing import Decompositions, DecompositionsArgument, SiteChecks, decomposition_table
 
-Function = Callable[..., object]
 Guard = Callable[[matcher.Match], object]
 
 _MOST_WORDS = 3  # in the name of a lambda
+_USAGE = "To use it in a PatternMatcherPass of your own:"
+_HAS_OWN_OPS = (
+    "It has fxlab's own ops, which other graphs lack. For Inductor, make it in a lab with backend='inductor'."
+)
 
 
 class Pattern:
@@ -47,6 +53,10 @@ class Pattern:
         guard: Gets torch's `Match`, and returns whether to rewrite there. It is torch's `extra_check`.
         scalars: The parameters that match any number, each with a placeholder value that `search` does not
             otherwise use. The other parameters match only tensors.
+        unfused: Where `search` calls fxlab's ops, the same in torch's own. `register` and `plain_code` use it.
+
+    Attributes:
+        note: For a pattern that fxlab wrote, what it costs, such as ops that it computes twice.
 
     Raises:
         UsageError: If an argument is of the wrong kind, or the parameters of the functions do not fit the example
@@ -63,6 +73,11 @@ class Pattern:
         Counter({'scaled': 1})
     """
 
+    note = ""
+    _hook = ""  # of Inductor's, for a pattern that was written from the graph which that hook sees
+    _keeps_no_ops = False
+    _decompositions: DecompositionsArgument = None
+
     def __init__(
         self,
         search: Function | Sequence[Function],
@@ -72,18 +87,19 @@ class Pattern:
         name: str | None = None,
         guard: Guard | None = None,
         scalars: Mapping[str, float] | None = None,
+        unfused: Function | None = None,
     ) -> None:
         variants = tuple(search) if isinstance(search, Sequence) else (search,)
         if not variants or not all(map(callable, (*variants, replace))) or not (guard is None or callable(guard)):
             raise WrongTypeError("A Pattern's search, replace and guard must be functions.")
         if not isinstance(name, str | None):
             raise WrongTypeError(f"A Pattern's name is a string, not {name!r}.")
-        self._replace, self._guard = replace, guard
-        self._examples, self._scalars = _as_examples(example_inputs), _as_scalars(scalars)
+        examples, numbers = _as_examples(example_inputs), _as_scalars(scalars)
+        fallback = [*(f"input_{index}" for index in range(len(examples))), *numbers]
+        named = [_with_named_parameters(variant, fallback) for variant in variants]
+        self._parts = Parts(named, replace, examples, guard, numbers, unfused)
         self._identity = identity_of_function(variants[0], name or self._default_name(variants))
         self.has_given_name, self._used_code = bool(name), ""
-        fallback = [*(f"input_{index}" for index in range(len(self._examples))), *self._scalars]
-        self._variants = [_with_named_parameters(variant, fallback) for variant in variants]
         self._check_signatures()
 
     @property
@@ -95,20 +111,35 @@ class Pattern:
     def code(self) -> str:
         """Python source to paste, which binds the name `pattern` to an equal pattern and says how to register it.
 
-        It shows the functions, and the values that they refer to, as they were when the pattern was last used.
+        It shows the functions, and the values that they refer to, as they were when the pattern was last used. For
+        a pattern that fxlab wrote from Inductor's graph, it is `plain_code`.
         """
-        usage = ("To use it in a PatternMatcherPass of your own:", *self._usage())
-        return (self._used_code or self._code_now()) + "".join(f"# {line}\n" for line in usage)
+        if self._hook:
+            return self.plain_code
+        table = "" if self._decompositions is None else f", decompositions={self._decompositions!r}"
+        usage = _HAS_OWN_OPS if self._needs_own_ops() else f"{_USAGE}\n# pattern.register(my_pass{table})"
+        return f"{self._used_code or script_of(self.name, self._parts)}# {usage}\n"
 
-    def _code_now(self) -> str:
-        return script_of(self.name, self._variants, self._replace, self._examples, self._guard, self._scalars)
+    @property
+    def plain_code(self) -> str:
+        """Python source for stock Inductor that needs no fxlab: `register_replacement`, and a `torch.library` op."""
+        hook = self._hook or POST_GRAD_HOOK
+        text, _ = plain_script_of(self.name, self._parts.outside_fxlab, hook, self._keeps_no_ops)
+        if "torch.ops.fxlab." in text:
+            raise UsageError(f"{self.name} has no plain code. {_HAS_OWN_OPS}")
+        lines = [self.note, _USAGE, "pattern.register(my_pass)", f"torch._inductor.config.{hook} = my_pass.apply"]
+        return text + "".join(f"# {line}\n" for line in lines if line)
+
+    def _needs_own_ops(self) -> bool:
+        return False
 
     @staticmethod
-    def kernel(function: Function) -> Function:
+    def kernel(function: Function, kernel: Function | None = None) -> Function:
         """Make a replacement that computes `function` as one op, with a kernel that Inductor generates from it.
 
         Args:
             function: A function of tensors and `scalars` that returns new tensors, usually the search function.
+            kernel: Your own, which the op runs instead. `Lab.try_kernel` checks it and times it first.
 
         Returns:
             A function with the same parameters. Its kernel is compiled at the first call with each layout.
@@ -125,37 +156,35 @@ class Pattern:
             >>> fxlab.explore(gate, (torch.ones(8), torch.ones(8)), patterns=[pattern]).trace.rewrite_counts()
             Counter({'gate': 1})
         """
-        return GeneratedKernel(function)
-
-    def _usage(self) -> list[str]:
-        return ["pattern.register(my_pass)"]
+        return GeneratedKernel(function, kernel)
 
     def __repr__(self) -> str:
-        return f"<Pattern {self.name}>"
+        return f"<Pattern {self.name}{self.note and ': '}{self.note}>"
 
     def _default_name(self, variants: Sequence[Function]) -> str:
         if name_of(variants[0]) != "<lambda>":
             return name_of(variants[0])
-        dtypes = [getattr(example, "dtype", None) for example in self._examples]
-        return _name_for_lambda(*variants, self._replace, self._guard, dtypes, list(self._scalars))
+        _, replace, examples, guard, scalars, _ = self._parts
+        return _name_for_lambda(*variants, replace, guard, [getattr(x, "dtype", None) for x in examples], list(scalars))
 
     def _check_signatures(self) -> None:
-        for search in self._variants:
+        variants, replace, examples, _, scalars, unfused = self._parts
+        for search in filter(None, (*variants, unfused)):
             parameters = list(inspect.signature(search).parameters)
-            if unknown := self._scalars.keys() - set(parameters):
+            if unknown := scalars.keys() - set(parameters):
                 raise UsageError(f"scalars has {min(unknown)!r}. Make it a parameter of {self.name}'s functions.")
-            if len(parameters) != len(self._examples) + len(self._scalars):
+            if len(parameters) != len(examples) + len(scalars):
                 raise UsageError(
-                    f"{self.name} takes {len(parameters)} parameters, but has {len(self._examples)} example inputs "
-                    f"and {len(self._scalars)} scalars. Give one for each."
+                    f"{self.name} takes {len(parameters)} parameters, but has {len(examples)} example inputs "
+                    f"and {len(scalars)} scalars. Give one for each."
                 )
             try:
-                if signature := signature_of(self._replace):
+                if signature := signature_of(replace):
                     signature.bind(*parameters)
             except TypeError:
                 problem = f"{self.name}: replace must take the same parameters as search: {parameters}."
                 raise UsageError(problem) from None
-        if len(set(self._scalars.values())) < len(self._scalars):
+        if len(set(scalars.values())) < len(scalars):
             raise UsageError(f"{self.name}: scalars are told apart by their values. Give each a different one.")
 
     def renamed(self, name: str) -> Pattern:
@@ -202,16 +231,25 @@ class Pattern:
         """
         if not isinstance(pattern_matcher_pass, matcher.PatternMatcherPass):
             raise WrongTypeError(f"register takes a PatternMatcherPass, not a {type(pattern_matcher_pass).__name__}.")
+        if self._needs_own_ops():
+            raise UsageError(f"{self.name} cannot fire outside fxlab's pipeline. {_HAS_OWN_OPS}")
+        decompositions = self._decompositions if decompositions is None else decompositions
         table = matcher.select_decomp_table() if decompositions is None else decomposition_table(decompositions)
-        for trace in tracing.like_inductor(table):
-            self._register(pattern_matcher_pass, trace)
-        self._used_code = self._code_now()
+        if self._hook and decompositions is None:  # so that what is tried is the very code that is handed over
+            with self._registering(pattern_matcher_pass), unobserved(), graphs.unset_fake_temporarily():
+                execute(*plain_script_of(self.name, self._parts, self._hook, self._keeps_no_ops))["pattern"].register(
+                    pattern_matcher_pass
+                )
+        else:
+            for trace in tracing.like_inductor(table):
+                self._register(pattern_matcher_pass, trace, self._parts.outside_fxlab)
+        self._used_code = script_of(self.name, self._parts)
 
-    def rule(self, decompositions: Decompositions, tidy: tracing.Tidy) -> Rule:
-        """Trace this pattern for fxlab's pipeline. `explore` and `backend` call this.
+    def rule(self, decompositions: Decompositions | None, tidy: tracing.Tidy) -> Rule:
+        """Trace this pattern for a lab. `explore` and `backend` call this.
 
         Args:
-            decompositions: Those that the model is captured with.
+            decompositions: Those that the model is captured with, or None for a lab on Inductor.
             tidy: The pass that cleans graphs up before the patterns run.
 
         Returns:
@@ -221,42 +259,63 @@ class Pattern:
             UsageError: If `search` cannot be traced on the example inputs.
         """
         patterns = matcher.PatternMatcherPass()
-        for clean_up in (tidy, None):
-            self._register(patterns, tracing.like_capture(decompositions, clean_up, self._replace))
-        self._used_code = self._code_now()
-        return Rule(self._identity, tuple(matcher.entries_of(patterns.patterns)), self._used_code)
+        if decompositions is None:
+            self.register(patterns)
+        else:
+            for clean_up in (tidy, None):
+                self._register(
+                    patterns, tracing.like_capture(decompositions, clean_up, self._parts.replace), self._parts
+                )
+        self._used_code = script_of(self.name, self._parts)
+        entries = tuple(matcher.entries_of(patterns.patterns))
+        return Rule(self._identity, entries, self._used_code, self._hook or POST_GRAD_HOOK)
 
-    def _register(self, patterns: matcher.PatternMatcherPass, trace: tracing.Trace) -> None:
-        known = {id(entry) for entry in matcher.entries_of(patterns.patterns)}
+    def _register(self, patterns: matcher.PatternMatcherPass, trace: tracing.Trace, parts: Parts) -> None:
+        variants, replace, given, guard, scalars, _ = parts
         mode = graphs.FakeTensorMode(allow_non_fake_inputs=True)
-        examples = graphs.pytree.tree_map_only(torch.Tensor, lambda t: graphs.fake_like(t, mode), self._examples)
-        for search in self._variants:
+        examples = graphs.pytree.tree_map_only(torch.Tensor, lambda t: graphs.fake_like(t, mode), given)
+        for search in variants:
             parameters = list(inspect.signature(search).parameters)
-            names = [name for name in parameters if name not in self._scalars]
+            names = [name for name in parameters if name not in scalars]
             tensors = [name for name, example in zip(names, examples, strict=True) if isinstance(example, torch.Tensor)]
-            checks = SiteChecks(self.name, trace, self._replace, self._guard, tensors, list(self._scalars), parameters)
-            try:
-                with unobserved(), graphs.unset_fake_temporarily(), mode:
-                    matcher.register_replacement(
-                        search,
-                        functools.partial(self._replace),  # make_fx would refuse parameters with defaults
-                        examples,
-                        checks.trace,
-                        patterns,
-                        extra_check=checks.guard,
-                        scalar_workaround=self._scalars,
-                        skip_duplicates=True,
-                    )
-            except Exception as error:
-                cause = brief(error.__cause__ or error)
-                problem = f"Pattern {self.name} cannot be traced on its example inputs ({cause})."
-                raise UsageError(f"{problem} It must compute a new tensor from them, with torch ops.") from error
+            checks = SiteChecks(self.name, trace, replace, guard, tensors, list(scalars), parameters)
+            with self._registering(patterns), unobserved(), graphs.unset_fake_temporarily(), mode:
+                matcher.register_replacement(
+                    search,
+                    functools.partial(replace),  # make_fx would refuse parameters with defaults
+                    examples,
+                    checks.trace,
+                    patterns,
+                    extra_check=checks.guard,
+                    scalar_workaround=dict(scalars),
+                    skip_duplicates=True,
+                )
+
+    @contextlib.contextmanager
+    def _registering(self, patterns: matcher.PatternMatcherPass) -> Iterator[None]:
+        """Mark the entries that the block adds as this pattern's."""
+        known = {id(entry) for entry in matcher.entries_of(patterns.patterns)}
+        try:
+            yield
+        except Exception as error:
+            problem = f"Pattern {self.name} cannot be traced on its example inputs ({brief(error.__cause__ or error)})."
+            raise UsageError(f"{problem} It must compute a new tensor from them, with torch ops.") from error
         for entry in matcher.entries_of(patterns.patterns):
             if id(entry) not in known:
-                set_info(entry, EntryInfo(self._identity, checks_keywords=True, users_guard=self._guard))
+                set_info(entry, EntryInfo(self._identity, checks_keywords=True, users_guard=self._parts.guard))
                 matcher.trace_at_each_site(entry)
                 if isinstance(entry.pattern, matcher.MultiOutputPattern):
                     matcher.keep_graph_in_order(entry)
+
+
+def parts_of(pattern: Pattern) -> Parts:
+    return pattern._parts
+
+
+def with_replacement(pattern: Pattern, replace: Function, guard: Guard | None) -> Pattern:
+    other = pattern.renamed(pattern.name)
+    other._parts = pattern._parts._replace(replace=replace, guard=guard)
+    return other
 
 
 def _as_examples(example_inputs: Iterable[object] | torch.Tensor) -> list[object]:
@@ -349,9 +408,13 @@ def _beside(rule: Rule | Pattern, taken: Mapping[str, Rule | Pattern]) -> Rule |
     if isinstance(rule, Rule) and isinstance(earlier, Rule):
         return Rule(earlier.identity, earlier.entries + rule.entries)  # as within one PatternMatcherPass
     if isinstance(rule, Pattern) and not rule.has_given_name:
-        numbered = (f"{rule.name}_{number}" for number in itertools.count(2))
-        return rule.renamed(next(name for name in numbered if name not in taken))
+        return rule.renamed(numbered(rule.name, taken))
     raise UsageError(f"Two patterns are called {rule.name!r}. Give one another name with name=.")
+
+
+def numbered(name: str, taken: Container[str]) -> str:
+    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in taken)
 
 
 def _resolve_one(item: object) -> list[Rule | Pattern]:
@@ -371,7 +434,5 @@ def _resolve_one(item: object) -> list[Rule | Pattern]:
         )
     by_name: dict[str, list[matcher.PatternEntry]] = {}
     for entry in matcher.entries_of(item.patterns):
-        if type(entry).__name__ == "LoweringPatternEntry":
-            raise UsageError(f"{identify(entry).name} lowers to Inductor's IR. Explore it with backend='inductor'.")
         by_name.setdefault(identify(entry).name, []).append(entry)
     return [Rule(identify(entries[0]), tuple(entries)) for entries in by_name.values()]

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from fxlab.graph.history import History
+from fxlab.graph.history import History, TrySwitch
 from fxlab.recording.recorder import Recorder
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.paths import without_paths
@@ -20,16 +20,17 @@ class _Explanations:
 
     def __init__(self, histories: list[History], idle: set[str]) -> None:
         self._evidence = (histories, idle, dict[str | None, Explanation]())
+        self.try_switch: TrySwitch | None = None  # a lab sets it
 
     def explain(self, name: str | None) -> Explanation:
         from fxlab.explain.explainer import Explainer
 
-        return Explainer(*self._evidence).explain(name)
+        return Explainer(*self._evidence, self.try_switch).explain(name)
 
     def worth_saving(self) -> list[Explanation]:
         from fxlab.explain.explainer import Explainer
 
-        return Explainer(*self._evidence).worth_saving()
+        return Explainer(*self._evidence, self.try_switch).worth_saving()
 
 
 def trace_of(histories: list[History], title: str = "", switches: tuple[Switch, ...] | None = None) -> Trace:

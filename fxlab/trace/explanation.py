@@ -9,6 +9,7 @@ from typing import Any, Literal
 from fxlab.errors import UsageError
 from fxlab.trace.records import Node
 
+NOT_TRIED = "Not tried: "  # before advice that no trial bears out
 _SCREEN_LINES = 14
 _REPAIRER, _MAY_REPAIR = "_repairer", "_may_repair"
 
@@ -25,6 +26,9 @@ Cause = Literal[
     "extra_user",
     "repeated_input",
     "graph_break",
+    # The source agrees, and tracing makes other ops of it: edits.py.
+    "input_layout",
+    "decompositions",
     # The pattern is not what its author wrote: tracing.py.
     "pattern_lost_op",
     # The structure agrees, and the matcher stops at a later stage: diagnose.py.
@@ -87,6 +91,8 @@ class Miss:
         keeps_values: Whether the site, with the differences removed, computes what it does now. False means that the
             pattern is not for this site, whatever `verified` says. None means that it could not be tried.
         caller: Where other misses have the same `where`, the source line of the call that tells this one apart.
+        repairable: Whether `repair` was tried, and gave a pattern. It is tried where no other edit is good.
+        wrong_replacement: Whether the pattern's replacement gives other results here than its search function.
     """
 
     pattern: str
@@ -104,6 +110,8 @@ class Miss:
     links: tuple[tuple[str, str], ...] = ()
     keeps_values: bool | None = None
     caller: str = ""
+    repairable: bool = False
+    wrong_replacement: bool = False
 
     @property
     def headline(self) -> str:
@@ -117,8 +125,11 @@ class Miss:
 
     @property
     def verdict(self) -> str:
-        """What the trial came to: "Verified", "Not verified", or "Not a fix" if it would change the results."""
-        return "Not a fix" if self.keeps_values is False else "Verified" if self.verified else "Not verified"
+        """What the trials came to: "Verified", "Repairable", "Not verified", or "Not a fix" if results would change."""
+        if self.repairable:
+            return "Repairable"
+        changes_results = self.keeps_values is False or self.wrong_replacement
+        return "Not a fix" if changes_results else "Verified" if self.verified else "Not verified"
 
     def repair(self) -> Any:
         """Make a pattern that covers this site, with the replacement of the pattern that missed, adapted as needed.
@@ -127,8 +138,8 @@ class Miss:
         it rewrites there, the replacement gives the site's results on sample values.
 
         Returns:
-            An `fxlab.Pattern`, named after this one with `_repaired`. Pass it to `lab.add`, call its `register`, or
-            paste its `code`.
+            An `fxlab.Pattern`, named after this one with `_repaired`, and a number if that is taken. Pass it to
+            `lab.add`, call its `register`, or paste its `code`. Its `note` says what it costs.
 
         Raises:
             FxlabError: If no such pattern keeps the results, if the cause is none that a pattern can remove, or if

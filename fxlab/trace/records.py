@@ -20,7 +20,16 @@ BEFORE_AUTOGRAD = "before autograd"  # the stage of fxlab's passes on a forward 
 NodeKind = Literal["compute", "input", "constant", "output", "view", "scalar", "assert", "collective"]
 SwitchKind = Literal["pattern", "pass"]
 MeasurementKind = Literal[
-    "benchmark", "sweep", "ablate", "verify", "node_errors", "profile", "savings", "kernels", "forced_fusion"
+    "benchmark",
+    "sweep",
+    "ablate",
+    "verify",
+    "node_errors",
+    "profile",
+    "savings",
+    "kernels",
+    "forced_fusion",
+    "own_kernel",
 ]
 Cell = bool | int | float | str | None
 Record = Mapping[str, Cell]  # a row of a measurement

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, get_type_hints
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 class Explains(Protocol):
     """What a live trace has and a loaded one lacks."""
+
+    try_switch: Callable[[Switch], Counter[str]] | None
 
     def explain(self, name: str | None) -> Explanation: ...
 

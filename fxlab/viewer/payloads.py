@@ -105,6 +105,7 @@ class Scene(TypedDict):
 class LabRow(TypedDict):
     target: str
     targets: tuple[str, ...]  # those to choose from, and none where the lab explores another backend
+    takes_patterns: bool
     device: str
 
 

@@ -235,7 +235,7 @@ class Workbench(anywidget.AnyWidget):
         if address.number >= len(misses):
             raise UsageError("That miss is gone, as a switch has changed since. Ask for the pattern again.")
         pattern = misses[address.number].repair()
-        if self._controls and self._controls.describe()["targets"]:
+        if self._controls and self._controls.describe()["takes_patterns"]:
             self._add(self._controls, pattern)
         else:
             self.timeline.outputs.repairs[address] = Written(name=pattern.name, code=pattern.code)

@@ -19,6 +19,7 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from torch.fx.passes.infra.pass_manager import PassManager
 
 import fxlab
+from fxlab.graph._torch.config import changed_settings
 from fxlab.graph._torch import inductor
 from fxlab.graph._torch.scheduler import watch as scheduler_watch
 from fxlab.graph._torch.watching import NEWEST_TESTED
@@ -214,7 +215,7 @@ def test_reading_inductors_settings_warns_of_no_deprecated_one(recwarn):
     for entry in torch._inductor.config._config.values():
         entry._deprecation_warned = False
     with torch._inductor.config.patch(max_fusion_size=3):
-        assert inductor.changed_settings()["max_fusion_size"] == "3"
+        assert changed_settings()["max_fusion_size"] == "3"
     assert not recwarn.list
 
 

@@ -14,13 +14,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import fx
 from torch._functorch import config as functorch_config
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor import config as inductor_config
 from torch._inductor.virtualized import V
 from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves
 
-from fxlab.graph._torch import graphs
+from fxlab.graph._torch import graphs, matcher
+from fxlab.graph._torch.config import GRAPH_HOOKS
 from fxlab.graph._torch.hooks import hooked, stack, unobserved
 from fxlab.graph._torch.origin import passes_all_through
 from fxlab.graph._torch.watching import watching
@@ -49,27 +51,6 @@ def whereabouts() -> Whereabouts:
         sum(name.startswith("_recursive_") and name.endswith("_passes") for name in functions) > 1,
         "joint_fwd_bwd" in functions or "fwd_only" in functions,
     )
-
-
-def changed_settings() -> dict[str, str]:
-    """Inductor's settings that differ from its defaults now, without those that recording itself changes."""
-    changed = {}
-    for name, entry in inductor_config._config.items():  # type: ignore[attr-defined]
-        if entry.alias or entry.hide or "cache" in name or getattr(entry, "deprecated", False):
-            continue  # reading a deprecated one would warn
-        if (value := getattr(inductor_config, name)) is not None and value != entry.default:
-            changed[name] = _setting_text(value)
-    return changed
-
-
-def _setting_text(value: object) -> str:
-    if isinstance(value, bool | int | float | str):
-        return repr(value)
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_setting_text, value))}]"
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key!r}: {_setting_text(item)}" for key, item in value.items()) + "}"
-    return str(getattr(value, "__name__", type(value).__name__))  # a repr may hold an address
 
 
 @contextlib.contextmanager
@@ -114,6 +95,39 @@ def run_passes_again(gm: fx.GraphModule, from_joint: bool, is_inference: bool) -
             compile_fx._recursive_post_grad_passes(gm, is_inference=is_inference)
 
 
+class _Reached(Exception):
+    pass
+
+
+def run_passes_up_to(hook: str, gm: fx.GraphModule) -> None:
+    """Make of a traced graph what a pass in this hook would be given, were it the user's only one."""
+
+    def stop(_: fx.Graph) -> None:
+        raise _Reached
+
+    with inductor_config.patch(dict.fromkeys(GRAPH_HOOKS) | {hook: stop}), contextlib.suppress(_Reached):
+        run_passes_again(gm, from_joint=True, is_inference=True)
+
+
+def without_codegen(thread: int | None = None) -> AbstractContextManager[None]:
+    """Have Inductor run all its FX passes, and then run the last graph op by op."""
+    from torch._inductor import compile_fx
+
+    def only_passes(_: object, gm: fx.GraphModule, inputs: Sequence[object], **options: object) -> object:
+        with graphs.real_tensors(), hooked(matcher.LoweringPatternEntry.apply, matcher.keep_runnable, thread):
+            compile_fx.view_to_reshape(gm)
+            compile_fx.fake_tensor_prop(gm, inputs)
+            run_passes_again(gm, from_joint=False, is_inference=bool(options.get("is_inference")))
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(gm.graph, {}))
+        for node in graph.nodes:
+            if is_lowering(node.target):
+                graphs.retarget(node, node.op, vars(node.target)["as_matched"])
+        return make_boxed_func(fx.GraphModule(gm, graph).forward)
+
+    return hooked(compile_fx.compile_fx_inner, only_passes, thread)
+
+
 def missing_compiler(device: torch.device) -> str:
     """What Inductor lacks to generate code for this device, if anything."""
     if device.type != "cpu":
@@ -131,8 +145,7 @@ def missing_compiler(device: torch.device) -> str:
 
 def stock_passes() -> AbstractContextManager[object]:
     """Compile without the user's own passes and patterns, and without fast maths."""
-    hooks = [f"{stage}_custom_{when}_pass" for stage in ("joint", "post_grad") for when in ("pre", "post")]
-    hooks += ["pre_grad_custom_pass", "_pre_fusion_custom_pass", "_post_fusion_custom_pass"]
+    hooks = [*GRAPH_HOOKS, "_pre_fusion_custom_pass", "_post_fusion_custom_pass"]
     flags = ["pattern_matcher", "freezing", "use_fast_math", "cpp.enable_unsafe_math_opt_flag"]
     settings = dict.fromkeys(hooks) | dict.fromkeys(flags, False)
     known = {name: value for name, value in settings.items() if hasattr(inductor_config, name.partition(".")[0])}

@@ -1,6 +1,5 @@
 """Inductor's pattern matcher: its classes, two additions to its language, and what its entries keep in closures."""
 
-import copy
 import inspect
 import re
 import types
@@ -21,6 +20,7 @@ from torch._inductor.pattern_matcher import (  # noqa: F401 (re-exported)
     Ignored,
     KeywordArg,
     ListOf,
+    LoweringPatternEntry,
     Match,
     MatchContext,
     MatchResult,
@@ -38,7 +38,7 @@ from torch._inductor.pattern_matcher import (  # noqa: F401 (re-exported)
     stable_topological_sort,
 )
 
-from fxlab.graph._torch.graphs import named_arguments, schema_of
+from fxlab.graph._torch.graphs import named_arguments, pytree, schema_of
 
 TargetExpr = pm._TargetExpr
 TargetArgsExpr = pm._TargetArgsExpr
@@ -131,6 +131,21 @@ def keep_graph_in_order(entry: PatternEntry) -> None:
             stable_topological_sort(graph)
 
     vars(entry)["apply"] = apply_and_sort
+
+
+def keep_runnable(
+    apply: Callable[..., None], entry: PatternEntry, match: Match, graph: fx.Graph, node: fx.Node
+) -> None:
+    """Apply a lowering pattern. Its node builds Inductor's IR and cannot run, so it gets the matched ops too."""
+    matched, inputs = fx.Graph(), pytree.tree_leaves((match.args, match.kwargs))
+    values = dict(zip(map(id, inputs), (matched.placeholder(f"x{at}") for at in range(len(inputs))), strict=True))
+    for old in sorted(set(match.nodes)):
+        values[id(old)] = matched.node_copy(old, lambda used: values[id(used)])
+    matched.output(values[id(node)])
+    run, before = fx.GraphModule({}, matched), set(graph.nodes)
+    apply(entry, match, graph, node)
+    (made,) = set(graph.nodes) - before
+    vars(made.target)["as_matched"] = lambda *args, **kwargs: run(*pytree.tree_leaves((args, kwargs)))
 
 
 def trace_at_each_site(entry: PatternEntry) -> None:
@@ -320,23 +335,18 @@ def parameter_behind(name: str) -> str:
     return "" if re.fullmatch(r"args?\d*|primals|tangents", bare) else bare
 
 
-def traced_search(entry: PatternEntry, args: Sequence[object], keep_no_ops: bool = False) -> fx.GraphModule:
-    """A replacement entry's search function, traced on other inputs in the entry's own way."""
+def traced_like(entry: PatternEntry, function: Callable[..., object], args: Sequence[object]) -> fx.GraphModule:
+    """A function, traced in a replacement entry's own way."""
     parts = replacement_parts(entry)
-    options = {key: parts[key] for key in ("get_decomp_fn",) if key in parts}
-    if keep_no_ops:
-        return fwd_only(parts["search_fn"], args, run_functional_passes=False, **options)
-    return parts["trace_fn"](parts["search_fn"], args, **options)
+    return parts["trace_fn"](function, args, **{key: parts[key] for key in ("get_decomp_fn",) if key in parts})
 
 
-def with_search_graph(entry: PatternEntry, gm: fx.GraphModule) -> PatternEntry:
-    """A copy of a replacement entry, as it would be had its examples given this graph."""
-    parts, other = replacement_parts(entry), copy.copy(entry)
-    other.pattern = pm.fx_to_pattern(
-        gm,
-        ignore_types=(int, float, list, torch.device, torch.dtype),
-        argnames=list(inspect.signature(parts["search_fn"]).parameters),
-        scalar_workaround=parts.get("scalar_workaround"),
-        exclusive_arg_names=parts.get("exclusive_arg_names", ()),
+def registered_anew(entry: PatternEntry, examples: list[Any], trace: Callable[..., Any] | None = None) -> PatternEntry:
+    """A replacement entry as it would be with these example inputs, and with this way of tracing if one is given."""
+    parts, patterns = replacement_parts(entry), PatternMatcherPass()
+    kept = ("extra_check", "scalar_workaround", "exclusive_arg_names", *([] if trace else ["get_decomp_fn"]))
+    options = {key: parts[key] for key in kept if key in parts}
+    register_replacement(
+        parts["search_fn"], parts["replace_fn"], examples, trace or parts["trace_fn"], patterns, **options
     )
-    return other
+    return entries_of(patterns.patterns)[0]

@@ -20,6 +20,7 @@ from fxlab.compiler.protocol import GraphCall
 from fxlab.errors import FxlabWarning, PathError, RunError, UsageError
 from fxlab.files import PathLike, as_path
 from fxlab.graph._torch import dynamo, graphs, inductor
+from fxlab.graph._torch.config import changed_settings
 from fxlab.graph._torch.hooks import unobserved
 from fxlab.graph.fused_ops import inline_references, reference_of
 from fxlab.graph.source import Body, NotWritable, Script
@@ -134,7 +135,7 @@ def _compiling(setup: Setup, script: Reproducer, lines: list[str]) -> Reproducer
 
 
 def _inductor_settings() -> Iterator[str]:
-    for name, text in inductor.changed_settings().items():
+    for name, text in changed_settings().items():
         value, variable = inductor.setting(name), name.replace(".", "_")
         is_plain = not any(map(callable, graphs.pytree.tree_leaves(value)))
         if not is_plain:

@@ -2,8 +2,7 @@
 import { button, h, link } from "./dom.js";
 import { timeIt } from "./frame.js";
 
-// Only fxlab's own pipeline takes new patterns, and only it has targets to choose from.
-export const takesPatterns = (/** @type {App} */ app) => Boolean(app.outline.lab?.targets.length);
+export const takesPatterns = (/** @type {App} */ app) => Boolean(app.outline.lab?.takes_patterns);
 
 // The selection stays while modules are opened, since a chain often runs through several. Another step, or a change of
 // the lab, starts anew.

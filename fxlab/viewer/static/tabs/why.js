@@ -4,7 +4,7 @@ import { takesPatterns, writtenPattern } from "../new_patterns.js";
 import { picturePanes } from "../panes.js";
 
 const MOST_SUGGESTIONS = 40;
-const VERDICTS = { Verified: [".good", "✓ "], "Not a fix": [".slow", "✗ "] };
+const VERDICTS = { Verified: [".good", "✓ "], Repairable: [".good", "✓ "], "Not a fix": [".slow", "✗ "] };
 
 /** @type {Tab["open"]} */
 const open = (app) => ({ view: "why", pattern: app.state.pattern });
