@@ -198,7 +198,12 @@ def functions(case: Case) -> dict[str, Callable]:
     names = ", ".join(case.inputs)
     lines = [*case.before, *case.site[:-1], f"result = {case.site[-1]}", f"return result.cos(), {case.also}"]
     text = f"def model({names}):\n" + "".join(f"    {line}\n" for line in lines)
-    for name, body in {"mine": case.search, "fused": case.replacement, "rival": case.rival}.items():
+    for name, body in {
+        "mine": case.search,
+        "fused": case.replacement,
+        "rival": case.rival,
+        "fused_rival": f"({case.replacement}).add(1.0).sub(1.0).cos()",
+    }.items():
         text += f"def {name}({names}):\n    return {body}\n" if body else ""
     return execute(f"{text}def guard(match):\n    return {case.guard or True}\n", {"torch": torch, "F": F})
 
@@ -208,7 +213,7 @@ def explored(case: Case):
     defined, patterns, own = functions(case), PatternMatcherPass(pass_name="my_pass"), []
     options = {"get_decomp_fn": dict} if case.tracing == "undecomposed" else {}
     searches = [("mine", "fused", defined["guard"], each) for each in case.examples]
-    searches += [("rival", "rival", None, case.inputs)] if case.rival else []
+    searches += [("rival", "fused_rival", None, case.inputs)] if case.rival else []
     for search, replacement, guard, examples in searches:
         if case.compiler == "fxlab" and not case.tracing:
             fxlab_pattern = fxlab.Pattern(defined[search], defined[replacement], made(examples), guard=guard)
@@ -253,7 +258,9 @@ SENTENCES: dict[str, Callable[..., Case]] = {
     r"Compile with dynamic=False": option(dynamic=False),
     r"For inference, run the model under torch.no_grad": option(grad=False),
     r"Capture the graph with decompositions=": option(decompositions=select_decomp_table()),
-    r"Trace the pattern with plain fwd_only": lambda case: replace(case, tracing="plain"),
+    r"Trace the pattern with plain fwd_only, on (.*)": lambda c, text: replace(
+        c, tracing="plain", examples=(examples_in(text),)
+    ),
     r"Apply the pattern in (\w+)\.": lambda case, hook: replace(case, hook=hook),
     r"Drop that condition from the guard": lambda case: replace(case, guard=""),
     r"Move what breaks the graph": lambda case: replace(

@@ -1,11 +1,12 @@
 """The account of one miss: its differences, the advice that its trials bear out, and what those showed."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fxlab.explain import circumstances
 from fxlab.explain.diagnose import Diagnosis, diagnose, refusal_of
-from fxlab.explain.edits import Experiment
+from fxlab.explain.edits import Edit, Experiment
+from fxlab.explain.probe import Probe
 from fxlab.explain.search import Candidate
 from fxlab.explain.wiring import Meaning, Wiring, meaning_of, replacement_is_right
 from fxlab.explain.wording import Mismatch
@@ -17,13 +18,14 @@ from fxlab.trace.records import Switch
 _log = logging.getLogger(__name__)
 
 _TRIED = {"consumed": "alone on the graph", "wrong_level": "on the graph at its own level"}
-_BEYOND_EDITS = ("graph_break", "pattern_lost_op", "unsupported_dtype", "declined")
+_BEYOND_EDITS = ("pattern_lost_op", "unsupported_dtype", "declined")
+_OTHER_COMPUTATION = "This pattern does not compute what your model does here: {}."
 _FREEZE = Switch("pass", "freeze", True)
 
 
 @dataclass
 class Account(Diagnosis):
-    candidate: Candidate = None  # type: ignore[assignment]  # whose nodes the differences name
+    candidate: Candidate = field(kw_only=True)  # whose nodes the differences name
     keeps_values: bool | None = True
     wrong_replacement: bool = False
 
@@ -31,28 +33,32 @@ class Account(Diagnosis):
 def account_of(candidate: Candidate, try_switch: TrySwitch | None) -> Account | None:
     """None if the trial shows that it is no site of the pattern."""
     account, reason = _diagnosed(candidate), circumstances.circumstance(candidate)
-    mismatches = account.mismatches
+    mismatches, circumstance = account.mismatches, candidate.pairing.circumstance
     if not all(mismatch.text for mismatch in mismatches):  # see `Refusal`
         return None
-    if candidate.pairing.circumstance in ("earlier_pass", "later_pass") and mismatches:
+    if circumstance in ("earlier_pass", "later_pass") and mismatches:
         return None  # it would not have matched then either
-    if candidate.variant.can_be_traced_anew and not reason and not any(m.cause in _BEYOND_EDITS for m in mismatches):
+    if (
+        candidate.variant.can_be_traced_anew
+        and not circumstance
+        and not any(m.cause in _BEYOND_EDITS for m in mismatches)
+    ):
         account = _from_edits(account)
     else:
         account = _from_copy(account)
-    if not (account.mismatches or reason):
-        return None
-    if reason and account.verified and not mismatches:
-        account.proof = f"tried {_TRIED.get(reason.cause, 'on the graph as it was then')}, the pattern matches."
-    if reason:
-        account.mismatches.insert(
-            0, replace(reason, node=reason.node or candidate.record.name, where=candidate.record.where)
+    if account.verified and not account.mismatches:
+        account.proof = (
+            f"tried {_TRIED.get(reason.cause if reason else '', 'on the graph as it was then')}, the pattern matches."
         )
+    is_off, record = id(candidate.met.variant.entry) in candidate.met.sweep.off, candidate.record
+    for each in filter(None, (reason, is_off and circumstances.switched_off(candidate.met))):
+        others = [mismatch for mismatch in account.mismatches if mismatch.advice != each.advice]
+        account.mismatches = [replace(each, node=each.node or record.name, where=record.where), *others]
     if try_switch and len({m.advice for m in account.mismatches} - {""}) == 1:
         _try_switches(account, try_switch)
     if not account.verified and account.keeps_values is not False:
         account.mismatches = [replace(m, advice=m.advice and NOT_TRIED + m.advice) for m in account.mismatches]
-    return account
+    return account if account.mismatches else None
 
 
 def _diagnosed(candidate: Candidate) -> Account:
@@ -70,9 +76,7 @@ def _from_copy(account: Account, meaning: Meaning | None = None) -> Account:
 
     def advice(mismatch: Mismatch) -> str:
         if meaning.keeps_values is False:
-            return f"This pattern does not compute what your model does here: {mismatch.lack}." * (
-                mismatch.risk == blamed
-            )
+            return _OTHER_COMPUTATION.format(mismatch.lack) if mismatch.risk == blamed else ""
         if meaning.wiring and not meaning.wiring.follows_alignment:
             return "The pattern computes the same in another form: write these ops exactly as it has them."
         is_risky = meaning.keeps_values is None and mismatch.risk in ("real", "slight")
@@ -87,55 +91,55 @@ def _from_copy(account: Account, meaning: Meaning | None = None) -> Account:
 
 def _from_edits(met: Account) -> Account:
     """For the user's own traced pattern, the advice is the fewest edits with which a new trace of the site matches."""
-    calls, is_met = met.candidate.calls, not met.candidate.pairing.is_of_calls
+    site, is_met = met.candidate, not met.candidate.pairing.is_of_calls
     outside = [mismatch for mismatch in met.mismatches if mismatch.lies_outside and is_met]
-    if is_met and all(mismatch.cause in ("extra_check", "mutation") for mismatch in met.mismatches):
-        return _with_replacement_judged(_from_copy(met), meaning_of(met.candidate).wiring) if met.mismatches else met
-    as_written = _diagnosed(calls) if calls and is_met else met
-    as_written.mismatches = [
-        m for m in as_written.mismatches if m.cause != "extra_check" or (as_written is met and is_met)
-    ]
-    meaning = meaning_of(as_written.candidate)
-    shown = as_written if 0 < len(as_written.mismatches) < len(met.mismatches) - len(outside) else met
-    risks = {mismatch.risk for mismatch in shown.mismatches}
-    if meaning.keeps_values is False and "unknowable" not in risks and as_written.mismatches:
-        return _from_copy(shown, meaning)
-    try:
-        found = meaning.wiring and Experiment(as_written.candidate, meaning.wiring).fewest_edits()
-    except Exception:
-        _log.debug("A site of %s cannot be traced alone", met.candidate.variant.identity.name, exc_info=True)
-        found = None
-    if not found or not (found[0] or outside):  # the site alone does not miss as it does in the graph
-        if not is_met:
-            return replace(met, mismatches=[])
-        account = _from_copy(met)
-        return (
-            replace(account, verified=False, proof="no edit made a new trace of the site match.")
-            if not found and account.verified and "unknowable" not in risks
-            else account
-        )
-    (edits, probe), record = found, met.candidate.record
-    rewriting = next((edit for edit in edits if not edit.origin), None)
-    if rewriting and meaning.keeps_values is None and risks & {"real", "slight", "unknowable"}:
-        return _from_copy(shown)
-    first = next(iter(met.mismatches), Mismatch("retrace", "it does not match"))
-    mismatches = [
-        Mismatch(e.cause, e.origin, e.advice, record.name, "", record.where)
-        if e.cause
-        else replace(first, text=e.origin + f", so {first.text}" * (len(edits) == 1 and is_met), advice=e.advice)
-        for e in edits
-        if e.origin
-    ]
-    if any(edit.cause == "earlier_pass" for edit in edits) and (merged := circumstances.merged_earlier(met.candidate)):
-        mismatches = [replace(merged, advice=m.advice) if m.cause == merged.cause else m for m in mismatches]
-    if rewriting:
-        differences = [m for m in shown.mismatches if m not in outside and m.cause != "extra_check"]
-        mismatches += [replace(mismatch, advice=rewriting.advice) for mismatch in differences]
-    mismatches += [*outside, *([refusal_of(met.candidate, probe)] if probe.stage == "guard" else [])]
+    written = _diagnosed(site.calls) if site.calls and is_met else met
+    own, as_met = (
+        [m for m in each.mismatches if m not in outside and m.cause != "extra_check"] for each in (written, met)
+    )
+    shown, differences = (written, own) if own and not 0 < len(as_met) <= len(own) else (met, as_met)
+    meaning, risks = meaning_of(written.candidate), {mismatch.risk for mismatch in differences}
+    if own and meaning.keeps_values is False and "unknowable" not in risks:
+        return _from_copy(replace(shown, mismatches=[*differences, *outside]), meaning)
+    edits, probe, rivals = _tried(written.candidate, meaning)
+    if not (
+        probe and (edits or outside or not as_met)
+    ):  # no edit helps, or the site alone does not miss as it does in the graph
+        account = _from_copy(met) if is_met else replace(met, mismatches=[])
+        if not probe and account.verified and "unknowable" not in risks:
+            account.verified, account.proof = False, "traced again with any of fxlab's edits, the site does not match."
+        return account
+    mismatches, merged = [], circumstances.merged_earlier(site)
+    for edit in edits:
+        if not edit.origin and meaning.keeps_values is None and risks - {"none"}:
+            return _from_copy(shown)  # another way of writing it, which may give other values
+        first = next(iter(as_met), Mismatch("retrace", "it does not match"))
+        origin = Mismatch(edit.cause or first.cause, edit.origin, "", site.record.name, "", site.record.where)
+        if edit.form.sites_examples and len(edits) == 1 and is_met:
+            origin = replace(first, text=f"{edit.origin}, so {first.text}")
+        causes = differences if edit.form.as_pattern else [edit.form.hook and merged or origin]
+        mismatches += [replace(mismatch, advice=edit.advice) for mismatch in causes]
+    mismatches += [*outside, *([refusal_of(site, probe)] if probe.stage == "guard" else [])]
+    if mismatches or id(site.met.variant.entry) in site.met.sweep.off:
+        mismatches += [
+            Mismatch("consumed", f"{name} would take the site first", f"Switch {name} off.") for name in rivals
+        ]
     these = "this edit" if len({mismatch.advice for mismatch in mismatches}) == 1 else "these edits"
     proof = f"traced again with {these}, torch's matcher matches the site. {meaning.sentence}"
-    account = replace(shown if rewriting else met, mismatches=mismatches, verified=not probe.refusal, proof=proof)
-    return _with_replacement_judged(replace(account, keeps_values=meaning.keeps_values is not False), meaning.wiring)
+    account = replace(shown if edits[-1:] and edits[-1].form.as_pattern else met, mismatches=mismatches, proof=proof)
+    account.verified, account.keeps_values = not probe.refusal, True
+    return _with_replacement_judged(account, meaning.wiring)
+
+
+def _tried(candidate: Candidate, meaning: Meaning) -> tuple[list[Edit], Probe | None, list[str]]:
+    """The fewest edits, the last probe with them, and the other patterns that would then take the site."""
+    try:
+        if meaning.wiring and (found := (experiment := Experiment(candidate, meaning.wiring)).fewest_edits()):
+            if (rivals := experiment.rivals(found[0])) is not None:
+                return *found, rivals
+    except Exception:
+        _log.debug("A site of %s cannot be traced alone", candidate.variant.identity.name, exc_info=True)
+    return [], None, []
 
 
 def _with_replacement_judged(account: Account, wiring: Wiring | None) -> Account:

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from fxlab.explain.search import Candidate, Pairing, Subjects, find_candidates
-from fxlab.explain.subject import trace_calls
+from fxlab.explain.subject import JoinedSubject, trace_calls
 from fxlab.explain.tree import Variant
 from fxlab.explain.wiring import wires_of
 from fxlab.graph._torch import graphs, matcher
@@ -28,6 +28,9 @@ _MARGIN, _MOST_COST = 1.6, 3.2
 
 def with_calls(candidates: list[Candidate], pairings: list[Pairing], subjects: Subjects) -> list[Candidate]:
     """Give each candidate of the user's own traced patterns its `calls`, and add the sites that show only there."""
+    for candidate in candidates:
+        if isinstance(candidate.subject, JoinedSubject) and candidate.variant.can_be_traced_anew:
+            candidate.calls = _in_one_graph(candidate, candidate.subject)
     first: dict[object, Pairing] = {}
     for pairing in pairings:
         if pairing.variant.can_be_traced_anew and not (pairing.circumstance or pairing.subject.is_joined):
@@ -44,6 +47,14 @@ def with_calls(candidates: list[Candidate], pairings: list[Pairing], subjects: S
                 partner.calls = partner.calls or found
             candidates = candidates if partners else [*candidates, found]
     return candidates
+
+
+def _in_one_graph(candidate: Candidate, subject: JoinedSubject) -> Candidate | None:
+    """The site as it would be without the graph break."""
+    sources = {node.name: options[0].name for node, options in subject.bridges.items() if options}
+    sources |= {fit.value.name: fit.children[0].value.name for fit in candidate.site.fits if fit.kind == "bridge"}
+    whole = subject.welded(sources)
+    return replace(candidate.pairing, subject=whole).at(whole.nodes[candidate.root.name], candidate.site.cost + 1)
 
 
 def _sites(met: Pairing, near: Sequence[Candidate], subjects: Subjects) -> Iterator[Candidate]:

@@ -9,10 +9,11 @@ from fxlab.explain.phrases import Phrases, op_name
 from fxlab.explain.search import Candidate, Pairing, Subjects
 from fxlab.explain.tree import Variant
 from fxlab.explain.wording import Mismatch
+from fxlab.graph._torch.config import JOINT_HOOK
 from fxlab.graph.describe import target_text
 from fxlab.graph.history import Moment
 from fxlab.graph.state import GraphState
-from fxlab.trace.records import BETWEEN_PASSES, Switch, with_inputs_named
+from fxlab.trace.records import BETWEEN_PASSES, CAPTURE, Switch, with_inputs_named
 
 
 def sites_at_other_times(pairings: list[Pairing], is_named: bool, subjects: Subjects) -> Iterator[Candidate]:
@@ -32,7 +33,11 @@ def _in_other_states(pairing: Pairing, subjects: Subjects) -> Iterator[Candidate
     now = _index_of(history.moments, pairing.sweep.state)
     tried = {id(s.state.snapshot) for s in history.sweeps if any(e is variant.entry for _, e in s.entries)}
     seen: set[str] = set()
-    for index in (*reversed(range(now)), *range(now + 1, len(history.moments))):
+    # What a backward graph was cut from, its forward graph tells.
+    start = max(
+        at for at, m in enumerate(history.moments) if at == 0 or (m.step == CAPTURE and "backward" in history.label)
+    )
+    for index in (*reversed(range(start, now)), *range(now + 1, len(history.moments))):
         subject = subjects.of(history, history.moments[index].state)
         has_the_ops = variant.has_choices or variant.share_in(subject.stems) >= 1
         if id(subject.state.snapshot) in tried or subject.level != pairing.subject.level or not has_the_ops:
@@ -82,14 +87,13 @@ def circumstance(candidate: Candidate) -> Mismatch | None:
             names = {node.name for node in subject.lowered_from.snapshot.nodes if node.where in lines}
         return _earlier_pass(moments[index:], names)
     if id(pairing.variant.entry) in pairing.sweep.off:
-        return switched_off(pairing)
+        return None  # which is told beside any other reason
     if site.is_exact and candidate.event is None and pairing.variant.entry.pattern.match(site.root):
         for event in pairing.sweep.events:
             if event.outcome == "rewrote" and (taken := event.nodes & names):
                 lost = dict.fromkeys(Phrases(subject).value(subject.nodes[name]) for name in sorted(taken))
                 text = f"{event.pattern} rewrote {', '.join(list(lost)[:3])} first, in the same pass"
-                # The order of a pass's patterns does not help: the matcher goes from the last node to the first.
-                advice, off = "Apply this pattern in a pass of its own that runs earlier.", _off([event.pattern], "")
+                advice, off = f"Switch {event.pattern} off.", _off([event.pattern], "")
                 return Mismatch("consumed", text, advice, min(taken), switches=off)
     return None
 
@@ -123,6 +127,9 @@ def _earlier_pass(moments: list[Moment], names: set[str]) -> Mismatch:
     if culprit.step == BETWEEN_PASSES:
         who = "code outside any pass"
         advice = "Run the pattern a stage earlier."
+    if culprit.step == CAPTURE:
+        who, what = "autograd's partitioner", "saved one of its values for the backward pass"
+        advice = f"Apply the pattern in {JOINT_HOOK}."
     touched = next((node.name for node in gone + edited), "")
     return Mismatch(
         "earlier_pass", f"it matched here until {who} {what}", advice, touched, switches=_off(by, culprit.step)

@@ -187,6 +187,11 @@ def _differing(wanted: list[tuple[fx.Node, float]], wiring: Wiring, variant: Var
         elif (node, value) not in free:
             found.append(Wire(value, holders=(node,)))
     found += [Wire(node) for node in wiring.region.inputs if is_tensor(node) and node not in wired]
+    if len(wanted) > len(found):  # `x * x` has no place for the 2 of `x ** 2`
+        holders = [holder for wire in found for holder in wire.holders]
+        wanted = [
+            (node, old) for node, old in wanted if any(ops.stem(node.target) == ops.stem(h.target) for h in holders)
+        ]
     if len(found) != len(wanted):
         return []
     pairs = []

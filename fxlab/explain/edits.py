@@ -9,21 +9,21 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from fxlab.explain.phrases import Phrases, type_words
-from fxlab.explain.probe import Probe, probe_at
+from fxlab.explain.probe import Probe, applied, probe_at
 from fxlab.explain.search import Candidate
 from fxlab.explain.wiring import Wiring
 from fxlab.graph import ops
 from fxlab.graph._torch import config, graphs, inductor, matcher
 from fxlab.graph._torch.shapes import is_symbolic, size_hint
 from fxlab.graph.names import name_of
-from fxlab.graph.nodes import is_tensor, tensor_of
-from fxlab.graph.region import Region
+from fxlab.graph.nodes import is_pure, is_tensor, tensor_of
+from fxlab.graph.region import Region, Values
 from fxlab.graph.source import Function, graph_text
 from fxlab.patterns.from_nodes import GraphWriter
 from fxlab.trace.explanation import Cause
@@ -33,126 +33,146 @@ _log = logging.getLogger(__name__)
 Tracer = Callable[[Function, Sequence[object]], fx.GraphModule]
 
 _MOST_AT_ONCE = 3
+_NEIGHBOURHOOD = 2  # in ops
 _LONGEST_EXPRESSION = 90
 
 
-@dataclass(frozen=True)
-class Form:
-    """How the site and the pattern are written and traced. As it is, it stands for the user's own."""
+class Form(NamedTuple):
+    """How the site and the pattern are written and traced. The defaults are as the user has them."""
 
     as_pattern: bool = False  # the site calls the search function
     contiguous: tuple[fx.Node, ...] = ()
     static: bool = False
     hook: str = ""
-    lowered_as_pattern: bool = False
+    tracer: Tracer | None = None
     sites_examples: bool = False
-    retracer: Tracer | None = None  # for the pattern
+    patterns_tracer: Tracer | None = None
+    with_neighbours: bool = False
 
 
-@dataclass(frozen=True)
-class Edit:
+class Edit(NamedTuple):
     """A change of the `Form`. If it is needed, `origin` is why the pattern missed."""
 
-    change: dict[str, object]
+    form: Form
     cause: Cause | None  # or else that of the first difference which it accounts for
     origin: str
     advice: str
+
+
+def _form_of(edits: Sequence[Edit]) -> Form:
+    return Form(
+        *(next(filter(None, values), values[0]) for values in zip(Form(), *(e.form for e in edits), strict=True))
+    )
 
 
 class Experiment:
     """`wiring` calls the search function in place of the candidate's site, and gives its results."""
 
     def __init__(self, candidate: Candidate, wiring: Wiring) -> None:
-        self._candidate, self._wiring, self._region = candidate, wiring, wiring.region
-        self._variant, self._say = candidate.met.variant, Phrases(candidate.subject)
-        self._hook = candidate.met.hook if candidate.met.sweep.stage in ("joint", "post-grad") else ""
-        # A graph has its symbolic sizes as inputs, and the ops that read them use those.
-        sizes = (node for node in candidate.subject.graph.find_nodes(op="placeholder") if not is_tensor(node))
-        self._inputs = list(dict.fromkeys([*sizes, *self._region.inputs]))
+        self._candidate, self._wiring, self._region, self._met = candidate, wiring, wiring.region, candidate.met
+        self._variant, self._say = self._met.variant, Phrases(candidate.subject)
+        self._hook = self._met.hook if self._met.sweep.stage in ("joint", "post-grad") else ""
         self._graph = functools.cache(self._lowered)
 
     def fewest_edits(self) -> tuple[list[Edit], Probe] | None:
-        """With the last probe: it has matched, or only the guard is left. No edit at all means that this trial matches."""
-        edits, refused = list(self._edits()), None
-        for chosen in (
-            list(each) for count in range(_MOST_AT_ONCE + 1) for each in itertools.combinations(edits, count)
-        ):
-            if refused and len(chosen) > len(refused[0]):
-                break
-            probes = self._probes(replace(Form(), **{k: v for edit in chosen for k, v in edit.change.items()}))  # type: ignore[arg-type]
-            if matched := next((probe for probe in probes if probe.stage == "matched"), None):
-                return chosen, matched
-            refused = refused or next(((chosen, probe) for probe in probes if probe.stage == "guard"), None)
-        return refused
+        """With the last probe, which has matched or which only the guard has stopped."""
+        edits = list(self._edits())
+        for count in range(_MOST_AT_ONCE + 1):
+            tried = [(list(chosen), p) for chosen in itertools.combinations(edits, count) for p in self._probes(chosen)]
+            for stage in ("matched", "guard"):
+                if found := next((each for each in tried if each[1].stage == stage), None):
+                    return found
+        return None
+
+    def rivals(self, edits: Sequence[Edit]) -> list[str] | None:
+        """The other patterns that take the edited site first, among its neighbours. None if it does not match there."""
+        form, sweep = _form_of(edits)._replace(with_neighbours=True), self._met.sweep
+        own = [("", matcher.without_guard(entry)) for entry in self._entries(form)]
+        others = [(i.name, e) for i, e in sweep.entries if id(e) not in sweep.off and i != self._variant.identity]
+
+        def fired(entries: list[tuple[str, matcher.PatternEntry]]) -> Counter[str]:
+            return Counter(name for name, _ in applied(entries, self._lowered(_for_graph(form))))
+
+        alone, together = fired(own), fired([*own, *others])
+        return None if not alone else [name for name in together if name and together[""] < alone[""]]
 
     def _edits(self) -> Iterator[Edit]:
         """Of two that would each do, the earlier one is advised."""
         tensors = {node: tensor_of(node) for node in self._region.inputs if is_tensor(node)}
         if any(is_symbolic(size) for tensor in tensors.values() for size in tensor.shape):
             origin = "the sizes are symbolic here, and the pattern's trace gets them in another way than the graph"
-            yield Edit({"static": True}, "retrace", origin, "Compile with dynamic=False.")
+            yield Edit(Form(static=True), "retrace", origin, "Compile with dynamic=False.")
         strided = tuple(node for node, tensor in tensors.items() if not tensor.is_contiguous())
-        for nodes in dict.fromkeys([*((node,) for node in strided), strided]) if strided else ():
+        for nodes in dict.fromkeys([*zip(strided), strided]) if strided else ():
             names, form = " and ".join(map(self._say.variable, nodes)), Form(contiguous=nodes)
             origin = f"{names} {'is' if len(nodes) == 1 else 'are'} not contiguous{self._consequence(form)}"
-            yield Edit(
-                {"contiguous": nodes}, "input_layout", origin, f"Call .contiguous() on {names} before these ops."
-            )
-        examples = ", ".join(f"{name} as {type_words(value)}" for name, value in self._examples().items())
+            yield Edit(form, "input_layout", origin, f"Call .contiguous() on {names} before these ops.")
+        examples = ", ".join(f"{name} as {type_words(value)}" for name, value in self._examples.items())
         advice = f"Register it also with these example inputs: {examples}."
-        yield Edit({"sites_examples": True}, None, f"the pattern's example inputs have {self._unlike()}", advice)
+        yield Edit(Form(sites_examples=True), None, f"the pattern's example inputs have {self._unlike()}", advice)
         if self._decomposes(self._own) and not self._decomposes(self._graphs_tracer):
             origin = "the pattern was traced with Inductor's decompositions, and this graph without them"
             advice = "Capture the graph with decompositions=torch._inductor.decomposition.select_decomp_table()."
-            yield Edit({"lowered_as_pattern": True}, "decompositions", origin, advice)
+            yield Edit(Form(tracer=self._own), "decompositions", origin, advice)
         elif self._decomposes(self._graphs_tracer) and not self._decomposes(self._own):
             origin = "this graph was traced with Inductor's decompositions, and the pattern without them"
-            yield Edit(
-                {"retracer": matcher.fwd_only}, "decompositions", origin, "Trace the pattern with plain fwd_only."
-            )
+            advice = f"Trace the pattern with plain fwd_only, on these example inputs: {examples}."
+            yield Edit(Form(patterns_tracer=matcher.fwd_only), "decompositions", origin, advice)
         if any(ops.stem(node.target) == "clone" for node in self._region.nodes):
             origin = "your model and the search function both make a copy here, and tracing drops it from the pattern"
-            advice = "Trace the pattern with fwd_only(..., run_functional_passes=False)."
-            yield Edit({"retracer": _keeping_copies}, "pattern_lost_op", origin, advice)
+            advice = f"Trace the pattern with fwd_only(..., run_functional_passes=False), on these inputs: {examples}."
+            yield Edit(Form(patterns_tracer=_keeping_copies), "pattern_lost_op", origin, advice)
         for hook in config.earlier_hooks(self._hook):
             origin = f"Inductor's own passes change these ops before {self._hook}{self._consequence(Form(hook=hook))}"
-            yield Edit({"hook": hook}, "earlier_pass", origin, f"Apply the pattern in {hook}.")
-        yield Edit({"as_pattern": True}, "different_op", "", self._rewriting())
+            yield Edit(Form(hook=hook), "earlier_pass", origin, f"Apply the pattern in {hook}.")
+        computes_twice = len(self._region.outputs) > len(self._wiring.after)
+        if not (computes_twice and self._hook and self._met.history.part_of):  # which autograd's partitioner would undo
+            yield Edit(Form(as_pattern=True), None, "", self._rewriting())
 
-    def _probes(self, form: Form) -> list[Probe]:
+    def _probes(self, edits: Sequence[Edit]) -> list[Probe]:
         try:
-            graph = self._graph(replace(form, sites_examples=False, retracer=None))
-            entries = [entry for _, entry in self._candidate.met.sweep.entries if self._variant.has_search_of(entry)]
-            if form.sites_examples or form.retracer:
-                entries = [self._traced_anew(form)]
+            graph, entries = self._graph(_for_graph(form := _form_of(edits))), self._entries(form)
             with inductor.pass_environment(graphs.fake_mode_of(graph)):
                 ends = [(e, n) for e in entries for n in graph.nodes if n.op == "call_function" and e.pattern.match(n)]
                 return [probe_at(entry, node, False, obey_guard=True, handler_on=None) for entry, node in ends]
         except Exception:
-            _log.debug("A site of %s cannot be traced as %s", self._variant.identity.name, form, exc_info=True)
+            _log.debug("A site of %s cannot be traced with %s", self._variant.identity.name, edits, exc_info=True)
             return []
 
-    def _values(self, form: Form) -> dict[fx.Node, object]:
-        """Fake values for the inputs, each in memory of its own."""
-        values = {}
-        for node in self._inputs:
-            value, size = graphs.value_of(node), size_hint if form.static else lambda size: size
-            if isinstance(value, torch.Tensor):
-                value = value.new_empty_strided([*map(size, value.shape)], [*map(size, value.stride())])
-            values[node] = size(value) if isinstance(value, torch.SymInt) else value
-        return values
-
-    def _site(self, form: Form, *args: object) -> list[object]:
-        values = {n: v.contiguous() if n in form.contiguous else v for n, v in zip(self._inputs, args, strict=True)}  # type: ignore[attr-defined]
-        results = self._wiring.call(values) if form.as_pattern else []
-        return results + self._region.compute(self._region.outputs[len(results) :], values)
-
-    def _lowered(self, form: Form, tracer: Tracer | None = None) -> fx.Graph:
-        """The site alone, as the pattern's pass would be given it."""
+    def _entries(self, form: Form) -> list[matcher.PatternEntry]:
+        if not (form.sites_examples or form.patterns_tracer):
+            return [entry for _, entry in self._met.sweep.entries if self._variant.has_search_of(entry)]
         with graphs.faking(self._candidate.subject.fake_mode):
-            trace = tracer or (self._own if form.lowered_as_pattern else self._graphs_tracer)
-            gm = trace(lambda *args: self._site(form, *args), list(self._values(form).values()))
-        if self._hook and not tracer:
+            return [matcher.registered_anew(self._variant.entry, [*self._examples.values()], form.patterns_tracer)]
+
+    @functools.cached_property
+    def _examples(self) -> dict[str, object]:
+        with graphs.faking(self._candidate.subject.fake_mode):
+            values = {node: _fake_for(node, True) for node in self._region.inputs}
+            given = zip(self._wiring.wires, self._wiring.arguments(values), strict=True)
+            return {name: value for name, value in given if name not in self._variant.scalars}
+
+    def _lowered(self, form: Form) -> fx.Graph:
+        """The site, as the pattern's pass would be given it."""
+        site, near = self._region, set(self._region.nodes)
+        for _ in range(_NEIGHBOURHOOD * form.with_neighbours):
+            near |= {other for node in near for other in (*node.users, *node.all_input_nodes) if is_pure(other)}
+        whole = Region.of(near, site.outputs if near == set(site.nodes) else ())
+        # A graph has its symbolic sizes as inputs, and the ops that read them use those.
+        sizes = (node for node in self._candidate.subject.graph.find_nodes(op="placeholder") if not is_tensor(node))
+        inputs = list(dict.fromkeys([*sizes, *whole.inputs]))
+
+        def run(*args: object) -> list[object]:
+            values: Values = dict(zip(inputs, args, strict=True))
+            own = dict(zip(site.inputs, whole.compute(site.inputs, values), strict=True))
+            own |= {node: own[node].contiguous() for node in form.contiguous}
+            results = self._wiring.call(own) if form.as_pattern else []
+            values |= zip(site.outputs, results + site.compute(site.outputs[len(results) :], own), strict=True)
+            return whole.compute(whole.outputs, values)
+
+        with graphs.faking(self._candidate.subject.fake_mode):
+            gm = (form.tracer or self._graphs_tracer)(run, [_fake_for(node, form.static) for node in inputs])
+        if self._hook and not form.tracer:
             inductor.run_passes_up_to(form.hook or self._hook, gm)
         return gm.graph
 
@@ -165,31 +185,15 @@ class Experiment:
         real = _ops_of(self._candidate.met_nodes)
 
         def distance(tracer: Tracer) -> int:
-            made = _ops_of(self._graph(Form(), tracer).nodes)
+            made = _ops_of(self._graph(Form(tracer=tracer)).nodes)
             return (made - real).total() + (real - made).total()
 
-        return (
-            matcher.fwd_only
-            if self._hook
-            else min(self._own, matcher.fwd_only, _undecomposed, _keeping_copies, key=distance)
-        )
+        ways: list[Tracer] = [self._own, matcher.fwd_only, _undecomposed, _keeping_copies]
+        return matcher.fwd_only if self._hook else min(ways, key=distance)
 
     def _decomposes(self, tracer: Tracer) -> bool:
-        made, whole = (_ops_of(self._graph(Form(), each).nodes) for each in (tracer, _undecomposed))
-        return made != whole and made == _ops_of(self._graph(Form(), matcher.fwd_only).nodes)
-
-    def _examples(self, form: Form = Form()) -> dict[str, object]:  # noqa: B008
-        with graphs.faking(self._candidate.subject.fake_mode):
-            values = {
-                n: v.contiguous() if n in form.contiguous else v
-                for n, v in self._values(replace(form, static=True)).items()
-            }  # type: ignore[attr-defined]
-            given = dict(zip(self._wiring.wires, self._wiring.arguments(values), strict=True))
-        return {name: value for name, value in given.items() if name not in self._variant.scalars}
-
-    def _traced_anew(self, form: Form) -> matcher.PatternEntry:
-        with graphs.faking(self._candidate.subject.fake_mode):
-            return matcher.registered_anew(self._variant.entry, list(self._examples(form).values()), form.retracer)
+        made, whole = (_ops_of(self._graph(Form(tracer=each)).nodes) for each in (tracer, _undecomposed))
+        return made != whole and made == _ops_of(self._graph(Form(tracer=matcher.fwd_only)).nodes)
 
     def _consequence(self, form: Form) -> str:
         """Such as: so they have bmm in place of mm."""
@@ -218,6 +222,18 @@ class Experiment:
         return f"Write these ops as `{code}`{legend}." + f" Its other use then computes {again} a second time." * bool(
             again
         )
+
+
+def _for_graph(form: Form) -> Form:
+    return form._replace(sites_examples=False, patterns_tracer=None)
+
+
+def _fake_for(node: fx.Node, is_static: bool) -> Any:
+    """A value like the node's, in memory of its own."""
+    value, size = graphs.value_of(node), size_hint if is_static else lambda size: size
+    if isinstance(value, torch.Tensor):
+        return value.new_empty_strided([*map(size, value.shape)], [*map(size, value.stride())])
+    return size(value) if isinstance(value, torch.SymInt) else value
 
 
 def _code(region: Region, names: dict[fx.Node, str], write: Callable[[GraphWriter], list[object]]) -> str:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from torch import fx
 
 from fxlab.trace.cost import format_bytes
+from fxlab.trace.explanation import NOT_TRIED
 from fxlab.trace.kernels import Boundary, Meeting, Schedule, ScheduledKernel
 from fxlab.trace.paths import without_paths
 from fxlab.trace.records import Node, Snapshot, with_inputs_named
@@ -93,8 +94,8 @@ class Terms:
         users = (user for user in self._snapshot.users.get(node.name, ()) if set(line) <= set(user.stack))
         return any(user.kind != "view" or self._line_goes_on(user) for user in users)
 
-    def reader(self, kernel: Sequence[Node], value: str) -> Node | None:
-        """The op of a kernel that uses a value: the first that is not just the rest of the value's own line."""
+    def reader(self, kernel: Sequence[Node], value: str, spread: bool = False) -> Node | None:
+        """The op of a kernel that uses a value. With `spread`, not one that only finishes it, such as a mean's `div`."""
         origin = self._producer(value)
         reached, readers = {origin}, []
         for node in working_nodes(kernel):
@@ -102,8 +103,8 @@ class Terms:
                 reached.add(node)
                 readers.append(node)
         readers = [node for node in readers if op_name(node) not in _COPIES] or readers
-        elsewhere = (node for node in readers if origin and node.where != origin.where)
-        return next(elsewhere, readers[0] if readers else _last_op(kernel))
+        spreading = (node for node in readers if spread and origin and origin.shape not in (None, node.shape))
+        return next(spreading, readers[0] if readers else _last_op(kernel))
 
     def writer(self, kernel: Sequence[Node], value: str) -> Node | None:
         origin = self._producer(value)
@@ -176,7 +177,8 @@ def _boundary(
 
     one, other, between = kernels[pair.first], kernels[pair.second], obstacle.between
     earlier = terms.writer if pair.passed else terms.reader
-    ends = earlier(members[pair.first], value), terms.reader(members[pair.second], value)
+    ends = earlier(members[pair.first], value), terms.reader(members[pair.second], value, "reducing" in one.loops)
+    last = _last_op(members[pair.second])
     first, second, tensor = op(pair.first, ends[0]), op(pair.second, ends[1]), terms.value(value)
     if pair.passed:
         meeting = f"{second} reads {tensor}"
@@ -184,9 +186,10 @@ def _boundary(
         meeting = f"two kernels each compute a part or a copy of {first} from {tensor}"
     else:
         meeting = f"{first} and {second} both read {tensor}"
-    reason = obstacle.sentence.format(
+    reason = f"{obstacle.sentence} {_advice(obstacle, other, ends[0], last)}".strip().format(
         meeting=meeting,
         value=tensor,
+        last=terms.op(last),
         first=first,
         second=second,
         size=format_bytes(pair.nbytes),
@@ -201,6 +204,13 @@ def _boundary(
     )
     reason, passes = reason[0].upper() + reason[1:], bool(pair.passed)
     return Boundary(pair.first, pair.second, pair.nbytes, obstacle.cause, reason, value, passes, obstacle.can_force)
+
+
+def _advice(obstacle: Obstacle, second: KernelFacts, writer: Node | None, last: Node | None) -> str:
+    """Only where it can be followed. No graph is compiled with it, and the sentence says so."""
+    rewrites_a_reduction = "concatenate" in obstacle.advice and "reducing" in second.loops
+    is_inside_one_line = "{last}" in obstacle.advice and writer and last and writer.where == last.where
+    return "" if rewrites_a_reduction or is_inside_one_line or not obstacle.advice else NOT_TRIED + obstacle.advice
 
 
 def _library_clause(called: Sequence[Node | None]) -> str:

@@ -102,6 +102,8 @@ def _grouped(candidates: list[Candidate], histories: list[History]) -> list[list
 def _best_account(nearest: Candidate, sites: int, try_switch: TrySwitch | None) -> tuple[Candidate, Miss | None]:
     """The nearest account may end too early: `silu(a) * b` is nearer to `a * sigmoid(a)` than to that times `b`."""
     miss = _miss_at(nearest, sites, try_switch)
+    if not miss and nearest.as_met is not nearest:
+        return _best_account(nearest.as_met, sites, try_switch)
     if miss and miss.keeps_values is False:
         others = (rival for rival in nearest.rivals if rival.site.root.name != nearest.site.root.name)
         for rival in itertools.islice(others, _MOST_RIVALS):

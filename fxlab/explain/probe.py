@@ -11,7 +11,7 @@ import functools
 import linecache
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -20,23 +20,19 @@ from torch import fx
 
 from fxlab.errors import brief
 from fxlab.explain.phrases import dtype_name
-from fxlab.graph._torch import graphs, matcher
+from fxlab.graph._torch import graphs, inductor, matcher
 from fxlab.graph._torch.hooks import unobserved
 from fxlab.graph.builder import fake_result
 from fxlab.graph.edit import Edit
 from fxlab.graph.entries import Refusal, info_of, verdict_of
 from fxlab.graph.names import name_of
+from fxlab.graph.nodes import module_of
 from fxlab.graph.state import GraphState
 from fxlab.trace.collector import collector_paused
 from fxlab.trace.paths import relative_path
 
 # Where the matcher can drop a site, in its own order, and last that it did not.
 MatcherStage = Literal["skipped", "structure", "barrier", "retrace", "guard", "handler", "matched"]
-# Only calls known to have no effects are evaluated again.
-_PURE = frozenset(
-    {"len", "tuple", "list", "int", "float", "bool", "isinstance", "type", "abs", "min", "max", "all", "any", "getattr"}
-    | {"size", "dim", "get", "stride", "numel", "is_contiguous", "output_node", "is_floating_point", "hasattr"}
-)
 _MOST_VALUES = 4
 
 
@@ -137,6 +133,22 @@ def probe_at(
     return probe
 
 
+def applied(entries: Iterable[tuple[str, matcher.PatternEntry]], graph: fx.Graph) -> list[tuple[str, list[str]]]:
+    """Apply named entries as one pass. For each rewrite, give the entry's name and the matched nodes, the last one last."""
+    rewrites, copies = [], []
+
+    def noting(name: str, apply: Callable[..., None], match: matcher.Match, graph: fx.Graph, root: fx.Node) -> None:
+        rewrites.append((name, [node.name for node in (*match.nodes, root)]))
+        apply(match, graph, root)
+
+    for name, entry in entries:
+        copies.append(copy.copy(entry))
+        vars(copies[-1])["apply"] = functools.partial(noting, name, entry.apply)
+    with inductor.pass_environment(graphs.fake_mode_of(graph)):
+        matcher.pass_of(copies).apply(module_of(graph))
+    return rewrites
+
+
 @dataclass
 class _TracedCall:
     code: types.CodeType
@@ -234,24 +246,34 @@ def _deciding(call: _TracedCall, raised: bool) -> tuple[int, ast.expr | None, ra
 
 
 def _evaluate(expression: ast.expr, names: dict[str, Any]) -> Any:
-    for node in ast.walk(expression):
-        impure = isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] not in _PURE
-        if impure or isinstance(node, ast.NamedExpr):
-            raise ValueError("it may have effects")
-    return eval(compile(ast.Expression(expression), "<guard>", "eval"), dict(names))
+    """The guard has run again already, so its calls may be made once more."""
+    return eval(compile(ast.fix_missing_locations(ast.Expression(expression)), "<guard>", "eval"), dict(names))
 
 
 def _deciding_operand(expression: ast.expr, names: dict[str, Any]) -> ast.expr:
-    """Of `a and b` or `a or b`, the operand at which Python stopped."""
-    if isinstance(expression, ast.BoolOp):
-        with contextlib.suppress(Exception):
-            for operand in expression.values:
-                if bool(_evaluate(operand, names)) == isinstance(expression.op, ast.Or):
-                    return _deciding_operand(operand, names)
+    """Of `a and b`, `a or b`, `all(…)` or `any(…)`, the part at which Python stopped. `names` gains its variables."""
+    with contextlib.suppress(Exception):
+        match expression:
+            case ast.BoolOp(op, operands):
+                stop = next(each for each in operands if bool(_evaluate(each, names)) == isinstance(op, ast.Or))
+                return _deciding_operand(stop, names)
+            case ast.Call(ast.Name("all" | "any" as function), [ast.GeneratorExp(test, [loop])]):
+                variables = [part.id for part in ast.walk(loop.target) if isinstance(part, ast.Name)]
+                items = ast.GeneratorExp(
+                    ast.List([test, *(ast.Name(v, ast.Load()) for v in variables)], ast.Load()), [loop]
+                )
+                values = next(rest for passed, *rest in _evaluate(items, names) if bool(passed) == (function == "any"))
+                names |= zip(variables, values, strict=True)
+                return _deciding_operand(test, names)
     return expression
 
 
 def _values(expression: ast.AST, names: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Both sides of a comparison, and the names and calls in it."""
+    for side in [expression.left, *expression.comparators] if isinstance(expression, ast.Compare) else ():
+        with contextlib.suppress(Exception):
+            if (shown := _shown(_evaluate(side, names))) != ast.unparse(side):
+                yield ast.unparse(side), shown
     compound = ast.Compare | ast.BoolOp | ast.UnaryOp | ast.BinOp | ast.Tuple | ast.List | ast.GeneratorExp
     if isinstance(expression, ast.expr) and not isinstance(expression, compound | ast.Constant):
         text = ast.unparse(expression)

@@ -3,7 +3,6 @@
 It is returned only once torch's matcher has applied it to the recorded graph, with the right values wherever it did.
 """
 
-import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator
@@ -16,13 +15,13 @@ from fxlab.check.samples import Samples
 from fxlab.errors import RunError, UsageError, brief
 from fxlab.explain.aligner import NOTHING
 from fxlab.explain.drafts import Draft, with_literals_free
-from fxlab.explain.probe import aside
+from fxlab.explain.probe import applied, aside
 from fxlab.explain.search import Candidate
 from fxlab.explain.wiring import Comparer, Wire, Wiring, as_list, wires_of, wirings
 from fxlab.graph import ops
-from fxlab.graph._torch import graphs, inductor, matcher, shapes
+from fxlab.graph._torch import graphs, matcher, shapes
 from fxlab.graph._torch.config import EARLY_HOOK, JOINT_HOOK
-from fxlab.graph.nodes import as_node, module_of, tensor_of
+from fxlab.graph.nodes import as_node, tensor_of
 from fxlab.graph.region import Region, Values
 from fxlab.graph.source import Function
 from fxlab.patterns.from_nodes import STYLES, Style, Use, WrittenPattern
@@ -36,14 +35,15 @@ _MOST_SOUND_WIRINGS = 3
 _NEUTRAL = (None, 0, 1)  # what may stand for an operand that the site lacks: no mask, no bias, no scale
 _DECOMPOSITIONS: tuple[list[graphs.OpOverload] | None, ...] = (None, [])  # Inductor's, and none
 _OUTSIDE_THE_PATTERN: frozenset[Cause] = frozenset(
-    {"graph_break", "mutation", "unsupported_dtype", "extra_check", "declined", "consumed", "wrong_level", "not_run"}
+    {"graph_break", "mutation", "unsupported_dtype", "extra_check", "declined", "consumed", "wrong_level"}
 )
 
 
 def why_no_repair(miss: Miss, candidate: Candidate) -> str:
     """What rules a repair out before anything is run, or "" if nothing does."""
     for difference in miss.differences:
-        if difference.cause in _OUTSIDE_THE_PATTERN or candidate.pairing.circumstance:
+        is_only_off = difference.cause == "not_run" and len(miss.differences) == 1
+        if difference.cause in _OUTSIDE_THE_PATTERN or is_only_off or candidate.pairing.circumstance:
             return f"{difference.text}, which no other pattern would change. {difference.advice}"
     if not candidate.variant.traced:
         remedy = "Write it as an fxlab.Pattern, or follow the advice."
@@ -182,24 +182,16 @@ class _Proof:
 
     def _applied(self, pattern: WrittenPattern, trace: Trace | None = None) -> set[str]:
         """Apply the pattern twice to a copy of the graph. If it rewrote this site, give the last node of each site."""
-        patterns, roots, taken = matcher.PatternMatcherPass(), set[str](), set[str]()
-
-        def noting_root(apply: Function, match: matcher.Match, graph: fx.Graph, node: fx.Node) -> None:
-            roots.add(node.name)
-            taken.update(each.name for each in match.nodes)
-            apply(match, graph, node)
-
+        patterns, graph = matcher.PatternMatcherPass(), self._candidate.met.subject.copy()
         if trace:
             pattern.register_traced_by(patterns, trace)
         else:
             pattern.register(patterns)
-        for entry in matcher.entries_of(patterns.patterns):
-            vars(entry)["apply"] = functools.partial(noting_root, entry.apply)
-        graph = self._candidate.met.subject.copy()
-        with inductor.pass_environment(graphs.fake_mode_of(graph)):
-            if patterns.apply(module_of(graph)):
-                patterns.apply(module_of(graph))
-                graph.lint()
+        entries = [("", entry) for entry in matcher.entries_of(patterns.patterns)]
+        sites = [nodes for _ in range(2) for _, nodes in applied(entries, graph)]
+        if sites:
+            graph.lint()
+        roots, taken = {nodes[-1] for nodes in sites}, set[str]().union(*sites)
         # Of several sites that share a value only one is rewritten, and any will do.
         shared = (n.name for n in self._candidate.met_nodes if len(n.users) > 1 and self._miss.cause == "extra_user")
         return roots if taken.intersection([self._candidate.root.name, *shared]) else set()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
 from torch import fx
@@ -161,7 +161,8 @@ class JoinedSubject(Subject):
 
     is_joined = True
 
-    def __init__(self, parts: Sequence[Subject]) -> None:
+    def __init__(self, parts: Sequence[Subject], sources: Mapping[str, str] = {}) -> None:
+        self._sources = sources  # for some inputs, the node of an earlier graph that their users read instead
         super().__init__(parts[-1].label, parts[-1].state, EqualLayers({}, {}))
         self._parts = {PRIME * (len(parts) - 1 - index): part for index, part in enumerate(parts)}
 
@@ -174,6 +175,9 @@ class JoinedSubject(Subject):
                 for node in copies:
                     graphs.rename(node, node.name + primes)
                 graph.erase_node(graph.output_node())
+        nodes = {node.name: node for node in graph.nodes}
+        for name, source in self._sources.items():
+            nodes[name].replace_all_uses_with(nodes[source])
         mode = graphs.new_fake_mode()  # each capture has one of its own, and they do not mix
         for node in graph.nodes:
             if isinstance(value := graphs.value_of(node), graphs.FakeTensor):
@@ -194,6 +198,9 @@ class JoinedSubject(Subject):
                     bridges[self.nodes[node.name + primes]] = [self.nodes[name] for name in sources]
             earlier.append(_Earlier(primes, part))
         return bridges
+
+    def welded(self, sources: Mapping[str, str]) -> Subject:
+        return type(self)(list(self._parts.values()), sources)
 
     def part_of(self, node: fx.Node) -> Subject:
         return self._parts[PRIME * node.name.count(PRIME)]

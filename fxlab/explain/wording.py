@@ -137,7 +137,7 @@ class Wording:
             text = f"{made} is in {earlier.label} and {used} is in {later.label}; "
             text += f"Dynamo broke at: {reason}" if reason else "Dynamo could not trace the code between them"
             advice = "Move what breaks the graph away from these ops; fullgraph=True shows where it is."
-        return Mismatch("graph_break", text, advice)
+        return Mismatch("graph_break", text, advice, lies_outside=True)
 
     def _repeated(self, fit: Fit, wildcard: Wildcard) -> Mismatch:
         name, found = f"its input {wildcard.name}" if wildcard.name else "one value", self._say.value(fit.value)

@@ -125,11 +125,15 @@ class Miss:
 
     @property
     def verdict(self) -> str:
-        """What the trials came to: "Verified", "Repairable", "Not verified", or "Not a fix" if results would change."""
+        """What the trials came to: "Verified", "Repairable", "Not verified", or "Not a fix" if results would change.
+
+        It is "Partly verified" if the matcher matched, and the values could not be compared.
+        """
         if self.repairable:
             return "Repairable"
-        changes_results = self.keeps_values is False or self.wrong_replacement
-        return "Not a fix" if changes_results else "Verified" if self.verified else "Not verified"
+        if self.keeps_values is False or self.wrong_replacement:
+            return "Not a fix"
+        return "Not verified" if not self.verified else "Verified" if self.keeps_values else "Partly verified"
 
     def repair(self) -> Any:
         """Make a pattern that covers this site, with the replacement of the pattern that missed, adapted as needed.

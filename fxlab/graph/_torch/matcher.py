@@ -1,5 +1,6 @@
 """Inductor's pattern matcher: its classes, two additions to its language, and what its entries keep in closures."""
 
+import copy
 import inspect
 import re
 import types
@@ -205,6 +206,12 @@ def check_with(
         parts["specific_pattern_cache"] = type(cache)()
     cells = tuple(map(types.CellType, parts.values()))
     return types.FunctionType(check.__code__, {**check.__globals__, "fx_to_pattern": fx_to_pattern}, closure=cells)
+
+
+def without_guard(entry: PatternEntry) -> PatternEntry:
+    other = copy.copy(entry)
+    other.extra_check = check_with(entry, lambda _: None, extra_check=pm._return_true)
+    return other
 
 
 def ignored_keywords(match: Match) -> list[tuple[fx.Node, str]]:

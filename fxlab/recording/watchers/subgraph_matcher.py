@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import fx
+from torch.fx.passes.utils.fuser_utils import validate_partition
 from torch.fx.passes.utils.matcher_utils import InternalMatch, SubgraphMatcher
 from torch.fx.subgraph_rewriter import ReplacedPatterns
 
@@ -32,6 +33,18 @@ MatchFilter = Callable[[InternalMatch, fx.Graph, fx.Graph], bool]
 Matches = list[InternalMatch]
 Search = Callable[..., Matches]
 _NAMELESS = ("GraphModule", "<lambda>", "pattern", "_pattern", "WrapperModule", "Module")
+_OPTIONS = {  # each with the value that lets more match
+    "match_placeholder": (False, "wants each input of the pattern to be an input of the graph"),
+    "match_output": (False, "wants the pattern's result to be the graph's"),
+    "ignore_literals": (True, "compares the literals in lists, and their types, exactly"),
+}
+
+
+@dataclass(eq=False)
+class _Constant(matcher.Ignored):
+    """Any node. `SubgraphMatcher` itself then wants a constant of this type there."""
+
+    kind: type
 
 
 @dataclass
@@ -152,19 +165,26 @@ def _entry_for(
     only_filter = filters[0] if len(filters) == 1 else None  # a trial follows one function to the line that decides
 
     def guard(match: matcher.Match) -> bool:
-        graph = match.graph
-        here = [found for found in everywhere.match(graph) if set(match.nodes) <= set(found.nodes_map.values())]
-        refusing = [next((f for f in filters if not f(found, graph, subgraph.pattern)), None) for found in here]
+        here = _at(match, everywhere)
+        if here and not _at(match, subgraph):
+            text = "the site overlaps one that SubgraphMatcher found earlier"
+            set_verdict(match, Verdict(Refusal("consumed", text, "Give it remove_overlapping_matches=False.")))
+            return False
+        refusing = [next((f for f in filters if not f(found, match.graph, subgraph.pattern)), None) for found in here]
         if None in refusing:
             return True
         if not (refusing and only_filter):
-            set_verdict(match, Verdict(_filtered(refusing[0]) if refusing else _why_not(match)))
+            set_verdict(match, Verdict(_filtered(refusing[0]) if refusing else _why_not(match, everywhere)))
         return False
 
     entry = matcher.GraphPatternEntry(_expression(subgraph), guard, lambda *_, **__: None)
     vars(entry)["handler"] = None  # a search has none, so a trial ends at the guard
     set_info(entry, EntryInfo(identity, checks_keywords=True, users_guard=only_filter))
     return entry
+
+
+def _at(match: matcher.Match, subgraph: SubgraphMatcher) -> Matches:
+    return [found for found in subgraph.match(match.graph) if set(match.nodes) <= set(found.nodes_map.values())]
 
 
 def _expression(subgraph: SubgraphMatcher) -> matcher.PatternExpr:
@@ -182,7 +202,7 @@ def _expression(subgraph: SubgraphMatcher) -> matcher.PatternExpr:
         if node.op == "placeholder":
             made[node] = matcher.KeywordArg(node.name)
         elif node.op == "get_attr":
-            made[node] = matcher.Ignored()
+            made[node] = _Constant(type(graphs.attribute_of(node)))
         elif node.op != "output":
             kwargs = {key: argument(value) for key, value in node.kwargs.items()}
             users = matcher.MULTIPLE if node in results else len(node.users)
@@ -196,18 +216,37 @@ def _filtered(match_filter: MatchFilter | None) -> Refusal:
     return Refusal("extra_check", text, "Change the filter, if the site should be replaced.")
 
 
-def _why_not(match: matcher.Match) -> Refusal:
+def _why_not(match: matcher.Match, subgraph: SubgraphMatcher) -> Refusal:
     """Where `SubgraphMatcher` is stricter than Inductor's matcher."""
     for node, keyword in matcher.ignored_keywords(match):
         text = f"{node.name} has {keyword}={argument_text(node.kwargs[keyword])}, and the pattern has no {keyword}"
         return Refusal("arguments", text, f"Give the pattern that {keyword}.", node.name)
-    by_node: dict[fx.Node, str] = {}
+    by_node = {node: "a part of the site" for node in match.nodes}
     for name, node in match.kwargs.items():
         if isinstance(node, fx.Node) and by_node.setdefault(node, name) != name:
             text = f"{node.name} would be both {by_node[node]} and {name}, and SubgraphMatcher wants a node for each"
             return Refusal("repeated_input", text, f"Add a pattern that uses {name} in both places.", node.name)
-    text = (
-        "SubgraphMatcher refuses the site, and does not say why. It compares literals' types too (1 is not 1.0), "
-        "wants a constant where the pattern has one, and drops a match that would form a cycle"
-    )
-    return Refusal("extra_check", text)
+    for wanted, node in match.ctx.pattern_to_node.items():
+        kind = type(graphs.attribute_of(node)) if node and getattr(node, "op", "") == "get_attr" else None
+        if isinstance(wanted, _Constant) and kind is not wanted.kind:
+            found = f"a {kind.__name__}" if kind else "an input or a computed value"
+            text = f"the pattern holds a constant {wanted.kind.__name__} where your model has {found}"
+            return Refusal("constant", text, "Make that tensor an input of the pattern.")
+        for ours, theirs in zip(getattr(wanted, "args", ()), getattr(node, "args", ()), strict=False):
+            if isinstance(ours, int | float) and type(ours) is not type(theirs):
+                text = (
+                    f"the pattern has {ours!r} where your model has {theirs!r}, and SubgraphMatcher compares types too"
+                )
+                return Refusal("constant", text, f"Write {theirs!r} in the pattern.")
+        if isinstance(wanted, matcher.TargetArgsExpr) and node and list(wanted.kwargs) != list(node.kwargs):
+            text = f"the pattern passes the keywords {list(wanted.kwargs)}, and {node.name} has {list(node.kwargs)}"
+            return Refusal("arguments", text, "Pass the same keywords, in the same order.", node.name)
+    for option, (value, reason) in _OPTIONS.items():
+        relaxed = copy.copy(subgraph)
+        setattr(relaxed, option, value)
+        if _at(match, relaxed):
+            return Refusal("extra_check", f"SubgraphMatcher {reason}", f"Give it {option}={value}.")
+    if not validate_partition(list(match.nodes)):
+        text = "one of the site's results leads to one of its inputs, so one op in its place would form a cycle"
+        return Refusal("extra_check", text, "Match a smaller part.")
+    return Refusal("extra_check", "SubgraphMatcher refuses the site, and none of its checks that fxlab knows says why")

@@ -29,6 +29,7 @@ class Obstacle(NamedTuple):
 
     cause: BoundaryCause
     sentence: str
+    advice: str = ""
     setting: str = ""  # the limit in Inductor's config that the pair has met
     buffer: str = ""  # that it is about, if not the largest at which the two meet
     figure: object = None  # the block's size, the shift, or the setting's value
@@ -42,7 +43,7 @@ class Obstacle(NamedTuple):
 LIBRARY = Obstacle("library_call", "{meeting}, but {library}, so {size} go through memory.")
 DEVICE = Obstacle(
     "device",
-    "{meeting}, but one kernel runs on {first_device} and the other on {second_device}. "
+    "{meeting}, but one kernel runs on {first_device} and the other on {second_device}.",
     "Keep both tensors on one device.",
 )
 STREAM = Obstacle("device", "{meeting}, but the two run on different streams.")
@@ -52,13 +53,14 @@ BETWEEN = Obstacle(
 )
 OVERWRITES = Obstacle(
     "mutation",
-    "{second} writes into {value} in place, so {first} must be done with all of it first. "
+    "{second} writes into {value} in place, so {first} must be done with all of it first.",
     "Write the result to a new tensor.",
 )
 SCATTERS = Obstacle(
     "mutation",
     "{first} writes in place at positions that are known only at run time, so {second} waits until every "
-    "write is done. Where a mask can say which positions change, `torch.where` fuses.",
+    "write is done.",
+    "Where a mask can say which positions change, `torch.where` fuses.",
 )
 SIZES = Obstacle("ranges", "{meeting}, but the loops differ in size: [{first_loops}] and then [{second_loops}].")
 NESTING = Obstacle(
@@ -73,13 +75,13 @@ WHOLE_REDUCTION = Obstacle(
 )
 GATHER = Obstacle(
     "indexing",
-    "{second} reads {value} at positions that are known only at run time, so all of it must be written first. "
+    "{second} reads {value} at positions that are known only at run time, so all of it must be written first.",
     "Index the inputs, and compute afterwards.",
 )
 BLOCKS = Obstacle(
     "indexing",
-    "{value} is written once per block of {figure} and read once per element, so {second} waits for a second "
-    "loop. Keep the blocks as a dimension of their own until after that op, and flatten afterwards.",
+    "{value} is written once per block of {figure} and read once per element, so {second} waits for a second loop.",
+    "Keep the blocks as a dimension of their own until after {last}, and flatten afterwards.",
 )
 SHIFT = Obstacle(
     "indexing",
@@ -89,12 +91,13 @@ SHIFT = Obstacle(
 ORDER = Obstacle(
     "indexing",
     "{value} is written in one order [{first_loops}] and {second} reads it in another [{second_loops}], as "
-    "after a transpose or a reduction over an outer dimension. Let both run along the same last dimension.",
+    "after a transpose or a reduction over an outer dimension.",
+    "Lay the graph's input out so that both run along its last dimension: Inductor sees through a copy inside.",
 )
 JOINED = Obstacle(
     "indexing",
-    "{value} is written as one part of a concatenation, and {second} reads the whole, so it waits for all "
-    "the parts. If it works element by element, apply it to each part and concatenate last.",
+    "{value} is written as one part of a concatenation, and {second} reads the whole, so it waits for all the parts.",
+    "Apply it to each part and concatenate last.",
 )
 OTHER_INDEX = Obstacle(
     "indexing",
@@ -112,21 +115,24 @@ FOREACH = Obstacle(
 )
 UNFUSABLE = Obstacle("limit", "{meeting}, but the lowering of one of them forbids fusing it.")
 TOO_MANY_OPS = Obstacle(
-    "limit", "{meeting}, but one kernel may hold at most {figure} operations. Raise {setting}.", "max_fusion_size"
+    "limit", "{meeting}, but one kernel may hold at most {figure} operations.", "Raise {setting}.", "max_fusion_size"
 )
 TOO_MANY_SIDE_BY_SIDE = Obstacle(
     "limit",
-    "{meeting}, but a C++ loop takes at most {figure} operations side by side. Raise {setting}.",
+    "{meeting}, but a C++ loop takes at most {figure} operations side by side.",
+    "Raise {setting}.",
     "cpp.max_horizontal_fusion_size",
 )
 TOO_MANY_BUFFERS = Obstacle(
     "limit",
-    "{meeting}, but one kernel may read and write at most {figure} tensors. Raise {setting}.",
+    "{meeting}, but one kernel may read and write at most {figure} tensors.",
+    "Raise {setting}.",
     "max_fusion_unique_io_buffers",
 )
 UNTRIED = Obstacle(
     "limit",
-    "{meeting}, but the scheduler tries each user of a tensor only with the next {figure}. Raise {setting}.",
+    "{meeting}, but the scheduler tries each user of a tensor only with the next {figure}.",
+    "Raise {setting}.",
     "max_fusion_buffer_group_pairwise_attempts",
 )
 ROUNDS = Obstacle(
@@ -138,7 +144,8 @@ DIFFERENT_PARTS = Obstacle(
 )
 LITTLE_SHARED = Obstacle(
     "heuristic",
-    "{meeting}, but they share under {figure} bytes, which the scheduler holds not worth a fusion. Lower {setting}.",
+    "{meeting}, but they share under {figure} bytes, which the scheduler holds not worth a fusion.",
+    "Lower {setting}.",
     "score_fusion_memory_threshold",
 )
 FAR_APART = Obstacle(
