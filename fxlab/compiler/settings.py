@@ -72,6 +72,7 @@ class Settings:
         """With these patterns, switched on. One that the user has given a name in use takes that one's place."""
         new = {rule.name: rule for rule in map(self._rule_of, patterns)}
         off = self.off - {("pattern", name) for name in new}
+        first = first and not self.in_hooks  # there the order is that in which their code would be pasted
         kept = [new.pop(rule.name, rule) for rule in self.rules]
         return replace(self, rules=(*new.values(), *kept) if first else (*kept, *new.values()), off=off)
 

@@ -232,6 +232,8 @@ def _is_plausible(candidate: Candidate) -> bool:
         return False
     if (info.is_anchor and site.findings) or (pairing.only_refused and not site.is_exact):
         return False
+    if any(fit.kind == "extra" and "attention" in fit.stem for fit in site.findings):
+        return False
     if info.essential and not any(node.target in info.essential for node in site.nodes):
         return False
     if site.is_exact and pairing.was_no_site(site.root):

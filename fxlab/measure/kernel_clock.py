@@ -47,6 +47,7 @@ class KernelClock:
         self._setup, self._sandbox, self._device = setup, sandbox, setup.workload.device()
         # Of the graphs that are timed. The kernels of any other count towards the kernel that called them.
         self._labels: dict[GraphKey, str] = {}
+        self._unlike: set[KernelKey] = set()
         self._marks: list[tuple[KernelKey, float | torch.Event]] = []
         self._readings = defaultdict[KernelKey, list[KernelTime]](list)
 
@@ -67,15 +68,16 @@ class KernelClock:
         return PipelineRunner(cast(OwnPipeline, self._setup.compiler), settings, run)
 
     def marked_inductor(self, schedules: Sequence[Schedule]) -> Runner:
-        """The model, compiled again. Only the graphs that come out with the same fusions are timed."""
+        """The model, compiled again. Inductor may fuse a few kernels otherwise this time, and those get no time."""
         from fxlab.graph._torch.scheduler.experiments import compiling_with_marks
 
         settings = replace(self._setup.settings, cuda_graphs=False)
         with compiling_with_marks(self._mark):  # and with a new compiler, so that no mark stays in what the lab keeps
             compiled = self._setup.compiler.on(self._setup.workload, settings).compile(settings)
             again = compiled.schedules(self._sandbox)
-        expected = {schedule.graph: _fusions(schedule) for schedule in schedules}
-        self._labels = {each.serial: each.graph for each in again if _fusions(each) == expected.get(each.graph)}
+        digests = {schedule.graph: schedule.digest for schedule in schedules}
+        self._labels = {each.serial: each.graph for each in again if each.digest == digests.get(each.graph)}
+        self._unlike = {(graph, operations[0]) for graph, operations in _fusions(schedules) ^ _fusions(again)}
         return compiled
 
     def time_calls(self, runners: Mapping[str, Runner], seconds: float = 0.0) -> dict[str, float]:
@@ -113,7 +115,7 @@ class KernelClock:
             torch.cuda.synchronize(self._device)
         launches, marks, self._marks = defaultdict(list), self._marks, []
         for (key, start), (_, end) in itertools.pairwise(marks):
-            if key[1]:
+            if key[1] and key not in self._unlike:
                 launches[key].append(_milliseconds(start, end))
         for key, times in launches.items():
             self._readings[key].append(KernelTime(sum(times), len(times)))
@@ -145,8 +147,8 @@ def _rewritten_states(history: History) -> list[GraphState]:
     return list({id(state.snapshot): state for state in (*before, *after, history.state)}.values())
 
 
-def _fusions(schedule: Schedule) -> set[tuple[str, ...]]:
-    return {kernel.operations for kernel in schedule.kernels}
+def _fusions(schedules: Sequence[Schedule]) -> set[tuple[str, tuple[str, ...]]]:
+    return {(schedule.graph, kernel.operations) for schedule in schedules for kernel in schedule.kernels}
 
 
 def _milliseconds(start: float | torch.Event, end: float | torch.Event) -> float:

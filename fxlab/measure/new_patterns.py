@@ -107,6 +107,10 @@ class Fused:
         return search_function("unfused", was, {old[node]: name for node, name in names.items()}, {}, "plain")[0]
 
 
+def short_name(op: str) -> str:
+    return op.replace("convert_element_type", "cast")
+
+
 def is_fxlabs(node: fx.Node) -> bool:
     return namespace_of(node.target) == "fxlab"
 
@@ -167,8 +171,12 @@ class PatternMaker:
         if not (patterns and isinstance(self._compiler, OtherBackend)):
             return patterns
         report("Compiling anew, to see the patterns fire")
-        counts = self._compiler.fresh_trace(self._settings.adding(patterns, first=True)).rewrite_counts()
-        return [pattern for pattern in patterns if counts[pattern.name]]
+        settings = self._settings.adding(patterns)
+        for rule in settings.rules[len(self._settings.rules) :]:
+            for entry in rule.entries:  # so that none takes another's sites
+                vars(entry)["apply"] = lambda *_: None
+        matched = {name for step in self._compiler.fresh_trace(settings).steps for name, count in step.matched if count}
+        return [pattern for pattern in patterns if pattern.name in matched]
 
     def _proven(
         self, name: str, search: Function, use: Use, sites: list[tuple[Fused, Region]], only_these: bool
@@ -201,7 +209,9 @@ class PatternMaker:
         return trace.rewrite_counts(), moved, {h.label: h.rewritten.get(name, set()) for h in histories}
 
     def _name_for(self, region: Region) -> str:
-        words = dict.fromkeys(without_digest(op_name(node)).strip("_") for node in region.nodes if not is_free(node))
+        words = dict.fromkeys(
+            short_name(without_digest(op_name(node)).strip("_")) for node in region.nodes if not is_free(node)
+        )
         return numbered("_".join(["fused", *list(words)[:_MOST_WORDS]]), self._names)
 
 

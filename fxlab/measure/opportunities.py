@@ -23,7 +23,7 @@ from fxlab.graph.nodes import function_of, is_pure, tensor_of
 from fxlab.graph.region import Region
 from fxlab.measure.base import Setup
 from fxlab.measure.kernel_clock import NodeTimes, inductor_times, node_times
-from fxlab.measure.new_patterns import Fused, PatternMaker, fused_graphs, is_fxlabs
+from fxlab.measure.new_patterns import Fused, PatternMaker, fused_graphs, short_name
 from fxlab.measure.timing import device_name
 from fxlab.patterns.chains import find_chains, is_free, items_of, region_of
 from fxlab.patterns.from_nodes import parameter_names
@@ -84,7 +84,7 @@ class _Group:
 
     @property
     def ops(self) -> str:
-        labels = [node.label for node in self.kernels]
+        labels = [short_name(node.label) for node in self.kernels]
         if len(labels) > _MOST_LABELS:
             labels = [f"{label} ×{count}" if count > 1 else label for label, count in Counter(labels).items()]
         return ", ".join(labels)
@@ -152,6 +152,8 @@ def opportunities(setup: Setup, can_run: bool) -> Opportunities:
                 f"Inductor leaves {group.ops} in several loops. It also generates the kernel of "
                 f"{proven.pattern.name}, so it may take one of your own to save all of those bytes."
             )
+        if proven.displaces:
+            notes.append(f"{proven.pattern.name} also takes sites from other patterns.")
         if proven.sites < len(group.sites):
             notes.append(f"{proven.pattern.name} fires at only {proven.sites} of {len(group.sites)} such chains.")
         rows[proven.pattern] = (group.ops, proven.sites, saved, group.ms(times), answer, group.kernels[0].where)
@@ -175,8 +177,9 @@ def _groups(graphs: Iterable[Fused], settings: Settings) -> tuple[list[_Group], 
     found: dict[bool, dict[object, list[tuple[Fused, Region]]]] = {False: defaultdict(list), True: defaultdict(list)}
     for fused in graphs:
         varying = _varying(fused)
-        ours = {node.name for node in fused.graph.nodes if settings.in_hooks and is_fxlabs(node)}
-        for region in find_chains(fused.graph, fused.final_names.keys() - ours):
+        # Inductor's hook applies the added patterns once, so none of them meets what another has made.
+        made = (fused.history.rewritten.get(rule.name, ()) for rule in settings.rules if settings.in_hooks)
+        for region in find_chains(fused.graph, set(fused.final_names).difference(*made)):
             is_constant = not (settings.freezes or fused.history.part_of) and region.nodes[-1].name not in varying
             found[is_constant][_form(fused, region)].append((fused, region))
     varying_groups, constant = (
