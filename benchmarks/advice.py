@@ -16,7 +16,7 @@ import re
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -209,7 +209,7 @@ def functions(case: Case) -> dict[str, Callable]:
 
 
 @contextlib.contextmanager
-def explored(case: Case):
+def explored(case: Case) -> Iterator[fxlab.Lab]:
     defined, patterns, own = functions(case), PatternMatcherPass(pass_name="my_pass"), []
     options = {"get_decomp_fn": dict} if case.tracing == "undecomposed" else {}
     searches = [("mine", "fused", defined["guard"], each) for each in case.examples]

@@ -46,12 +46,16 @@ def account_of(candidate: Candidate, try_switch: TrySwitch | None) -> Account | 
         account = _from_edits(account)
     else:
         account = _from_copy(account)
-    if account.verified and not account.mismatches:
+    if reason and (met := candidate.as_met) is not candidate and met.met.hook and met.variant.can_be_traced_anew:
+        moved = _from_edits(_diagnosed(met))  # an earlier hook says more than "before that pass"
+        if moved.verified and [mismatch.cause for mismatch in moved.mismatches] == [reason.cause]:
+            reason, account.proof = replace(reason, advice=moved.mismatches[0].advice, switches=()), moved.proof
+    elif account.verified and not account.mismatches:
         account.proof = (
             f"tried {_TRIED.get(reason.cause if reason else '', 'on the graph as it was then')}, the pattern matches."
         )
     is_off, record = id(candidate.met.variant.entry) in candidate.met.sweep.off, candidate.record
-    for each in filter(None, (reason, is_off and circumstances.switched_off(candidate.met))):
+    for each in filter(None, (reason, circumstances.switched_off(candidate.met) if is_off else None)):
         others = [mismatch for mismatch in account.mismatches if mismatch.advice != each.advice]
         account.mismatches = [replace(each, node=each.node or record.name, where=record.where), *others]
     if try_switch and len({m.advice for m in account.mismatches} - {""}) == 1:
@@ -117,7 +121,7 @@ def _from_edits(met: Account) -> Account:
         origin = Mismatch(edit.cause or first.cause, edit.origin, "", site.record.name, "", site.record.where)
         if edit.form.sites_examples and len(edits) == 1 and is_met:
             origin = replace(first, text=f"{edit.origin}, so {first.text}")
-        causes = differences if edit.form.as_pattern else [edit.form.hook and merged or origin]
+        causes = differences if edit.form.as_pattern else [merged if edit.form.hook and merged else origin]
         mismatches += [replace(mismatch, advice=edit.advice) for mismatch in causes]
     mismatches += [*outside, *([refusal_of(site, probe)] if probe.stage == "guard" else [])]
     if mismatches or id(site.met.variant.entry) in site.met.sweep.off:
@@ -134,9 +138,9 @@ def _from_edits(met: Account) -> Account:
 def _tried(candidate: Candidate, meaning: Meaning) -> tuple[list[Edit], Probe | None, list[str]]:
     """The fewest edits, the last probe with them, and the other patterns that would then take the site."""
     try:
-        if meaning.wiring and (found := (experiment := Experiment(candidate, meaning.wiring)).fewest_edits()):
-            if (rivals := experiment.rivals(found[0])) is not None:
-                return *found, rivals
+        experiment = meaning.wiring and Experiment(candidate, meaning.wiring)
+        if experiment and (found := experiment.fewest_edits()) and (rivals := experiment.rivals(found[0])) is not None:
+            return *found, rivals
     except Exception:
         _log.debug("A site of %s cannot be traced alone", candidate.variant.identity.name, exc_info=True)
     return [], None, []

@@ -39,19 +39,20 @@ def with_calls(candidates: list[Candidate], pairings: list[Pairing], subjects: S
             )
     for pairing in first.values():
         own = [c for c in candidates if pairing.variant.has_search_of(c.variant.entry)]
-        for found in sorted(_sites(pairing, own, subjects), key=lambda found: found.site.cost):
-            partners = [
-                c for c in candidates if c.variant.identity == pairing.variant.identity and c.places & found.places
-            ]
-            for partner in partners or [found]:
-                partner.calls = partner.calls or found
-            candidates = candidates if partners else [*candidates, found]
+        sites = sorted(_sites(pairing, own, subjects), key=lambda found: found.site.cost)
+        for candidate in own:
+            overlapping = (found for found in sites if found.places & candidate.places)
+            nearest = min(overlapping, key=lambda found: found.root.name != candidate.root.name, default=None)
+            candidate.calls = candidate.calls or nearest
+        for found in (found for found in sites if not any(found.places & candidate.places for candidate in own)):
+            found.calls, candidates = found, [*candidates, found]
     return candidates
 
 
 def _in_one_graph(candidate: Candidate, subject: JoinedSubject) -> Candidate | None:
     """The site as it would be without the graph break."""
-    sources = {node.name: options[0].name for node, options in subject.bridges.items() if options}
+    read = {used for node in candidate.site.nodes for used in node.all_input_nodes}
+    sources = {node.name: options[0].name for node, options in subject.bridges.items() if options and node in read}
     sources |= {fit.value.name: fit.children[0].value.name for fit in candidate.site.fits if fit.kind == "bridge"}
     whole = subject.welded(sources)
     return replace(candidate.pairing, subject=whole).at(whole.nodes[candidate.root.name], candidate.site.cost + 1)

@@ -30,6 +30,7 @@ _log = logging.getLogger(__name__)
 
 _PLACEHOLDERS = (0.3719, 0.5813, 0.7927)  # by which the matcher tells free numbers from the pattern's own
 _MOST_FREED = 3
+_TWICE = "It computes {} twice, as that has other users. A replacement that also returned it would save this."
 _MARKED = """\
 def replace_and_mark({0}):
     with torch.fx.traceback.preserve_node_meta(), torch.fx.traceback.annotate({{'made_by': {1!r}}}):
@@ -121,7 +122,7 @@ class Draft:
             names = ", ".join(
                 dict.fromkeys(called(node) for node in sorted(twice) if not ops.is_view_or_cast(node.target))
             )
-            pattern.note = f"It computes {names or 'a value'} twice: in the replacement, and for the other users. A replacement that also returned that value would save this."
+            pattern.note = _TWICE.format(names or "a value")
         return pattern.written_for(use)
 
     def holds_for_other_numbers(self, samples: Samples) -> bool:

@@ -95,7 +95,7 @@ class Terms:
         return any(user.kind != "view" or self._line_goes_on(user) for user in users)
 
     def reader(self, kernel: Sequence[Node], value: str, spread: bool = False) -> Node | None:
-        """The op of a kernel that uses a value. With `spread`, not one that only finishes it, such as a mean's `div`."""
+        """The op of a kernel that uses a value. With `spread`, not one that only finishes it, as a mean's `div`."""
         origin = self._producer(value)
         reached, readers = {origin}, []
         for node in working_nodes(kernel):

@@ -63,7 +63,7 @@ def nearest_misses(
             reading = (miss.pattern, *((difference.cause, difference.text) for difference in miss.differences))
             first = misses.get(reading, _Ranked(rank, replace(miss, sites=0), candidate))
             misses[reading] = first._replace(miss=replace(first.miss, sites=first.miss.sites + miss.sites))
-    ranked, shown = sorted(misses.values(), key=lambda item: item.rank)[:_MOST_MISSES], []
+    ranked, shown = sorted(misses.values(), key=lambda item: item.rank)[:_MOST_MISSES], list[Miss]()
     taken = {identity.name for history in histories for sweep in history.sweeps for identity, _ in sweep.entries}
     for _, miss, candidate in ranked:
         # Sites inside one helper function share a line, so each also gets the nearest call that the others lack.
@@ -161,7 +161,7 @@ def _miss_at(candidate: Candidate, sites: int, try_switch: TrySwitch | None) -> 
 
 
 def _with_repair_tried(miss: Miss, candidate: Candidate) -> Miss:
-    """Where no edit of the model is good, or it would compute something twice, the advice is the repair if one works."""
+    """Where no edit is good, or it would compute something twice, the advice is the repair if one works."""
     if (miss.verdict == "Verified" and miss.cause != "extra_user") or not candidate.variant.identity.is_users:
         return miss
     try:

@@ -134,7 +134,7 @@ def probe_at(
 
 
 def applied(entries: Iterable[tuple[str, matcher.PatternEntry]], graph: fx.Graph) -> list[tuple[str, list[str]]]:
-    """Apply named entries as one pass. For each rewrite, give the entry's name and the matched nodes, the last one last."""
+    """Apply named entries as one pass. For each rewrite, give the entry's name, and the matched nodes and root."""
     rewrites, copies = [], []
 
     def noting(name: str, apply: Callable[..., None], match: matcher.Match, graph: fx.Graph, root: fx.Node) -> None:

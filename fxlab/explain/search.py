@@ -80,10 +80,12 @@ class Pairing:
 
     @cached_property
     def repairs(self) -> list[str]:
-        """Those of this pattern that have rewritten something in this graph."""
+        """Those of this pattern that have rewritten something in this graph. For a repair: all of its family."""
+        own = {repairs_search(self.variant.identity.name), name_of(self.variant.traced.get("search_fn"))}
         fired = {e.pattern: e.entry for sweep in self.history.sweeps for e in sweep.events if e.outcome == "rewrote"}
         searches = {name: name_of(matcher.replacement_parts(entry).get("search_fn")) for name, entry in fired.items()}
-        return [name for name, search in searches.items() if search == repairs_search(self.variant.identity.name)]
+        family = {search for search in own if search.endswith(repairs_search(""))}
+        return [name for name, search in searches.items() if family & {search, repairs_search(name)}]
 
     @cached_property
     def rewritten(self) -> set[str]:

@@ -123,7 +123,7 @@ class Subject:
     @cached_property
     def lowered(self) -> list[Subject]:
         """This torch-level graph as ATen ops, with Inductor's decompositions and with none, if it can be traced."""
-        tables = (dict(matcher.select_decomp_table()), {})
+        tables = (dict(matcher.select_decomp_table()), None)
         return list(filter(None, (self._traced(lambda f, args, t=table: make_fx(f, t)(*args)) for table in tables)))
 
     @cached_property

@@ -52,11 +52,12 @@ def _own_code(settings: Settings, dynamic: bool | None, grad: bool) -> str:
 
 def _other_code(name: str, is_registered: bool, settings: Settings, dynamic: bool | None, grad: bool) -> str:
     script = _BackendScript()
-    if not settings.off:
+    if not (settings.off or settings.rules):
         backend = repr(name) if is_registered else script.left_to_user(name, "the backend that this lab explores")
         return script.text(f"backend = {backend}\n{_use(dynamic, grad)}")
     script.left_to_user("lab", "this lab")
     off = "".join(f"# The {kind} {name!r} is off.\n" for kind, name in sorted(settings.off))
+    off += "".join(f"# The pattern {name!r} is added. Its `code` runs without the lab.\n" for name in settings.added)
     return script.text(f"{off}backend = lab.backend()\n{_use(dynamic, grad)}")
 
 

@@ -110,9 +110,8 @@ class Lab:
     def add(self, pattern: OnePattern) -> None:
         """Add a pattern ahead of the others, or in place of the one with its name.
 
-        With `backend="inductor"` it runs in Inductor's post-grad hook, after your own pass and the patterns added before.
-        A repair runs in the hook
-        of the pattern that missed.
+        With `backend="inductor"` it runs in Inductor's post-grad hook, after your own pass and the patterns that were
+        added before. A repair runs in the hook of the pattern that missed.
 
         Args:
             pattern: A `Pattern`, a `PatternMatcherPass` or a built-in name.

@@ -29,25 +29,34 @@ _log = logging.getLogger(__name__)
 
 PASSES_ON = "passes_on_to"  # a function's attribute: one that gets all its arguments, and so may be written as a trace
 _LINE_WIDTH = 100
+_PLAIN_IMPORTS = (
+    "import functools",
+    "from torch._inductor.fx_passes.post_grad import view_to_reshape",
+    "from torch._inductor.pattern_matcher import fwd_only, register_replacement",
+    "from torch._subclasses import FakeTensorMode",
+)
 _PLAIN_TRACE = """\
-def trace(function, args, **options):
+def trace(reshapes, function, args, **options):
     gm = fwd_only(function, args, {}**options)
-{}    return gm
+    if reshapes:  # as Inductor has done before its post-grad hooks
+        view_to_reshape(gm)
+    return gm
 """
 _PLAIN_GUARD = """\
 def is_exact(match):
     # The matcher alone takes 2 for 2.0 and a number for a tensor, and ignores keywords that the pattern lacks.
-    for wanted, node in match.ctx.pattern_to_node.items():
-        if hasattr(wanted, 'kwargs'):
-            if node.kwargs.keys() - wanted.kwargs.keys():
-                return False
-            if any(type(a) in (bool, int, float) and a == b and repr(a) != repr(b) for a, b in zip(wanted.args, node.args)):
-                return False
-    return [isinstance(match.kwargs.get(name), torch.fx.Node) for name in {}] == {}{}
+    calls = [(ours, node) for ours, node in match.ctx.pattern_to_node.items() if hasattr(ours, 'kwargs')]
+    numbers = [(a, b) for ours, node in calls for a, b in zip(ours.args, node.args) if type(a) in (bool, int, float)]
+    return (
+        all(node.kwargs.keys() <= ours.kwargs.keys() for ours, node in calls)
+        and all(repr(a) == repr(b) for a, b in numbers if a == b)
+        and [isinstance(match.kwargs.get(name), torch.fx.Node) for name in {}] == {}{}
+    )
 """
 _PLAIN_OP = """\
 if not hasattr(torch.ops.fused, {name!r}):
-{kernel}    op = torch.library.custom_op('fused::{name}', lambda *args: kernel(*args), mutates_args=(), schema={schema!r})
+{kernel}    schema = {schema!r}
+    op = torch.library.custom_op('fused::{name}', lambda *args: kernel(*args), mutates_args=(), schema=schema)
     op.register_fake({function})
 """
 _GENERATED = """\
@@ -98,7 +107,7 @@ def script_of(name: str, parts: Parts) -> str:
     return script.text(source.bracketed("pattern = fxlab.Pattern(", arguments, ")", _LINE_WIDTH) + "\n")
 
 
-def plain_script_of(name: str, parts: Parts, hook: str, keeps_no_ops: bool) -> tuple[str, dict[str, object]]:
+def plain_script_of(name: str, parts: Parts, keeps_no_ops: bool) -> tuple[str, dict[str, object]]:
     """A script that needs only torch, and the values of the names that it leaves to the user.
 
     All its functions are inside one method, so that several such scripts can be pasted into one file.
@@ -106,22 +115,21 @@ def plain_script_of(name: str, parts: Parts, hook: str, keeps_no_ops: bool) -> t
     script, names = _PlainScript(parts), parts.parameters
     searches = [script.function(variant, "search") for variant in parts.variants]
     replace = f"lambda {', '.join(names)}: {script.function(parts.replace, 'replace')}({', '.join(names)})"
-    own = f" and {script.function(parts.guard, 'guard')}(match)" if parts.guard else ""
-    reshapes = "    view_to_reshape(gm)  # as Inductor has done before this hook\n" * hook.startswith("post_grad")
-    script.imports += ["from torch._inductor.fx_passes.post_grad import view_to_reshape"] * bool(reshapes)
-    script.imports += ["from torch._inductor.pattern_matcher import fwd_only, register_replacement"]
-    script.imports += ["from torch._subclasses import FakeTensorMode"]
+    own = f"\n        and {script.function(parts.guard, 'guard')}(match)" if parts.guard else ""
+    script.imports += _PLAIN_IMPORTS
     kinds = [each not in parts.scalars for each in names]
     options = ["extra_check=is_exact", "pattern_name=self.name", "skip_duplicates=True"]
     options += [f"scalar_workaround={script.scalars()}"] * bool(parts.scalars)
     calls = [
-        source.bracketed("register_replacement(", [search, replace, "examples", "trace", "my_pass", *options], ")", 88)
+        source.bracketed("register_replacement(", [search, replace, "examples", "tracer", "my_pass", *options], ")", 88)
         for search in searches
     ]
-    block = "\n".join([f"examples = {script.example(list(parts.examples))}", *calls])
+    block = f"examples = {script.example(list(parts.examples))}\n"
+    block += "for tracer in (functools.partial(trace, True), functools.partial(trace, False)):\n"
+    block += textwrap.indent("\n".join(calls), "    ")
     body = [
         *script.definitions,
-        _PLAIN_TRACE.format("run_functional_passes=False, " * keeps_no_ops, reshapes),
+        _PLAIN_TRACE.format("run_functional_passes=False, " * keeps_no_ops),
         _PLAIN_GUARD.format(names, kinds, own),
         f"with FakeTensorMode():\n{textwrap.indent(block, '    ')}\n",
     ]
@@ -238,7 +246,7 @@ class _PatternScript(Script):
 class _PlainScript(_PatternScript):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self.taken |= {"self", "my_pass", "trace", "is_exact", "examples", "hooks", "kernel", "op"}
+        self.taken |= {"self", "my_pass", "trace", "tracer", "is_exact", "examples", "hooks", "kernel", "schema", "op"}
 
     def can_import(self, module: types.ModuleType) -> bool:
         return not module.__name__.startswith("fxlab") and super().can_import(module)

@@ -124,7 +124,7 @@ class Pattern:
     def plain_code(self) -> str:
         """Python source for stock Inductor that needs no fxlab: `register_replacement`, and a `torch.library` op."""
         hook = self._hook or POST_GRAD_HOOK
-        text, _ = plain_script_of(self.name, self._parts.outside_fxlab, hook, self._keeps_no_ops)
+        text, _ = plain_script_of(self.name, self._parts.outside_fxlab, self._keeps_no_ops)
         if "torch.ops.fxlab." in text:
             raise UsageError(f"{self.name} has no plain code. {_HAS_OWN_OPS}")
         lines = [self.note, _USAGE, "pattern.register(my_pass)", f"torch._inductor.config.{hook} = my_pass.apply"]
@@ -237,7 +237,7 @@ class Pattern:
         table = matcher.select_decomp_table() if decompositions is None else decomposition_table(decompositions)
         if self._hook and decompositions is None:  # so that what is tried is the very code that is handed over
             with self._registering(pattern_matcher_pass), unobserved(), graphs.unset_fake_temporarily():
-                execute(*plain_script_of(self.name, self._parts, self._hook, self._keeps_no_ops))["pattern"].register(
+                execute(*plain_script_of(self.name, self._parts, self._keeps_no_ops))["pattern"].register(
                     pattern_matcher_pass
                 )
         else:

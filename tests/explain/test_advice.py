@@ -41,33 +41,38 @@ def fires(search, model, *args, examples=None, **options):
     return registered(search, examples or args, **options).apply(lowered(model, *args)) == 1
 
 
+def as_advised(miss, parameters="a, b"):
+    (code,) = re.findall("Write these ops as `(.*?)`", str(miss))
+    return eval(f"lambda {parameters}: {code}")
+
+
 def gate(a, b):
     return (a / 4).sigmoid() * (b - a.cos())
 
 
 @pytest.mark.parametrize(
-    ("model", "cause", "advice"),
+    ("model", "cause"),
     [
-        (lambda a, b: (b - a.cos()) * (a / 4).sigmoid(), "operand_order", "Swap them"),
-        (lambda a, b: (a * 0.25).sigmoid() * (b - a.cos()), "different_op", "Write `/ 4.0` for `* 0.25`"),
-        (lambda a, b: (a / 4).clone().sigmoid() * (b - a.cos()), "extra_node", "Leave out the copy"),
-        (lambda a, b: (a / 4).double().sigmoid().float() * (b - a.cos()), "extra_node", "not between them"),
-        (lambda a, b: (a / 4).sigmoid().flatten().view(4, 8) * (b - a.cos()), "extra_node", "Move the view"),
+        (lambda a, b: (b - a.cos()) * (a / 4).sigmoid(), "operand_order"),
+        (lambda a, b: (a * 0.25).sigmoid() * (b - a.cos()), "different_op"),
+        (lambda a, b: (a / 4).clone().sigmoid() * (b - a.cos()), "extra_node"),
+        (lambda a, b: (a / 4).double().sigmoid().float() * (b - a.cos()), "extra_node"),
+        (lambda a, b: (a / 4).sigmoid().flatten().view(4, 8) * (b - a.cos()), "extra_node"),
     ],
 )
-def test_an_edit_of_the_model_is_advised_where_it_keeps_the_results(model, cause, advice):
+def test_an_edit_of_the_model_is_advised_where_it_keeps_the_results(model, cause):
     miss = first_miss(gate, model, A, B)
-    assert (miss.cause, miss.keeps_values, miss.verified) == (cause, True, True) and advice in str(miss)
-    torch.testing.assert_close(gate(A, B), model(A, B))  # the edit leads to the search function itself
-    assert fires(gate, gate, A, B)
+    assert (miss.cause, miss.verdict) == (cause, "Verified")
+    torch.testing.assert_close(as_advised(miss)(A, B), model(A, B))
+    assert fires(gate, as_advised(miss), A, B)
 
 
 @pytest.mark.parametrize(
     ("model", "cause", "lack"),
     [
         (lambda a, b: (a / 4).sigmoid() * (a.cos() - b), "operand_order", "it computes sub"),
-        (lambda a, b: (a / 4.001).sigmoid() * (b - a.cos()), "constant", "it has 4 in place of 4.001"),
-        (lambda a, b: (a * 0.3).sigmoid() * (b - a.cos()), "different_op", "it has div in place of mul"),
+        (lambda a, b: (a / 4.001).sigmoid() * (b - a.cos()), "constant", None),
+        (lambda a, b: (a * 0.3).sigmoid() * (b - a.cos()), "different_op", None),
         (lambda a, b: (a / 4).tanh() * (b - a.cos()), "different_op", "it has sigmoid in place of tanh"),
         (lambda a, b: (a / 4 + b).sigmoid() * (b - a.cos()), "extra_node", "it lacks the add"),
         (lambda a, b: (a / 4).clamp(max=3).sigmoid() * (b - a.cos()), "extra_node", "it lacks the clamp"),
@@ -80,9 +85,13 @@ def test_an_edit_of_the_model_is_advised_where_it_keeps_the_results(model, cause
 def test_no_edit_of_the_model_is_advised_where_it_would_change_the_results(model, cause, lack):
     miss = first_miss(gate, model, A, B)
     assert (miss.cause, miss.keeps_values) == (cause, False)
-    assert NOT_THIS in miss.differences[0].advice and lack in str(miss) and "Verified" not in str(miss)
-    assert not re.search("Leave out|Swap|Move|[Rr]emove|in your model,", str(miss))
-    assert fires(model, model, A, B)  # the advice is to write the pattern as the model is
+    assert not re.search("Verified|Leave out|Swap|Move|[Rr]emove|Write", str(miss))
+    if lack:
+        assert NOT_THIS in miss.differences[0].advice and lack in str(miss) and miss.verdict == "Not a fix"
+    else:
+        assert miss.verdict == "Repairable" and "Add miss.repair()" in str(miss)
+        miss.repair().register(patterns := PatternMatcherPass())
+        assert patterns.apply(lowered(model, A, B)) == 1
 
 
 def test_an_added_mask_is_called_by_its_name_and_its_variant_comes_first():
@@ -134,7 +143,7 @@ def test_a_cast_that_vanishes_with_float32_examples():
         return a.float().sigmoid().to(a.dtype) * b
 
     halves = (A.bfloat16(), B.bfloat16())
-    assert "give it bfloat16 examples" in str(first_miss(plain, with_casts, *halves, examples=[A, B]))
+    assert fires(plain, as_advised(first_miss(plain, with_casts, *halves, examples=[A, B])), *halves, examples=[A, B])
     miss = first_miss(with_casts, with_casts, *halves, examples=[A, B])
     assert "cast to bfloat16" in str(miss) and "example inputs have another dtype" in str(miss)
     assert "a as bfloat16 [4, 8], b as bfloat16 [4, 8]" in str(miss) and miss.verified and miss.keeps_values
@@ -167,7 +176,7 @@ def test_a_square_written_in_another_way():
 
     miss = first_miss(norm, lambda x: x * x.pow(2).mean(-1, keepdim=True).rsqrt(), A)
     assert [difference.cause for difference in miss.differences] == ["different_op"]
-    assert miss.keeps_values and "Write it with mul" in str(miss) and "CSE" not in str(miss)
+    assert miss.keeps_values and fires(norm, as_advised(miss, "x"), A)
 
 
 def test_factors_in_another_order_compute_the_same():
@@ -182,7 +191,7 @@ def test_an_op_that_the_model_writes_out():
     mine = fxlab.Pattern(lambda a, b: F.silu(a) * b, lambda a, b: a * b / (1 + (-a).exp()), [A, B], name="mine")
     lab = fxlab.explore(lambda a, b: a * a.sigmoid() * b, (A, B), patterns=[mine])
     miss = lab.explain("mine").misses[0]
-    assert miss.keeps_values and "Write it with silu" in str(miss)
+    assert miss.keeps_values and "F.silu(a" in str(miss)
     lab.add(miss.repair())
     assert lab.explain("mine_repaired").rewrote == 1 and lab.verify().ok
 
@@ -195,7 +204,7 @@ def test_an_inner_value_with_another_use():
         return a.sigmoid() * b
 
     miss = first_miss(plain, lambda a, b: ((opening := a.sigmoid()) * b, opening.sum()), A, B)
-    assert "Compute it a second time" in str(miss) and "make it an output" in str(miss) and miss.keeps_values
+    assert "the sigmoid a second time" in str(miss) and "It computes sigmoid twice" in str(miss) and miss.keeps_values
     assert fires(plain, lambda a, b: (a.sigmoid() * b, a.sigmoid().sum()), A, B)
     assert fires(with_output, lambda a, b: ((opening := a.sigmoid()) * b, opening.sum()), A, B)
 
@@ -270,7 +279,9 @@ def test_a_matmul_and_a_bias_that_inductor_merged_earlier():
     for model in (dense, lambda x, w, bias: act(bias + x @ w)):
         trace = through_inductor(model, *args, post_grad_custom_post_pass=registered(dense, args).apply)
         miss = trace.explain("dense").misses[0]
-        assert miss.cause == "earlier_pass" and "addmm" in str(miss) and "before pass_pattern_2" in str(miss), miss
+        assert miss.cause == "earlier_pass" and "addmm" in str(miss) and "in post_grad_custom_pre_pass" in str(miss), (
+            miss
+        )
     trace = through_inductor(dense, *args, post_grad_custom_pre_pass=registered(dense, args).apply)
     assert trace.explain("dense").rewrote == 1
 
@@ -350,7 +361,7 @@ def test_an_in_place_call_that_tracing_leaves_out_of_the_pattern():
         norm_into(normed, x)
         return act(normed) * x
 
-    def as_advised(x):
+    def functional(x):
         op = torch.ops.test_advice.norm_into.default
         return act(auto_functionalized(op, result=torch.empty(x.shape), x=x)[1]) * x
 
@@ -361,7 +372,7 @@ def test_an_in_place_call_that_tracing_leaves_out_of_the_pattern():
 
     miss = explained(in_place).misses[0]
     assert miss.cause == "pattern_lost_op" and "auto_functionalized(torch.ops.test_advice.norm_into" in str(miss)
-    assert explained(as_advised).rewrote == 1
+    assert explained(functional).rewrote == 1
     assert applied(registered(in_place, [A]), torch.sin, A).explain("in_place").misses[0].cause == "pattern_lost_op"
 
 

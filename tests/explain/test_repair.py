@@ -144,7 +144,7 @@ def test_inductors_attention_pattern():
 
     args = (torch.randn(2, 6, 3, 16), torch.randn(2, 3, 6, 16), torch.randn(2, 3, 6, 16), torch.randn(6, 6))
     pattern = through_inductor(attention, *args).explain("_sfdp_*").misses[0].repair()
-    assert "joint_custom_post_pass" in pattern.code and len(pattern.code.splitlines()) < 45
+    assert "joint_custom_post_pass" in pattern.code and "fxlab" not in pattern.code
     pasted(pattern).register(patterns := PatternMatcherPass())
     for hook in ("joint_custom_post_pass", "post_grad_custom_pre_pass"):
         trace = through_inductor(attention, *args, **{hook: patterns.apply})

@@ -221,7 +221,7 @@ def test_another_backend_gets_switches_that_hold_after_a_reset():
     torch._dynamo.reset()
     lab(X)
     assert compiled_ops == [False, True, True] and not fired(lab)
-    with pytest.raises(ValueError, match="belongs to fxlab's pipeline"):
+    with pytest.raises(ValueError, match="run in Inductor's hooks"):
         lab.add(patterns)
 
 

@@ -135,10 +135,10 @@ def test_a_selection_that_cannot_be_a_pattern_is_refused_with_the_reason(names, 
         fxlab.explore(refusable, (X[0], Y[0])).pattern_from(names)
 
 
-def test_both_need_fxlabs_own_pipeline():
+def test_both_need_fxlabs_pipeline_or_inductor():
     lab = fxlab.explore(lambda x: x.sin().cos(), X, backend="aot_eager")
     for call in (lab.opportunities, lambda: lab.pattern_from(["sin", "cos"])):
-        with pytest.raises(fxlab.FxlabError, match="belongs to fxlab's pipeline"):
+        with pytest.raises(fxlab.FxlabError, match="aot_eager ran none of those"):
             call()
 
 

@@ -19,8 +19,8 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from torch.fx.passes.infra.pass_manager import PassManager
 
 import fxlab
-from fxlab.graph._torch.config import changed_settings
 from fxlab.graph._torch import inductor
+from fxlab.graph._torch.config import changed_settings
 from fxlab.graph._torch.scheduler import watch as scheduler_watch
 from fxlab.graph._torch.watching import NEWEST_TESTED
 from fxlab.graph.state import GraphState

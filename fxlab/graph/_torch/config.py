@@ -20,12 +20,12 @@ _ENTRIES = {
     name: entry
     for name, entry in config._config.items()  # type: ignore[attr-defined]
     # Recording itself switches the caches off, and reading a deprecated setting would warn.
-    if not (entry.alias or entry.hide or "cache" in name or getattr(entry, "deprecated", False))
+    if not (entry.alias or "cache" in name or getattr(entry, "deprecated", False))
 }
 
 
 def changed_values() -> dict[str, object]:
-    values = ((name, getattr(config, name)) for name in _ENTRIES)
+    values = ((name, getattr(config, name)) for name, entry in _ENTRIES.items() if not entry.hide)
     return {name: value for name, value in values if value is not None and value != _ENTRIES[name].default}
 
 

@@ -113,7 +113,7 @@ def without_codegen(thread: int | None = None) -> AbstractContextManager[None]:
     """Have Inductor run all its FX passes, and then run the last graph op by op."""
     from torch._inductor import compile_fx
 
-    def only_passes(_: object, gm: fx.GraphModule, inputs: Sequence[object], **options: object) -> object:
+    def only_passes(_: object, gm: fx.GraphModule, inputs: Sequence[torch.Tensor], **options: object) -> object:
         with graphs.real_tensors(), hooked(matcher.LoweringPatternEntry.apply, matcher.keep_runnable, thread):
             compile_fx.view_to_reshape(gm)
             compile_fx.fake_tensor_prop(gm, inputs)

@@ -221,30 +221,26 @@ def _why_not(match: matcher.Match, subgraph: SubgraphMatcher) -> Refusal:
     for node, keyword in matcher.ignored_keywords(match):
         text = f"{node.name} has {keyword}={argument_text(node.kwargs[keyword])}, and the pattern has no {keyword}"
         return Refusal("arguments", text, f"Give the pattern that {keyword}.", node.name)
-    by_node = {node: "a part of the site" for node in match.nodes}
+    by_node = dict.fromkeys(match.nodes, "a part of the site")
     for name, node in match.kwargs.items():
         if isinstance(node, fx.Node) and by_node.setdefault(node, name) != name:
             text = f"{node.name} would be both {by_node[node]} and {name}, and SubgraphMatcher wants a node for each"
             return Refusal("repeated_input", text, f"Add a pattern that uses {name} in both places.", node.name)
-    for wanted, node in match.ctx.pattern_to_node.items():
-        kind = type(graphs.attribute_of(node)) if node and getattr(node, "op", "") == "get_attr" else None
+    for wanted, met in match.ctx.pattern_to_node.items():
+        kind = type(graphs.attribute_of(met)) if met and getattr(met, "op", "") == "get_attr" else None
         if isinstance(wanted, _Constant) and kind is not wanted.kind:
             found = f"a {kind.__name__}" if kind else "an input or a computed value"
             text = f"the pattern holds a constant {wanted.kind.__name__} where your model has {found}"
             return Refusal("constant", text, "Make that tensor an input of the pattern.")
-        for ours, theirs in zip(getattr(wanted, "args", ()), getattr(node, "args", ()), strict=False):
+        for ours, theirs in zip(getattr(wanted, "args", ()), getattr(met, "args", ()), strict=False):
             if isinstance(ours, int | float) and type(ours) is not type(theirs):
                 text = (
                     f"the pattern has {ours!r} where your model has {theirs!r}, and SubgraphMatcher compares types too"
                 )
                 return Refusal("constant", text, f"Write {theirs!r} in the pattern.")
-        if isinstance(wanted, matcher.TargetArgsExpr) and node and list(wanted.kwargs) != list(node.kwargs):
-            text = f"the pattern passes the keywords {list(wanted.kwargs)}, and {node.name} has {list(node.kwargs)}"
-            return Refusal("arguments", text, "Pass the same keywords, in the same order.", node.name)
     for option, (value, reason) in _OPTIONS.items():
-        relaxed = copy.copy(subgraph)
-        setattr(relaxed, option, value)
-        if _at(match, relaxed):
+        options = {name: value if name == option else getattr(subgraph, name) for name in _OPTIONS}
+        if _at(match, SubgraphMatcher(subgraph.pattern, remove_overlapping_matches=False, **options)):
             return Refusal("extra_check", f"SubgraphMatcher {reason}", f"Give it {option}={value}.")
     if not validate_partition(list(match.nodes)):
         text = "one of the site's results leads to one of its inputs, so one op in its place would form a cycle"

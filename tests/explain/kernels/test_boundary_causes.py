@@ -143,6 +143,18 @@ def test_a_variable_is_named_only_for_the_last_value_of_its_line():
     assert "reads the `mm` in `result`" in reasons and re.search(r"`sin` \S+ reads `result`", reasons)
 
 
+def test_the_op_that_reads_is_named_and_the_advice_ends_once_it_is_followed():
+    def model(x, flatten_early):
+        blocks = x.view(64, 4, 32)
+        centred = blocks - blocks.mean(-1, keepdim=True)
+        result = (centred.flatten(1) if flatten_early else centred).sin()
+        return result.flatten(1)
+
+    (reason,) = scheduled(model, torch.randn(64, 128), True)[0].boundaries().reason
+    assert re.search(r"so `sub` .* Not tried: .* until after `sin`", reason)
+    assert scheduled(model, torch.randn(64, 128), False)[0].boundaries().empty
+
+
 def test_the_costliest_boundary_comes_first_and_counts_the_write_and_the_read():
     def model(x):
         return (x.sin() @ x.T[:, :2]).cos()
