@@ -1,4 +1,5 @@
-"""Small models with random weights, written the way real ones are. Each function returns `(model, args)`.
+"""Small models with random weights, written the way real ones are. Each function returns `(model, args)`,
+with the model in eval mode. A size that the model cannot have is an error.
 
 Pass both on to `explore`, as in `fxlab.explore(*fxlab.examples.llama())`.
 """
@@ -187,19 +188,7 @@ def llama(*, layers: int = 2, length: int = 512, width: int = 128, device: str |
 
 
 def gpt(*, layers: int = 2, length: int = 512, width: int = 128, device: str | None = None) -> Example:
-    """A decoder with LayerNorm and a written-out GELU.
-
-    Args:
-        layers: How many layers it has.
-        length: How many tokens the input has.
-        width: The hidden size, which four heads share. It must be a multiple of 4.
-        device: Where the model and its inputs go. By default that is the GPU if there is one.
-
-    Returns:
-        The model, in eval mode, and a tuple with one batch of tokens.
-
-    Raises:
-        UsageError: If a size is not a whole number that the model can have.
+    """A decoder with LayerNorm and a written-out GELU. It is called as `llama` is, and its width is a multiple of 4.
 
     Example:
         >>> lab = fxlab.explore(*fxlab.examples.gpt(layers=1, length=8, width=32))
@@ -220,12 +209,6 @@ def dit(*, length: int = 256, width: int = 128, device: str | None = None) -> Ex
         width: The hidden size, which four heads share. It must be a multiple of 8.
         device: Where the model and its inputs go. By default that is the GPU if there is one.
 
-    Returns:
-        The model, in eval mode, and a tuple of the patches and their conditioning.
-
-    Raises:
-        UsageError: If a size is not a whole number that the model can have.
-
     Example:
         >>> model, args = fxlab.examples.dit(length=8, width=32)
         >>> model(*args).shape
@@ -243,12 +226,6 @@ def convnet(*, side: int = 64, width: int = 32, device: str | None = None) -> Ex
         side: The height and width of the images, 8 or more.
         width: How many channels each block has.
         device: Where the model and its inputs go. By default that is the GPU if there is one.
-
-    Returns:
-        The model, in eval mode, and a tuple with one batch of four images.
-
-    Raises:
-        UsageError: If a size is not a whole number that the model can have.
 
     Example:
         >>> lab = fxlab.explore(*fxlab.examples.convnet(side=8, width=4), freeze=True)

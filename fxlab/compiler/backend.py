@@ -114,9 +114,6 @@ def backend(
     Returns:
         The backend. Its `.trace` has the passes on every graph that it has compiled.
 
-    Raises:
-        FxlabError: If a name is unknown, or an argument is of the wrong kind.
-
     Example:
         >>> backend = fxlab.backend(patterns=["mul_add"])
         >>> _ = torch.compile(lambda x, y: x * 2.0 + y, backend=backend)(torch.ones(4), torch.ones(4))

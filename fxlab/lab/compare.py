@@ -30,9 +30,6 @@ def compare(trace: Comparable, other: Comparable) -> Comparison:
     Returns:
         A `Comparison`. As the last line of a notebook cell, it shows the two side by side.
 
-    Raises:
-        FxlabError: If a file cannot be read, or an argument is none of those.
-
     Example:
         >>> lab = fxlab.explore(lambda x: torch.nn.functional.silu(x) * x.cos(), torch.ones(8))
         >>> before = lab.trace

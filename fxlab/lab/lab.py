@@ -58,7 +58,8 @@ _TIMING_DETAILS = ("max_abs_error", "compile_s", "peak_mb", "ops", "in_engine", 
 class Lab:
     """What `explore` returns: a model with a switch for each pattern and pass. In a notebook it is the workbench.
 
-    `lab(*args, **kwargs)` runs the model as it is configured now. Code is generated at the first run.
+    `lab(*args, **kwargs)` runs the model as it is configured now. Code is generated at the first run. Whatever
+    runs the model raises an `FxlabError` if the model has no weights, or if the target cannot build or run it.
     """
 
     def __init__(self, workload: Workload, compiler: Compiler, settings: Settings) -> None:
@@ -123,18 +124,7 @@ class Lab:
         self._configure(self._settings.adding(resolve([pattern]), first=True))
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        """Run the model as it is configured now. Unlike a measurement, this updates a KV cache as the model would.
-
-        Args:
-            *args: The model's positional inputs.
-            **kwargs: Its keyword inputs.
-
-        Returns:
-            What the model returns.
-
-        Raises:
-            FxlabError: If the model has no weights, or the target cannot build it.
-        """
+        """Run the model as it is configured now. Unlike a measurement, this updates a KV cache as the model would."""
         self._require_values("a run")
         with self._running(self._settings.follows_inductor), self._workload.grad_mode():
             runner = self._compiler.compile(self._settings)
@@ -152,16 +142,7 @@ class Lab:
             self._configure(self._settings)
 
     def explain(self, name: str | None = None) -> Explanation:
-        """Say why a pattern did not match.
-
-        Args:
-            name: A pattern's or a pass's name, or a glob. Without it, the nearest misses of all patterns.
-
-        Returns:
-            An `Explanation`, with a `Miss` for each way in which the pattern missed.
-
-        Raises:
-            FxlabError: If no pattern or pass has that name.
+        """Say why a pattern did not match, as `Trace.explain` does.
 
         Example:
             >>> lab = fxlab.explore(*fxlab.examples.llama(layers=1, length=8, width=16))
@@ -187,9 +168,6 @@ class Lab:
             A result whose `.table` has a row for each variant, with `median_ms`, `speedup` and its 95% interval,
             `correct`, `compile_s`, `peak_mb` and `ops`. `.plot()` draws it.
 
-        Raises:
-            FxlabError: If a variant is unknown, or cannot be built or run.
-
         Example:
             >>> lab = fxlab.explore(lambda x, y: x * 2.0 + y, (torch.ones(8), torch.ones(8)))
             >>> lab.benchmark(seconds=0.01).table.correct.to_dict()
@@ -207,9 +185,6 @@ class Lab:
 
         Returns:
             A result whose `.table` has a row for each pattern, best first, with its `speedup` and `effect`.
-
-        Raises:
-            FxlabError: If a variant cannot be built or run.
         """
         from fxlab.measure.benchmark import ablate
 
@@ -223,9 +198,6 @@ class Lab:
         Returns:
             A `Verification`. If the results differ, it names the first pattern or pass at fault and the first node
             that departs, and its `reproducer(path)` writes a small script for a bug report.
-
-        Raises:
-            FxlabError: If the model has no weights, or the target cannot build it.
 
         Example:
             >>> wrong = fxlab.Pattern(lambda x: x.sin(), lambda x: x.cos(), [torch.ones(2)], name="sin_as_cos")
@@ -242,9 +214,6 @@ class Lab:
         Returns:
             A result whose `.table` has `ms`, `share` and `bytes` for each node, for each kernel under Inductor, and
             otherwise for each op. `.rewrites` sets each rewrite's predicted saving beside the measured one.
-
-        Raises:
-            FxlabError: If the model has no weights, or the target cannot build it.
         """
         from fxlab.measure.profile import profile
 
@@ -329,14 +298,11 @@ class Lab:
             return try_kernel(self._setup(), pattern, kernel, seconds)
 
     def saved_bytes(self) -> pd.DataFrame:
-        """Show how each pattern changes what training saves. `trace.saved_activations()` lists the tensors.
+        """Show how each pattern changes what a lab with `grad=True` saves. `trace.saved_activations()` has more.
 
         Returns:
             A row for each pattern that rewrote something, with the total bytes saved for the backward pass with it on
             and with it off, and the difference, `bytes_freed`. Nothing is run: these come from the graphs' shapes.
-
-        Raises:
-            FxlabError: If the lab has no backward graph.
         """
         from fxlab.measure.benchmark import saved_bytes_by_pattern
 
@@ -344,7 +310,7 @@ class Lab:
             return saved_bytes_by_pattern(self._setup())
 
     def kernels(self, *, seconds: float = 1.0) -> pd.DataFrame:
-        """Generate the code if need be, and time each kernel where it runs in the model.
+        """Generate the code if need be, and time each kernel where it runs in the model. A `backend` must use Inductor.
 
         Args:
             seconds: The budget for timed runs.
@@ -352,9 +318,6 @@ class Lab:
         Returns:
             The table of `Trace.kernels`, with each kernel's `ms` and `share`, the bandwidth that it reaches (`gb_s`),
             and that of a plain copy of as many bytes (`copy_gb_s`). `lab.trace` then holds the kernels too.
-
-        Raises:
-            FxlabError: If the model has no weights, the target cannot build it, or a `backend` does not use Inductor.
 
         Example:
             >>> fxlab.explore(lambda x: (x @ x).relu(), torch.ones(8, 8)).kernels(seconds=0.01).kernel.tolist()
@@ -402,14 +365,7 @@ class Lab:
         return Table(rows).set_index("variant").with_details(_TIMING_DETAILS) if rows else Table()
 
     def generated_code(self) -> dict[str, str]:
-        """Run the model once, and collect the code that was generated for it.
-
-        Returns:
-            The C++ or Triton source, by title.
-
-        Raises:
-            FxlabError: If the model has no weights, or the target cannot build it.
-        """
+        """Run the model once, and return the C++ or Triton source that was generated for it, by title."""
         self._require_values("generated_code")
         with self._running(), self._setup().sandbox() as sandbox:
             return self._compiler.compile(self._settings).generated_code(sandbox)
@@ -419,9 +375,6 @@ class Lab:
 
         Returns:
             A row for each part: its name, its engine ("torch" for what was left behind), its nodes, and the reason.
-
-        Raises:
-            FxlabError: If the target makes no partitions.
         """
         from fxlab.trace.partitions import partition_table
 
@@ -456,8 +409,7 @@ class Lab:
     def backend(self) -> Callable[..., Any]:
         """Make a `torch.compile` backend with the patterns, passes, switches and target that this lab has now.
 
-        Returns:
-            The backend. Later toggles do not change it. In gradients and dynamic sizes it follows its caller.
+        Later toggles do not change it. In gradients and dynamic sizes it follows its caller.
 
         Example:
             >>> lab = fxlab.explore(lambda x, y: x * 2.0 + y, (torch.ones(3), torch.ones(3)))

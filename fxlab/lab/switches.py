@@ -42,15 +42,7 @@ class Switches(MutableMapping[str, bool]):
         self.update({name: on})
 
     def update(self, other: Any = (), /, **more: bool) -> None:
-        """Set several switches, and run the passes once.
-
-        Args:
-            other: A dict from names, or globs, to True or False.
-            **more: The same, as keywords.
-
-        Raises:
-            FxlabError: If a name is unknown, or a pass fails. No switch has changed then.
-        """
+        """Set several switches from a dict or keywords, and run the passes once. If that fails, none has changed."""
         try:
             wanted = dict(other, **more)
         except (TypeError, ValueError):

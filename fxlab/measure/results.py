@@ -56,11 +56,7 @@ class Result:
         return self.measurement.notes
 
     def plot(self) -> Figure:
-        """Draw the table as a chart.
-
-        Returns:
-            A matplotlib figure.
-        """
+        """Draw the table as a matplotlib figure."""
         from fxlab.viewer import plots
 
         return plots.figure(self.measurement)
@@ -108,7 +104,7 @@ class Verification(Result):
         return vars(self) | {"_write_reproducer": None}  # which holds the lab
 
     def reproducer(self, path: PathLike, *, seconds: float = 90.0) -> Path:
-        """Write a small script that shows the fault, for a bug report.
+        """Write a small script that shows the fault, for a bug report, and return its path.
 
         The script has the few ops that still fail. It makes its inputs from a seed, holds none of the model's
         weights, and ends in an assertion that fails. It has been run by the time this returns.
@@ -116,9 +112,6 @@ class Verification(Result):
         Args:
             path: The file to write. If it exists, it must be an earlier reproducer.
             seconds: When to stop cutting the program down, and write the smallest so far.
-
-        Returns:
-            The script's path.
 
         Raises:
             FxlabError: If the results are right, or the fault does not show on inputs that are made from a seed.

@@ -188,17 +188,7 @@ class Pattern:
             raise UsageError(f"{self.name}: scalars are told apart by their values. Give each a different one.")
 
     def renamed(self, name: str) -> Pattern:
-        """The same pattern under another name.
-
-        Args:
-            name: What its switch is to be called.
-
-        Returns:
-            A new pattern. This one keeps its name.
-
-        Raises:
-            WrongTypeError: If `name` is not a string, or is empty.
-        """
+        """Make a pattern like this one, whose switch has another name."""
         if not isinstance(name, str) or not name:
             raise WrongTypeError(f"A Pattern's name is a string, not {name!r}.")
         other = copy.copy(self)
@@ -246,18 +236,7 @@ class Pattern:
         self._used_code = script_of(self.name, self._parts)
 
     def rule(self, decompositions: Decompositions | None, tidy: tracing.Tidy) -> Rule:
-        """Trace this pattern for a lab. `explore` and `backend` call this.
-
-        Args:
-            decompositions: Those that the model is captured with, or None for a lab on Inductor.
-            tidy: The pass that cleans graphs up before the patterns run.
-
-        Returns:
-            Entries for the matcher: for graphs after `tidy`, and for graphs on which it is switched off.
-
-        Raises:
-            UsageError: If `search` cannot be traced on the example inputs.
-        """
+        """Trace it for a lab: for graphs with and without `tidy`, or with no decompositions given, for Inductor."""
         patterns = matcher.PatternMatcherPass()
         if decompositions is None:
             self.register(patterns)

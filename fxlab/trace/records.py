@@ -184,22 +184,11 @@ class Snapshot:
         return "".join(f"{node.line}\n" for node in self.nodes)
 
     def op_counts(self) -> Counter[str]:
-        """Count the graph's calls.
-
-        Returns:
-            How often each target, such as "aten.add.Tensor", is called.
-        """
+        """Count how often each target, such as "aten.add.Tensor", is called."""
         return Counter(node.target for node in self.nodes if node.op.startswith("call"))
 
     def to_svg(self) -> str:
-        """Draw the overview of the graph, folded by module.
-
-        Returns:
-            The SVG text.
-
-        Raises:
-            FxlabError: If Graphviz fails or takes too long.
-        """
+        """Draw the overview of the graph, folded by module, as SVG text. It raises if Graphviz fails."""
         from fxlab.viewer.still import overview_svg
 
         return overview_svg(self)

@@ -68,36 +68,20 @@ class Trace:
         self.steps = list(self.steps)
 
     def final_graphs(self) -> dict[str, Snapshot]:
-        """Give each graph as its last step left it.
-
-        Returns:
-            A `Snapshot` for each graph's label.
-        """
+        """Give each graph as its last step left it: a `Snapshot` for each label."""
         return {step.graph: step.after for step in self.steps}
 
     def running_graphs(self) -> dict[str, Snapshot]:
-        """Give the final graphs that run: in training the forward and backward graphs, without the joint one.
-
-        Returns:
-            A `Snapshot` for each graph's label.
-        """
+        """Like `final_graphs`, but only those that run: in training, not the joint graph."""
         split = {graph.part_of for graph in self.graphs}
         return {label: graph for label, graph in self.final_graphs().items() if label not in split}
 
     def rewrite_counts(self) -> Counter[str]:
-        """Count how often each pattern changed a graph. `matches` has the counts for each graph.
-
-        Returns:
-            The counts by name, for the patterns that rewrote at all.
-        """
+        """Count by name how often each pattern changed a graph. `matches` has the counts for each graph."""
         return Counter(rewrite.pattern for step in self.steps for rewrite in step.rewrites)
 
     def to_frame(self) -> pd.DataFrame:
-        """List the steps as a table.
-
-        Returns:
-            A row for each step, with its graph, stage, name, sizes, rewrites and seconds.
-        """
+        """List the steps as a table, each with its graph, stage, name, sizes, rewrites and seconds."""
         import pandas as pd
 
         columns = ["graph", "stage", "name", "changed", "nodes_before", "nodes_after", "rewrites", "seconds"]
@@ -239,14 +223,11 @@ class Trace:
         return replace(self, explanations=tuple(explanations.values()), _explainer=None)
 
     def save(self, path: PathLike, *, explain: Iterable[str] = ()) -> Path:
-        """Write one file that `fxlab.load` opens. It holds no tensor data.
+        """Write one file that `fxlab.load` opens, and return its path. It holds no tensor data.
 
         Args:
             path: The file. A trace there is replaced, and stays as it was if writing fails. Any other file is refused.
             explain: More patterns to explain in the file, beyond the nearest misses and your own patterns.
-
-        Returns:
-            The file's path.
 
         Raises:
             FxlabError: If the file cannot be written, or a name is unknown.
@@ -255,34 +236,18 @@ class Trace:
         return file.write(path, {name: getattr(trace, name) for name in _SAVED_PARTS})
 
     def to_html(self, path: PathLike, *, explain: Iterable[str] = ()) -> Path:
-        """Write the viewer as one page that needs no kernel and no network.
+        """Write the viewer as one page that needs no kernel and no network. It returns and raises as `save` does.
 
         Args:
             path: The file. A page of fxlab's there is replaced. Any other file is refused.
             explain: More patterns to explain on the page, as in `save`.
-
-        Returns:
-            The file's path.
-
-        Raises:
-            FxlabError: If the file cannot be written, or a name is unknown.
         """
         from fxlab.viewer.page import page
 
         return PAGE.write(path, page(self._detached(explain)).encode())
 
     def dump(self, folder: PathLike) -> Path:
-        """Write each changed step's before and after, as code and as SVG.
-
-        Args:
-            folder: Where the files go. It is made if need be.
-
-        Returns:
-            The folder's path.
-
-        Raises:
-            FxlabError: If the folder cannot be written.
-        """
+        """Write each changed step's before and after, as code and as SVG, into a folder that is made if need be."""
         folder = as_path(folder)
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -322,13 +287,7 @@ _SAVED_PARTS = {name: kind for name, kind in get_type_hints(Trace).items() if no
 
 
 def load(path: PathLike) -> Trace:
-    """Open a file that `Trace.save` or `fxlab record` wrote. This needs neither the model nor torch.
-
-    Args:
-        path: The file. It may be from any earlier release.
-
-    Returns:
-        The `Trace`.
+    """Open a trace that any release has saved. This needs neither the model nor torch.
 
     Raises:
         FxlabError: If the file is missing, damaged, no trace, or from a newer release.

@@ -56,9 +56,6 @@ class Pipeline:
     def default(cls) -> Pipeline:
         """The passes that `explore` runs unless it is given others.
 
-        Returns:
-            A pipeline to start from.
-
         Example:
             >>> fxlab.Pipeline.default().names[:3]
             ('recover', 'clean_up', 'fuse')
@@ -85,15 +82,12 @@ class Pipeline:
         return tuple(item.name for item in self._passes)
 
     def insert_before(self, anchor: str, new_pass: PassLike, *, name: str | None = None) -> Pipeline:
-        """Add a pass just before another.
+        """Make a pipeline with a new pass just before another.
 
         Args:
             anchor: The name of a pass of this pipeline.
             new_pass: A function, a `PatternMatcherPass`, or a pass of a pipeline.
             name: What to call it, if not by its own name. A pass that runs twice needs this.
-
-        Returns:
-            A new pipeline. This one is unchanged.
 
         Raises:
             UnknownNameError: If no pass is called `anchor`.
@@ -107,19 +101,7 @@ class Pipeline:
         return self._insert(self._index(anchor), _as_pass(new_pass, name))
 
     def insert_after(self, anchor: str, new_pass: PassLike, *, name: str | None = None) -> Pipeline:
-        """Add a pass just after another.
-
-        Args:
-            anchor: The name of a pass of this pipeline.
-            new_pass: A function, a `PatternMatcherPass`, or a pass of a pipeline.
-            name: What to call it, if not by its own name. A pass that runs twice needs this.
-
-        Returns:
-            A new pipeline. This one is unchanged.
-
-        Raises:
-            UnknownNameError: If no pass is called `anchor`.
-            UsageError: If `new_pass` is not a pass, or its name is taken.
+        """Like `insert_before`, but the new pass comes just after the other.
 
         Example:
             >>> fxlab.Pipeline.default().insert_after("recover", lambda gm: gm.graph.lint(), name="lint").names[:3]
@@ -128,16 +110,7 @@ class Pipeline:
         return self._insert(self._index(anchor) + 1, _as_pass(new_pass, name))
 
     def without(self, *names: str) -> Pipeline:
-        """Leave passes out.
-
-        Args:
-            *names: The names of passes of this pipeline.
-
-        Returns:
-            A new pipeline. This one is unchanged.
-
-        Raises:
-            UnknownNameError: If no pass has one of these names.
+        """Make a pipeline without the passes of these names. An unknown name is an error.
 
         Example:
             >>> "cse" in fxlab.Pipeline.default().without("cse")

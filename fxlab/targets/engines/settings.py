@@ -158,29 +158,11 @@ class Lowering:
         mark(gm, blocks, self.name)
 
     def adapt(self, pipeline: Pipeline) -> Pipeline:
-        """Add the passes that prepare and partition a graph. A lab calls this.
-
-        Args:
-            pipeline: The passes that come first.
-
-        Returns:
-            A new pipeline that ends in `partition`, and has no `reinplace`, since an engine plans its own memory.
-        """
+        """Add the passes that prepare and partition a graph. An engine plans its own memory, so `reinplace` goes."""
         return Pipeline([*without_reinplacing(pipeline), *self._passes])
 
     def build(self, gm: fx.GraphModule, build: Build) -> Program:
-        """Export and build each partition. A lab calls this when it first runs a graph.
-
-        Args:
-            gm: The graph as the adapted pipeline left it.
-            build: The graph's label, real inputs, and the observers to notify.
-
-        Returns:
-            The engines and the parts left in torch, as one program.
-
-        Raises:
-            FxlabError: The engine is not installed, or a build fails and `on_failure` is "raise".
-        """
+        """Export and build each partition, and join the engines and the parts left in torch into one program."""
         if lacking := self._adapter.cannot_build():
             raise RunError(lacking)
         examples = [_example(given) for given in (*(self.shape_range or ()), self.second_example) if given is not None]
