@@ -13,8 +13,7 @@ from torch import nn
 
 from fxlab.check.interrupts import always
 from fxlab.check.objects import MODULE_TABLES, children
-from fxlab.graph._torch import graphs
-from fxlab.graph._torch.distributed import local_part
+from fxlab.graph._torch import distributed, graphs
 
 _SHARE_OF_FREE_MEMORY = 0.25
 
@@ -76,7 +75,7 @@ def saved_parts(value: object) -> list[SavedTensor]:
     """One for each plain tensor in which `value` has values. Comparing DTensors would be a collective."""
     if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
         return []
-    parts = (part for part in graphs.plain_parts(local_part(value)) if part.layout == torch.strided)
+    parts = (part for part in graphs.plain_parts(distributed.local_part(value)) if part.layout == torch.strided)
     parts = (part for part in parts if not (part.is_meta or part.is_nested or isinstance(part, graphs.FakeTensor)))
     # Offloading and sharding free a weight's memory between calls.
     return [SavedTensor(part) for part in parts if not part.numel() or part.untyped_storage().nbytes()]

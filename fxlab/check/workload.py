@@ -19,8 +19,7 @@ from fxlab.check.objects import state_of
 from fxlab.check.saved import restore_all, stand_in, structure_of
 from fxlab.errors import MissingFileError, UsageError, WrongTypeError, brief
 from fxlab.files import PathLike, as_path
-from fxlab.graph._torch import graphs
-from fxlab.graph._torch.origin import unwrap_compiled
+from fxlab.graph._torch import graphs, origin
 
 Model = Callable[..., object] | ExportedProgram | PathLike
 Autocast = tuple[tuple[str, torch.dtype], ...]  # the device types for which it is on, each with its dtype
@@ -75,7 +74,7 @@ class Workload:
             raise WrongTypeError(f"The model is a {type(model).__name__}. Pass a module or a function.")
         kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
         autocast = tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
-        return cls(unwrap_compiled(model), inputs, dict(kwargs or {}), grad, autocast)
+        return cls(origin.unwrap_compiled(model), inputs, dict(kwargs or {}), grad, autocast)
 
     @property
     def name(self) -> str:

@@ -9,9 +9,7 @@ from fxlab.compiler.captured import CapturedGraph, Shared
 from fxlab.compiler.joint import forward_of, signature_of
 from fxlab.compiler.settings import Settings
 from fxlab.compiler.training import Training, warn_of_late_fusion
-from fxlab.graph._torch import autograd, dynamo, graphs
-from fxlab.graph._torch.distributed import group_name, note_group_sizes
-from fxlab.graph._torch.origin import input_value, origin_of
+from fxlab.graph._torch import autograd, distributed, dynamo, graphs, origin
 from fxlab.graph.describe import Describer
 from fxlab.graph.history import History, Moment
 from fxlab.graph.state import GraphState
@@ -36,7 +34,7 @@ class Capturer:
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
         dynamo.specialize_float_attributes(gm)
-        describer, capture = Describer(origin_of(gm, example_inputs)), self._captures
+        describer, capture = Describer(origin.origin_of(gm, example_inputs)), self._captures
         at_torch_level = [Moment(CAPTURE, GraphState.of(gm.graph, describer))]
         real_inputs, dynamo_graphs = list(example_inputs), [gm.graph]
         forward_passes: list[tuple[GraphState, tuple[object, ...]]] = []
@@ -44,14 +42,14 @@ class Capturer:
         gradients_off = autograd.leaves_gradients_off(gm.graph)
 
         def keep(half: autograd.Half, aten: fx.GraphModule) -> Callable[..., object]:
-            note_group_sizes(aten.graph)
+            distributed.note_group_sizes(aten.graph)
             state, whole = GraphState.of(aten.graph, describer), f"graph {capture}"
             label, part_of = self._labels_of_twin(state) or (f"{whole} {half}".strip(), whole if half else "")
             graph = CapturedGraph(label, state, self.shared, at_torch_level, capture, part_of)
             if not half:
                 inputs = aten.graph.find_nodes(op="placeholder")
                 positions = (*graph.weight_positions, *graph.written_positions)
-                graph.note_weights({at: input_value(inputs[at], real_inputs) for at in positions})
+                graph.note_weights({at: origin.input_value(inputs[at], real_inputs) for at in positions})
             if not forward_passes:
                 self._on_capture(graph)
             self.graphs = [*(old for old in self.graphs if old.label != label), graph]
@@ -60,7 +58,7 @@ class Capturer:
             return graph.for_aot_autograd(half)
 
         def on_joint(joint: fx.Graph, results: int) -> None:
-            if any(map(group_name, joint.nodes)):
+            if any(map(distributed.group_name, joint.nodes)):
                 return  # the patterns for collectives have no gradients, and need the norms beside them unfused
             outputs = len(graphs.pytree.tree_leaves(dynamo_graphs[0].output_node().args))
             obstacle = autograd.why_not_plain(joint, results, len(real_inputs), outputs)

@@ -17,8 +17,7 @@ from fxlab.compiler.protocol import Compiler, Runner
 from fxlab.compiler.replay import Replay, Replayer
 from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabError, RunError, UsageError, brief, warn
-from fxlab.graph._torch import exported, graphs, shapes
-from fxlab.graph._torch.hooks import unobserved
+from fxlab.graph._torch import exported, graphs, hooks, shapes
 from fxlab.graph.describe import Describer
 from fxlab.graph.fused_ops import inline_references
 from fxlab.graph.history import History, Moment
@@ -47,7 +46,7 @@ def export_program(compiler: Compiler, workload: Workload, settings: Settings) -
     with sandbox_for(workload) as sandbox:
         dims = _dynamic_dims(compiler.compile(settings.as_captured), sandbox, inputs)
         try:
-            with unobserved(), exported.sizes_from_zero():
+            with hooks.unobserved(), exported.sizes_from_zero():
                 program = _captured(module, sandbox, dims)
                 with exported.retracing(program) as assumptions:
                     replay = _rewrite(program, settings.for_another_compiler)

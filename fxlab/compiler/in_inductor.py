@@ -10,9 +10,7 @@ from torch import fx
 from fxlab.compiler.captured import CapturedGraph, Shared
 from fxlab.compiler.settings import Settings
 from fxlab.errors import UsageError, warn
-from fxlab.graph._torch import dynamo, graphs, pre_grad
-from fxlab.graph._torch.hooks import unobserved
-from fxlab.graph._torch.origin import origin_of
+from fxlab.graph._torch import dynamo, graphs, hooks, origin, pre_grad
 from fxlab.graph.describe import Describer
 from fxlab.graph.fused_ops import inline_references
 from fxlab.graph.history import History
@@ -45,11 +43,11 @@ class InductorPass(pre_grad.CustomGraphPass):
         if _may_need_gradients(graph, inputs):
             return _leave("it may need gradients")
         dynamo.specialize_float_attributes(gm)
-        with unobserved():
+        with hooks.unobserved():
             aten = pre_grad.inference_graph(gm, self._settings.decompositions, inputs)
         if not pre_grad.has_same_signature(aten.graph, graph) or _returns_written_input(graph, aten.graph):
             return _leave("it takes tensor subclasses, or its inputs or results share memory that it writes")
-        state = GraphState.of(aten.graph, Describer(origin_of(gm, inputs)))
+        state = GraphState.of(aten.graph, Describer(origin.origin_of(gm, inputs)))
         captured = CapturedGraph(f"pre-grad graph {len(self._histories)}", state, Shared())
         replay = captured.replay(self._settings)
         pre_grad.add_guards(graphs.fake_mode_of(aten.graph), replay.assumptions)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from fxlab.graph._torch import autograd, graphs
-from fxlab.graph._torch.origin import is_tangent, sources_of
+from fxlab.graph._torch import autograd, graphs, origin
 from fxlab.graph.builder import fake_result
 from fxlab.graph.fused_ops import stop_gradient
 from fxlab.graph.meta import NEEDS_GRADIENT
@@ -59,7 +58,7 @@ def _stop_gradients(graph: fx.Graph, dynamo_graph: fx.Graph) -> None:
             continue
         if calls(node, aten.detach.default):
             graphs.retarget(node, node.op, stop_gradient)
-        elif calls(node, aten.copy_.default) or not without.isdisjoint(sources_of(node)):
+        elif calls(node, aten.copy_.default) or not without.isdisjoint(origin.sources_of(node)):
             for used in filter(is_tensor, carried):
                 with graph.inserting_before(node):
                     stopped = graph.create_node("call_function", stop_gradient, (used,), name="stop_gradient")
@@ -76,14 +75,14 @@ def signature_of(joint: fx.Graph, lifted: Sequence[torch.Tensor] = ()) -> tuple[
     """
     inputs = joint.find_nodes(op="placeholder")
     codes = dict(zip(inputs, map(_code_of_constant, lifted), strict=False))
-    ordered = sorted(inputs[len(lifted) :], key=is_tangent)
+    ordered = sorted(inputs[len(lifted) :], key=origin.is_tangent)
     codes |= {node: hash(("input", position)) for position, node in enumerate(ordered)}
     for node in joint.nodes:
         if node not in codes:
             codes[node] = _code_of(node, codes)
     writes = sorted(codes[node] for node in joint.find_nodes(op="call_function", target=aten.copy_.default))
     results = graphs.pytree.tree_leaves(fx.map_arg(joint.output_node().args, codes.__getitem__))
-    first_gradient = len(results) - sum(not is_tangent(node) for node in inputs)
+    first_gradient = len(results) - sum(not origin.is_tangent(node) for node in inputs)
     del results[first_gradient : first_gradient + len(lifted)]
     return (*results, *writes)
 

@@ -21,9 +21,8 @@ from fxlab.compiler.inductor_replay import ADDED, CannotReplay, replayed, rules_
 from fxlab.compiler.protocol import MOST_CALLS_KEPT, NO_GRAPH, NO_HOOK, Compiled, CompileFailed, GraphCall
 from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabWarning, RunError, UsageError, WrongTypeError, unknown_name
-from fxlab.graph._torch import dynamo, graphs, inductor
+from fxlab.graph._torch import dynamo, graphs, inductor, shapes
 from fxlab.graph._torch.origin import origin_of
-from fxlab.graph._torch.shapes import size_hint
 from fxlab.graph.history import History
 from fxlab.progress import report
 from fxlab.recording.recorder import Recorder
@@ -85,7 +84,7 @@ class _Compile(Compiled):
                 edited = {id(inputs[at]): copies_of([inputs[at]])[0] for at in weights if id(inputs[at]) in changed}
         except Exception:
             if histories := [graph.history for graph in recorder.graphs.all[known:]]:
-                values = [size_hint(value) if isinstance(value, torch.SymInt) else value for value in inputs]
+                values = [shapes.size_hint(value) if isinstance(value, torch.SymInt) else value for value in inputs]
                 self._failed_call = [GraphCall(histories[0].moments[0].state, copies_of(values), histories)]
             raise
         self._failed_call = []

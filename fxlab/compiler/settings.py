@@ -9,8 +9,7 @@ from functools import cached_property
 import torch
 
 from fxlab.errors import UsageError, WrongTypeError, unknown_name
-from fxlab.graph._torch.config import InductorConfig
-from fxlab.graph._torch.matcher import LoweringPatternEntry, PatternMatcherPass
+from fxlab.graph._torch import config, matcher
 from fxlab.patterns.from_nodes import WrittenPattern
 from fxlab.patterns.fusion import Rule
 from fxlab.patterns.library import LIBRARY
@@ -23,7 +22,7 @@ from fxlab.targets.base import Target
 from fxlab.targets.choice import resolve_target
 from fxlab.trace.records import Switch, SwitchKind
 
-OnePattern = str | Pattern | PatternMatcherPass | Rule
+OnePattern = str | Pattern | matcher.PatternMatcherPass | Rule
 Patterns = OnePattern | Iterable[OnePattern]
 
 _EVENTS = ("before_pass", "after_pass", "pass_failed")
@@ -38,7 +37,7 @@ class Settings:
     off: frozenset[tuple[SwitchKind, str]] = frozenset()
     cuda_graphs: bool = False
     observers: tuple[object, ...] = ()
-    inductor: InductorConfig = field(default_factory=InductorConfig)
+    inductor: config.InductorConfig = field(default_factory=config.InductorConfig)
     in_hooks: bool = False  # whether Inductor's hooks run the rules, and not fxlab's pipeline
 
     @classmethod
@@ -84,7 +83,7 @@ class Settings:
         if self.in_hooks and pattern in LIBRARY:
             remedy = "Explore with target='inductor', or see Backend.inductor_pass"
             raise UsageError(f"{pattern.name} looks for ops that Inductor has split before its hooks run. {remedy}.")
-        if not self.in_hooks and any(isinstance(entry, LoweringPatternEntry) for entry in pattern.entries):
+        if not self.in_hooks and any(isinstance(entry, matcher.LoweringPatternEntry) for entry in pattern.entries):
             raise UsageError(f"{pattern.name} lowers to Inductor's IR. Explore it with backend='inductor'.")
         return pattern
 

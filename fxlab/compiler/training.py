@@ -20,8 +20,7 @@ from fxlab.compiler.joint import signature_of
 from fxlab.compiler.replay import Replay
 from fxlab.compiler.settings import Settings
 from fxlab.errors import brief, warn
-from fxlab.graph._torch import autograd, dynamo, graphs, shapes
-from fxlab.graph._torch.hooks import unobserved
+from fxlab.graph._torch import autograd, dynamo, graphs, hooks, shapes
 from fxlab.graph.history import History, Sweep
 from fxlab.graph.meta import NEEDS_GRADIENT
 from fxlab.graph.state import GraphState
@@ -143,7 +142,7 @@ def _trace(
     inputs = gm.graph.find_nodes(op="placeholder")
     mode = graphs.new_fake_mode() if layouts else graphs.fake_mode_of(gm.graph)
     assert mode, "a graph that needs gradients has tensors"
-    with unobserved(), shapes.noting_assumptions(mode) as assumptions:
+    with hooks.unobserved(), shapes.noting_assumptions(mode) as assumptions:
         with graphs.unset_fake_temporarily(), graphs.faking(mode):
             fakes = list(map(_fake_input, inputs, layouts or map(graphs.value_of, inputs)))
         run = autograd.differentiate(backend, gm, fakes, mode)

@@ -13,8 +13,7 @@ from torch import fx
 
 from fxlab.explain.tree import Behind, Choice, Constant, Items, Op, Tree, Wildcard
 from fxlab.graph import ops
-from fxlab.graph._torch import matcher
-from fxlab.graph._torch.graphs import named_arguments, schema_of
+from fxlab.graph._torch import graphs, matcher
 
 # The order of these costs settles which account of a site is given. Finding an op of the pattern behind two other
 # ops, or behind a few views, is a better account than saying that it is not there.
@@ -265,8 +264,8 @@ def _slots(op: Op, node: fx.Node) -> list[object]:
     """The node's value for each argument of the pattern, whichever way the node passes it."""
     if len(node.args) == len(op.args) and all(name in node.kwargs for name in op.kwargs):
         return [*node.args, *(node.kwargs[name] for name in op.kwargs)]
-    if schema_of(node.target):
-        named = named_arguments(node.target, node.args, node.kwargs)
+    if graphs.schema_of(node.target):
+        named = graphs.named_arguments(node.target, node.args, node.kwargs)
         positional = (list(named.values()) + [NOTHING] * len(op.args))[: len(op.args)]
         return [*positional, *(named.get(name, NOTHING) for name in op.kwargs)]
     spare = iter([*node.args, *(value for name, value in node.kwargs.items() if name not in op.kwargs)])

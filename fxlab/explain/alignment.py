@@ -1,7 +1,5 @@
 """A pattern laid on one site, checked for what a tree cannot see: repeated inputs, outside users, further outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 

@@ -16,8 +16,7 @@ from fxlab.explain.search import Candidate, Pairing, Subjects, find_candidates
 from fxlab.explain.subject import JoinedSubject, trace_calls
 from fxlab.explain.tree import Variant
 from fxlab.explain.wiring import wires_of
-from fxlab.graph._torch import graphs, matcher
-from fxlab.graph._torch.origin import sources_of
+from fxlab.graph._torch import graphs, matcher, origin
 from fxlab.graph.nodes import tensors_of
 
 _log = logging.getLogger(__name__)
@@ -64,11 +63,11 @@ def _sites(met: Pairing, near: Sequence[Candidate], subjects: Subjects) -> Itera
         return
     made_by: dict[tuple[str, str], list[fx.Node]] = {}
     for node in met.subject.graph.nodes:
-        for source in sources_of(node):
+        for source in origin.sources_of(node):
             made_by.setdefault(source, []).append(node)
 
     def became(call: fx.Node) -> list[fx.Node]:
-        return made_by.get(next(sources_of(call), ("", "")), [])
+        return made_by.get(next(origin.sources_of(call), ("", "")), [])
 
     variants = {tuple(op.target for op in variant.ops): variant for variant in _variants(met, near)}
     pairings = [replace(met, variant=each, subject=captured.as_calls, is_of_calls=True) for each in variants.values()]

@@ -19,8 +19,7 @@ from fxlab.explain.probe import Probe, applied, probe_at
 from fxlab.explain.search import Candidate
 from fxlab.explain.wiring import Wiring
 from fxlab.graph import ops
-from fxlab.graph._torch import config, graphs, inductor, matcher
-from fxlab.graph._torch.shapes import is_symbolic, size_hint
+from fxlab.graph._torch import config, graphs, inductor, matcher, shapes
 from fxlab.graph.names import name_of
 from fxlab.graph.nodes import is_pure, is_tensor, tensor_of
 from fxlab.graph.region import Region, Values
@@ -99,7 +98,7 @@ class Experiment:
     def _edits(self) -> Iterator[Edit]:
         """Of two that would each do, the earlier one is advised."""
         tensors = {node: tensor_of(node) for node in self._region.inputs if is_tensor(node)}
-        if any(is_symbolic(size) for tensor in tensors.values() for size in tensor.shape):
+        if any(shapes.is_symbolic(size) for tensor in tensors.values() for size in tensor.shape):
             origin = "the sizes are symbolic here, and the pattern's trace gets them in another way than the graph"
             yield Edit(Form(static=True), "retrace", origin, "Compile with dynamic=False.")
         strided = tuple(node for node, tensor in tensors.items() if not tensor.is_contiguous())
@@ -230,7 +229,7 @@ def _for_graph(form: Form) -> Form:
 
 def _fake_for(node: fx.Node, is_static: bool) -> Any:
     """A value like the node's, in memory of its own."""
-    value, size = graphs.value_of(node), size_hint if is_static else lambda size: size
+    value, size = graphs.value_of(node), shapes.size_hint if is_static else lambda size: size
     if isinstance(value, torch.Tensor):
         return value.new_empty_strided([*map(size, value.shape)], [*map(size, value.stride())])
     return size(value) if isinstance(value, torch.SymInt) else value

@@ -11,9 +11,7 @@ from fxlab.explain.aligner import NOTHING, is_call
 from fxlab.explain.subject import Subject
 from fxlab.explain.tree import Constant, Items, Op, Tree
 from fxlab.graph import ops
-from fxlab.graph._torch import graphs, matcher
-from fxlab.graph._torch.origin import sources_of
-from fxlab.graph._torch.shapes import same_size
+from fxlab.graph._torch import graphs, matcher, origin, shapes
 from fxlab.graph.describe import argument_text, target_text
 from fxlab.graph.source import fresh_name
 from fxlab.trace.records import short_target
@@ -80,13 +78,13 @@ class Phrases:
         """In backticks if the model has a name for it, and otherwise as `value` gives it."""
         record = self._subject.record(node)
         # Dynamo names a call after the variable that it is assigned to.
-        name = re.sub(r"_\d+$", "", next(sources_of(node), ("", ""))[0])
+        name = re.sub(r"_\d+$", "", next(origin.sources_of(node), ("", ""))[0])
         if name and re.match(rf"{re.escape(name)}\s*=[^=]", record.source_text) and self._ends_its_call(node):
             return f"`{name}`"
         return f"`{record.model_name}`" if record.model_name else self.value(node)
 
     def _ends_its_call(self, node: fx.Node) -> bool:
-        return all(next(sources_of(user), None) != next(sources_of(node)) for user in node.users)
+        return all(next(origin.sources_of(user), None) != next(origin.sources_of(node)) for user in node.users)
 
     def variables(self, nodes: Iterable[fx.Node], parameters: Mapping[fx.Node, str]) -> tuple[dict[fx.Node, str], str]:
         """Names to write code with: the model's own, or else the pattern's. The clause says what the latter are."""
@@ -153,7 +151,7 @@ class Phrases:
         for source in node.graph.find_nodes(op="placeholder"):
             tensor = graphs.value_of(source)
             for dim, other in enumerate(tensor.shape if isinstance(tensor, torch.Tensor) else ()):
-                if isinstance(other, torch.SymInt) and same_size(other, size):
+                if isinstance(other, torch.SymInt) and shapes.same_size(other, size):
                     if dim == 0 and tensor.dim() > 1:
                         return "the symbolic batch size"
                     return f"the symbolic size {self._input(source)}.shape[{dim}]"

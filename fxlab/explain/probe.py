@@ -20,8 +20,7 @@ from torch import fx
 
 from fxlab.errors import brief
 from fxlab.explain.phrases import dtype_name
-from fxlab.graph._torch import graphs, inductor, matcher
-from fxlab.graph._torch.hooks import unobserved
+from fxlab.graph._torch import graphs, hooks, inductor, matcher
 from fxlab.graph.builder import fake_result
 from fxlab.graph.edit import Edit
 from fxlab.graph.entries import Refusal, info_of, verdict_of
@@ -40,7 +39,7 @@ _MOST_VALUES = 4
 def aside() -> Iterator[None]:
     """Hide work on copies from every recorder, and from the caller's autocast and fake mode."""
     with (
-        unobserved(),
+        hooks.unobserved(),
         graphs.without_autocast(),
         collector_paused(),  # what a search makes stays in use until its end
         graphs.unset_fake_temporarily(),

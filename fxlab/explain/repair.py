@@ -19,8 +19,7 @@ from fxlab.explain.probe import applied, aside
 from fxlab.explain.search import Candidate
 from fxlab.explain.wiring import Comparer, Wire, Wiring, as_list, wires_of, wirings
 from fxlab.graph import ops
-from fxlab.graph._torch import graphs, matcher, shapes
-from fxlab.graph._torch.config import EARLY_HOOK, JOINT_HOOK
+from fxlab.graph._torch import config, graphs, matcher, shapes
 from fxlab.graph.nodes import as_node, tensor_of
 from fxlab.graph.region import Region, Values
 from fxlab.graph.source import Function
@@ -146,9 +145,9 @@ class _Proof:
         """The hook of Inductor's that sees this site, if there is one."""
         met = self._candidate.met
         if met.hook or met.sweep.stage != "joint":
-            return met.hook or EARLY_HOOK * (met.sweep.stage == "post-grad")
+            return met.hook or config.EARLY_HOOK * (met.sweep.stage == "post-grad")
         at_end = [later for later in met.history.sweeps if later.stage == "joint"][-1].state.snapshot.by_name
-        return JOINT_HOOK * all(node.name in at_end for node in self._candidate.met_nodes)
+        return config.JOINT_HOOK * all(node.name in at_end for node in self._candidate.met_nodes)
 
     def _proven(self, draft: Draft, style: Style, trace: Trace | None, use: Use) -> WrittenPattern | None:
         search, has_reshapes = draft.search(style)

@@ -19,8 +19,7 @@ from fxlab.explain.layers import EqualLayers, equal_layers
 from fxlab.explain.subject import MOST_JOINED, MOST_STEPS, PRIME, CutSubject, JoinedSubject, Subject, is_next_piece
 from fxlab.explain.tree import Op, Variant, ops_in
 from fxlab.graph import ops
-from fxlab.graph._torch import matcher
-from fxlab.graph._torch.config import GRAPH_HOOKS
+from fxlab.graph._torch import config, matcher
 from fxlab.graph.history import Event, History, Sweep
 from fxlab.graph.names import name_of, selects
 from fxlab.graph.state import GraphState
@@ -96,7 +95,7 @@ class Pairing:
     @property
     def hook(self) -> str:
         """The hook of Inductor's that ran the pattern, if one did."""
-        return next((name for name in self.sweep.passes if name in GRAPH_HOOKS), "")
+        return next((name for name in self.sweep.passes if name in config.GRAPH_HOOKS), "")
 
     @cached_property
     def events(self) -> dict[str, Event]:

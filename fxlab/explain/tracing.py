@@ -11,8 +11,7 @@ from fxlab.explain.phrases import op_name
 from fxlab.explain.tree import Variant
 from fxlab.explain.wiring import Wire, wires_of
 from fxlab.graph import ops
-from fxlab.graph._torch import graphs, matcher
-from fxlab.graph._torch.shapes import size_hint
+from fxlab.graph._torch import graphs, matcher, shapes
 from fxlab.graph.describe import target_text
 from fxlab.graph.nodes import ancestors_of, arguments, written_by
 from fxlab.trace.explanation import Difference
@@ -28,7 +27,7 @@ def traced_on(variant: Variant, wires: dict[str, Wire]) -> fx.GraphModule | None
         value = variant.scalars.get(name, graphs.value_of(wire.value))
         if isinstance(value, torch.Tensor):
             value = graphs.fake_like(value, mode)
-        args.append(size_hint(value) if isinstance(value, torch.SymInt) else value)
+        args.append(shapes.size_hint(value) if isinstance(value, torch.SymInt) else value)
     try:
         with mode:
             return matcher.traced_like(variant.entry, variant.traced["search_fn"], args)

@@ -12,7 +12,6 @@ from typing import Any
 from fxlab.graph import ops
 from fxlab.graph._torch import matcher
 from fxlab.graph._torch.graphs import OpOverload, OpOverloadPacket
-from fxlab.graph._torch.matcher import AnyOf, Through
 from fxlab.graph.entries import info_of
 from fxlab.graph.names import Identity
 from fxlab.graph.source import Function
@@ -106,9 +105,9 @@ def outputs_of(pattern: matcher.PatternExpr) -> list[Tree]:
             return convert(expr.inner_pattern, reader)
         if isinstance(expr, matcher.ListOf):
             return Wildcard(id(expr)) if expr.partial else Items([convert(expr.pattern, reader)], repeats=True)
-        if isinstance(expr, Through):
+        if isinstance(expr, matcher.Through):
             return Behind(expr.via, convert(expr.inner, reader))
-        if isinstance(expr, AnyOf):
+        if isinstance(expr, matcher.AnyOf):
             options, before = [], dict(seen)
             for option in expr.options:
                 options.append(convert(option, set(reader)))

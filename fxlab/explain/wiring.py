@@ -4,8 +4,6 @@ A wiring is one way to call the pattern's function on the site's values. The ali
 values decide.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import logging
@@ -22,8 +20,7 @@ from fxlab.explain.alignment import AGREEING, Alignment
 from fxlab.explain.search import Candidate
 from fxlab.explain.tree import Constant, Op, Variant, Wildcard
 from fxlab.graph import ops
-from fxlab.graph._torch import graphs
-from fxlab.graph._torch.shapes import size_hint
+from fxlab.graph._torch import graphs, shapes
 from fxlab.graph.nodes import is_number, is_tensor, only_user, permutation, tensor_of
 from fxlab.graph.region import Evaluate, Region, Values, evaluate
 from fxlab.graph.source import Function
@@ -115,9 +112,9 @@ class Wiring:
 
     def written(self, writer: GraphWriter) -> list[object]:
         """Its results in a graph that calls the function by its name."""
-        call = writer.apply(self.function, *self.arguments(writer.values, writer.call, size_hint))
+        call = writer.apply(self.function, *self.arguments(writer.values, writer.call, shapes.size_hint))
         returned = [call[index] for index in range(len(self.after))] if self.returns_tuple else call
-        return self.results(returned, writer.values, size_hint)
+        return self.results(returned, writer.values, shapes.size_hint)
 
     def call(self, values: Values, call: Evaluate = evaluate, size: Size = int) -> list[object]:
         return self.results(self.function(*self.arguments(values, call, size)), values, size)

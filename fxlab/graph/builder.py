@@ -12,10 +12,9 @@ from torch import fx
 from torch.fx.node import Argument, Target
 
 from fxlab.graph import nodes
-from fxlab.graph._torch import graphs
+from fxlab.graph._torch import graphs, shapes
 from fxlab.graph._torch.graphs import FakeTensorMode, TensorLayout
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.shapes import same_shape, same_size, size_hint, size_terms
 from fxlab.graph.constants import add_constant, shared_constant
 from fxlab.graph.memory import sees_memory
 from fxlab.graph.nodes import RESHAPES, aten, calls, is_pure, is_tensor, reachable, reshapes_behind, same_layout
@@ -109,7 +108,7 @@ class Builder:
         for earlier in self.graph.nodes:
             if earlier is self._at:
                 break
-            if isinstance(val(earlier), torch.SymInt) and size_terms(val(earlier)) == size_terms(size):
+            if isinstance(val(earlier), torch.SymInt) and shapes.size_terms(val(earlier)) == shapes.size_terms(size):
                 return earlier
         return self(aten.sym_size.int, node, dim % val(node).dim())
 
@@ -119,7 +118,7 @@ class Builder:
     def reshape(self, node: fx.Node, sizes: Sequence[int | fx.Node]) -> fx.Node:
         """`node` in another shape: the furthest node behind it that has that shape, if there is one."""
         shape = [val(size) for size in sizes]
-        fitting = [behind for behind in reshapes_behind(node) if same_shape(val(behind).shape, shape)]
+        fitting = [behind for behind in reshapes_behind(node) if shapes.same_shape(val(behind).shape, shape)]
         return fitting[-1] if fitting else self(aten.reshape.default, node, list(sizes))
 
     def replace(self, old: fx.Node, new: fx.Node) -> None:
@@ -161,7 +160,7 @@ class Builder:
     def with_layout_of(self, node: fx.Node, like: torch.Tensor) -> fx.Node:
         """A dense copy of `node`, whose dims lie in memory in the same order as those of `like`."""
         # A broadcast dim goes outermost, so that the dim which had a stride of 1 keeps it.
-        order = sorted(range(like.dim()), key=lambda dim: -(size_hint(like.stride()[dim]) or math.inf))
+        order = sorted(range(like.dim()), key=lambda dim: -(shapes.size_hint(like.stride()[dim]) or math.inf))
         if order == sorted(order):
             return self(aten.clone.default, node, memory_format=torch.contiguous_format)
         dense = self(aten.clone.default, self(aten.permute.default, node, order), memory_format=torch.contiguous_format)
@@ -202,4 +201,4 @@ def _takes_any_strides(node: fx.Node) -> bool:
     """The CPU's attention kernel counts as random, but has no dropout. It needs only that each row is dense."""
     if not calls(node, aten._scaled_dot_product_flash_attention_for_cpu.default):
         return False
-    return all(same_size(val(operand).stride(-1), 1) for operand in node.args[:3])
+    return all(shapes.same_size(val(operand).stride(-1), 1) for operand in node.args[:3])

@@ -8,9 +8,8 @@ import torch
 from torch import fx
 
 from fxlab.graph import nodes
-from fxlab.graph._torch import graphs
+from fxlab.graph._torch import graphs, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.shapes import same_size
 from fxlab.graph.nodes import aten
 
 _SAMPLE_SIZE = 64
@@ -65,7 +64,7 @@ def number_in(value: fx.node.Argument) -> float | None:
     """A literal, or the value of a constant with one element."""
     if nodes.is_number(value):
         return float(value)
-    if not nodes.is_tensor(value) or not same_size(val(value).numel(), 1) or val(value).is_complex():
+    if not nodes.is_tensor(value) or not shapes.same_size(val(value).numel(), 1) or val(value).is_complex():
         return None
     with graphs.real_tensors():
         if nodes.calls(value, aten.new_full.default, aten.full_like.default):  # these read no value of their input

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlab.graph._torch.distributed import COLLECTIVE_NAMESPACES, group_name, group_size
-from fxlab.graph._torch.graphs import HigherOrderOperator, OpOverload, OpOverloadPacket, is_view, value_of
+from fxlab.graph._torch import distributed, graphs
 from fxlab.graph._torch.origin import Origin, input_position
 from fxlab.graph._torch.shapes import SYMBOLIC, size_hint
 from fxlab.graph.meta import MODEL_NAME, MOVED_BYTES, NOTE, PARTITION
@@ -27,10 +26,10 @@ _KINDS: dict[str, NodeKind] = {"placeholder": "input", "get_attr": "constant", "
 
 
 def target_text(target: object) -> str:
-    if isinstance(target, str | OpOverload | OpOverloadPacket):
+    if isinstance(target, str | graphs.OpOverload | graphs.OpOverloadPacket):
         return str(target)
     name = getattr(target, "__name__", type(target).__name__)
-    if isinstance(target, HigherOrderOperator):
+    if isinstance(target, graphs.HigherOrderOperator):
         return f"higher_order.{name}"
     module = (getattr(target, "__module__", None) or "").lstrip("_")
     if module.startswith("torch._inductor"):
@@ -88,17 +87,17 @@ def _kind(node: fx.Node, value: object) -> NodeKind:
         return _KINDS[node.op]
     if isinstance(value, (*SYMBOLIC, int, float)):
         return "scalar"
-    if node.target is operator.getitem or is_view(node.target):
+    if node.target is operator.getitem or graphs.is_view(node.target):
         return "view"
-    if isinstance(node.target, OpOverload) and node.target.namespace in COLLECTIVE_NAMESPACES:
+    if isinstance(node.target, graphs.OpOverload) and node.target.namespace in distributed.COLLECTIVE_NAMESPACES:
         return "view" if op_name(node).startswith(("wait_tensor", "_wrap")) else "collective"
     return "assert" if is_assert(node) else "compute"
 
 
 def _transfer(node: fx.Node, value: object) -> str:
-    group, size = group_name(node) or "?", group_size(node)
+    group, size = distributed.group_name(node) or "?", distributed.group_size(node)
     ranks = f" of {size} ranks" if size else ""
-    moved = node.meta.get(MOVED_BYTES) or max(_nbytes(value), _nbytes(value_of(node.args[0])))
+    moved = node.meta.get(MOVED_BYTES) or max(_nbytes(value), _nbytes(graphs.value_of(node.args[0])))
     return f"group {group}{ranks}, {format_bytes(moved)}"
 
 
@@ -111,7 +110,7 @@ class Describer:
         self._source = functools.cache(_source_of)
 
     def __call__(self, node: fx.Node) -> Node:
-        meta, value = node.meta, value_of(node)
+        meta, value = node.meta, graphs.value_of(node)
         kind = _kind(node, value)
         shape, dtype = _shape_and_dtype(value)
         is_call = node.op.startswith("call")
@@ -134,7 +133,7 @@ class Describer:
             meta.get(PARTITION, ""),
             meta.get(NOTE, ""),
             self._input_name(node) if kind == "input" else meta.get(MODEL_NAME, ""),
-            group_name(node),
+            distributed.group_name(node),
             _transfer(node, value) if kind == "collective" else "",
             tuple(map(_type_text, value)) if isinstance(value, tuple | list) and kind != "output" else (),
             stack=stack,

@@ -11,8 +11,7 @@ from collections.abc import Iterable
 from torch import fx
 
 from fxlab.graph import nodes
-from fxlab.graph._torch.distributed import COLLECTIVE_NAMESPACES
-from fxlab.graph._torch.graphs import OpOverload, OpOverloadPacket
+from fxlab.graph._torch import distributed, graphs
 from fxlab.graph.describe import target_text
 
 _SYNONYMS = {"truediv": "div", "iadd": "add", "imul": "mul", "_softmax": "softmax", "_log_softmax": "log_softmax"}
@@ -74,7 +73,7 @@ def is_view_or_cast(target: object) -> bool:
 
 def called_by(node: fx.Node) -> list[object]:
     """A node's target, and the op inside it if it is a wrapper such as `auto_functionalized`."""
-    return [node.target, *(arg for arg in node.args[:1] if isinstance(arg, OpOverload))]
+    return [node.target, *(arg for arg in node.args[:1] if isinstance(arg, graphs.OpOverload))]
 
 
 def is_custom(target: object) -> bool:
@@ -86,7 +85,7 @@ def is_custom(target: object) -> bool:
 
 
 def is_collective(target: object) -> bool:
-    return target_text(target).startswith((*COLLECTIVE_NAMESPACES, "c10d", "torch.distributed"))
+    return target_text(target).startswith((*distributed.COLLECTIVE_NAMESPACES, "c10d", "torch.distributed"))
 
 
 def is_heavy(target: object) -> bool:
@@ -113,7 +112,7 @@ def kinship(a: object, b: object) -> float:
 
 def level(target: object) -> str:
     """`aten` or `torch`, or empty for what graphs of both levels hold."""
-    if isinstance(target, OpOverload | OpOverloadPacket):
+    if isinstance(target, graphs.OpOverload | graphs.OpOverloadPacket):
         return "aten" if target_text(target).startswith(("aten.", "prims.")) else ""
     if target is operator.getitem or hasattr(target, "namespace"):
         return ""

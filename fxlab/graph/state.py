@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from torch import fx
 from torch.fx.node import Argument
 
-from fxlab.graph._torch import graphs
-from fxlab.graph._torch.origin import sources_of
+from fxlab.graph._torch import graphs, origin
 from fxlab.graph.describe import Describer
 from fxlab.graph.meta import PARTITION
 from fxlab.graph.nodes import module_of
@@ -102,7 +101,7 @@ class GraphState:
     def _origins(node: fx.Node, by_name: dict[str, _Entry]) -> tuple[str, ...]:
         if node.name in by_name and by_name[node.name].node.meta.get("from_node") is node.meta.get("from_node"):
             return ()  # copied along with the node, so it tells of an earlier trace
-        for name, target in sources_of(node):
+        for name, target in origin.sources_of(node):
             if name in by_name and str(by_name[name].target) == target:
                 return (name,)
         return ()

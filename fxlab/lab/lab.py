@@ -20,9 +20,7 @@ from fxlab.compiler.protocol import CompileFailed, Compiler, require_pipeline, t
 from fxlab.compiler.replay import users_code
 from fxlab.compiler.settings import OnePattern, Settings
 from fxlab.errors import FxlabError, FxlabWarning, NoSuchAttributeError, RunError, UsageError
-from fxlab.graph._torch import dynamo
-from fxlab.graph._torch.config import ConfigWatch
-from fxlab.graph._torch.distributed import NOT_REAL, is_simulating
+from fxlab.graph._torch import config, distributed, dynamo
 from fxlab.lab.cells import between_cells
 from fxlab.lab.switches import Switches
 from fxlab.measure.base import Setup
@@ -64,12 +62,12 @@ class Lab:
 
     def __init__(self, workload: Workload, compiler: Compiler, settings: Settings) -> None:
         self._workload, self._compiler, self._settings = workload, compiler, settings
-        self._weightless, self._simulated = workload.is_weightless(), is_simulating()
+        self._weightless, self._simulated = workload.is_weightless(), distributed.is_simulating()
         self._lock = threading.RLock()  # the workbench measures in a thread of its own
         self._listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._measured: list[tuple[Hashable, Measurement]] = []  # each with the key of its settings
         self._schedules: dict[Hashable, tuple[Schedule, ...]] = {}  # the latest that were measured, by that key
-        self._peers, self._config = Peers(), ConfigWatch()
+        self._peers, self._config = Peers(), config.ConfigWatch()
         self._configure(settings)
         self._peers = Peers.of(m.state for history in compiler.histories(self._settings) for m in history.moments)
         _warn_of_recompiles(self._trace)
@@ -422,7 +420,7 @@ class Lab:
 
     def _require_values(self, call: str) -> None:
         if self._simulated:
-            raise RunError(NOT_REAL)
+            raise RunError(distributed.NOT_REAL)
         if self._peers:  # at every call, since any one rank may have toggled since the last
             graphs = [history.state for history in self._compiler.histories(self._settings)]
             self._peers.require_same_program(call, self._trace.switches, graphs)
@@ -463,7 +461,7 @@ class Lab:
             raise UsageError(NEEDS_VALUES)
         settings = replace(settings, inductor=self._config.now())
         with keeping_grad_mode(), self._lock, only_lab_switches():
-            if self._compiler.toggle_runs_model and not (self._simulated and is_simulating()):
+            if self._compiler.toggle_runs_model and not (self._simulated and distributed.is_simulating()):
                 self._peers.require_same_program("a toggle", self._compiler.switches(settings), ())
             try:
                 trace = self._compiler.trace(settings)

@@ -8,8 +8,7 @@ from torch import fx
 
 from fxlab.compiler.protocol import Runner
 from fxlab.errors import RunError
-from fxlab.graph._torch import bisector, dynamo, inductor
-from fxlab.graph._torch.hooks import unobserved
+from fxlab.graph._torch import bisector, dynamo, hooks, inductor
 from fxlab.measure.base import Setup
 from fxlab.progress import report
 from fxlab.trace.paths import without_paths
@@ -78,7 +77,7 @@ def _stock(setup: Setup, name: str) -> Runner:
     report(f"Compiling with {name}, to narrow the fault down")
 
     def backend(gm: fx.GraphModule, inputs: Sequence[object]) -> Any:
-        with unobserved(), inductor.graph_caches_bypassed(), dynamo.comparable_with_eager():
+        with hooks.unobserved(), inductor.graph_caches_bypassed(), dynamo.comparable_with_eager():
             return dynamo.lookup_backend(name)(gm, inputs)
 
     with bisector.keeping_backend():

@@ -16,9 +16,7 @@ from fxlab.check.pair import Disagreement
 from fxlab.check.sandbox import Sandbox
 from fxlab.compiler.protocol import GraphCall
 from fxlab.errors import RunError, brief
-from fxlab.graph._torch import dynamo, graphs, inductor, matcher, shapes
-from fxlab.graph._torch.hooks import unobserved
-from fxlab.graph._torch.origin import input_position, input_value, is_tangent, output_positions
+from fxlab.graph._torch import dynamo, graphs, hooks, inductor, matcher, origin, shapes
 from fxlab.graph.history import History, Moment, Sweep
 from fxlab.graph.state import GraphState
 from fxlab.measure.base import Setup
@@ -130,7 +128,7 @@ class StepSearch:
         """AOTAutograd traces with the backend's decompositions, and those may be wrong."""
         if not self._checks_lowering:
             return
-        positions = output_positions(lowered.state.module().graph)
+        positions = origin.output_positions(lowered.state.module().graph)
         pairs = {f"result[{ours}]": f"result[{theirs}]" for ours, theirs in positions.items()}
         pairs = {ours: pairs[ours] for ours in pairs if ours in lowered.expected and pairs[ours] in captured.expected}
         expected = {theirs: captured.expected[theirs] for theirs in pairs.values()}
@@ -212,7 +210,7 @@ def _repeated(sweep: Sweep, count: int) -> GraphState:
     recorder, mode = Recorder(most_rewrites=count), graphs.fake_mode_of(gm.graph)
     graph = recorder.graphs.adopt(History(sweep.step, moments=[Moment(sweep.step, state)]), gm)
     with (
-        unobserved(),
+        hooks.unobserved(),
         recorder.watching({PATTERNS: WATCHERS[PATTERNS]}),
         torch.no_grad(),
         graphs.without_autocast(),
@@ -237,10 +235,10 @@ def _nearest_rewrite(fault: Fault, sweep: Sweep) -> Rewrite | None:
 def _aten_input(node: fx.Node, call: GraphCall, saved: dict[str, object]) -> object:
     if node.name in saved:
         return saved[node.name]
-    if input_position(node) is not None:
-        return input_value(node, call.inputs)
+    if origin.input_position(node) is not None:
+        return origin.input_value(node, call.inputs)
     like = graphs.value_of(node)
-    if not is_tangent(node) or not isinstance(like, torch.Tensor):
+    if not origin.is_tangent(node) or not isinstance(like, torch.Tensor):
         raise CannotTell(f"no value is known for its input {node.name}")
     generator = torch.Generator().manual_seed(0)
     values = torch.randn([shapes.size_hint(size) for size in like.shape], generator=generator)

@@ -1,7 +1,5 @@
 """What is left to fuse: equal chains are grouped, timed in the running model, and made into patterns."""
 
-from __future__ import annotations
-
 import html
 import logging
 import math
@@ -14,10 +12,8 @@ from torch import fx
 
 from fxlab.compiler.settings import Settings
 from fxlab.errors import UsageError
+from fxlab.graph._torch import inductor, origin, shapes
 from fxlab.graph._torch.graphs import value_of
-from fxlab.graph._torch.inductor import count_kernels
-from fxlab.graph._torch.origin import input_position
-from fxlab.graph._torch.shapes import size_hint
 from fxlab.graph.fused_ops import reference_of
 from fxlab.graph.nodes import function_of, is_pure, tensor_of
 from fxlab.graph.region import Region
@@ -192,7 +188,7 @@ def _varying(fused: Fused) -> set[str]:
     """The nodes that depend on something other than weights and constants."""
     weights, varying = fused.history.state.describer.origin.weights, set[str]()
     for node in fused.graph.nodes:
-        is_input = node.op == "placeholder" and input_position(node) not in weights
+        is_input = node.op == "placeholder" and origin.input_position(node) not in weights
         is_source = node.op == "call_function" and not is_pure(node)
         if is_input or is_source or any(used.name in varying for used in node.all_input_nodes):
             varying.add(node.name)
@@ -227,7 +223,7 @@ def _count_loops(region: Region) -> int:
         return (reference_of(node.target) or function_of(node))(*args, **kwargs)
 
     def chain(*values: object) -> object:
-        sizes = {node: size_hint(value_of(node)) for node in region.inputs if node not in tensors}
+        sizes = {node: shapes.size_hint(value_of(node)) for node in region.inputs if node not in tensors}
         return region.compute(region.outputs, sizes | dict(zip(tensors, values, strict=True)), call)
 
-    return count_kernels(chain, [tensor_of(node) for node in tensors])
+    return inductor.count_kernels(chain, [tensor_of(node) for node in tensors])

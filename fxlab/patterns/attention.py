@@ -10,10 +10,9 @@ from torch.fx.node import Argument
 from torch.nn.attention import SDPBackend
 
 from fxlab.graph import nodes
-from fxlab.graph._torch import graphs
+from fxlab.graph._torch import graphs, shapes
 from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.matcher import AnyOf, Ignored, Match, Through
-from fxlab.graph._torch.shapes import same_shape, same_size
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls
 from fxlab.graph.state import GraphState
@@ -64,8 +63,8 @@ def attention(match: Match) -> Plan:
     weights = _weights_of_keys(found["weights"], scores)
     heads = Heads.of(matmul, [*(mask.at for mask in scores.masks), weights])
     # Each row of the softmax is one of the first matmul, and the second matmul gets those rows again.
-    rows_kept = same_size(val(weights).shape[-1], val(matmul).shape[-1])
-    if not rows_kept or not same_shape(val(result.args[0]).shape[-2:], val(matmul).shape[-2:]):
+    rows_kept = shapes.same_size(val(weights).shape[-1], val(matmul).shape[-1])
+    if not rows_kept or not shapes.same_shape(val(result.args[0]).shape[-2:], val(matmul).shape[-2:]):
         node = nodes.node_arg(result) if rows_kept else softmax
         raise Decline(f"the scores are reshaped across queries or keys before {node.name}", node, cause="extra_node")
     require.no_write_between(min(sdpa.first_skipped(found[name], result) for name in "qkv"), result)
@@ -118,7 +117,7 @@ def _weights_of_keys(path: list[fx.Node], scores: Scores) -> fx.Node:
         return softmax
     if len(slices) == 1 and scores.sink:
         rows = [val(node).shape[:-1] for node in (slices[0], softmax, scores.sink)]
-        if same_shape(rows[0], rows[1]) and same_shape(rows[1], rows[2]):
+        if shapes.same_shape(rows[0], rows[1]) and shapes.same_shape(rows[1], rows[2]):
             return slices[0]
     node = slices[0] if slices else softmax
     text = f"{node.name} does not have one weight for each key, with or without a sink that is dropped again"
@@ -128,7 +127,7 @@ def _weights_of_keys(path: list[fx.Node], scores: Scores) -> fx.Node:
 def _replace_result(build: Builder, result: fx.Node, attended: fx.Node) -> None:
     """The model usually views the matmul's heads apart again at once. SDPA has them so already."""
     user = nodes.only_user(result)
-    if user and calls(user, *nodes.RESHAPES) and same_shape(val(user).shape, val(attended).shape):
+    if user and calls(user, *nodes.RESHAPES) and shapes.same_shape(val(user).shape, val(attended).shape):
         build.replace(user, attended)
     else:
         v = nodes.node_arg(result, 1)

@@ -14,9 +14,8 @@ from torch import fx
 from torch.nn.attention import SDPBackend
 
 from fxlab.graph import nodes
+from fxlab.graph._torch import libraries, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.libraries import sdpa_kernel_for
-from fxlab.graph._torch.shapes import same_shape, same_size
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import working_dtype
 from fxlab.graph.meta import NOTE
@@ -53,9 +52,9 @@ class Heads:
         """`places` are the nodes at which the shape of the scores matters: where masks broadcast, and the softmax."""
         scores = max(places, key=lambda node: val(node).dim())
         leading, matrices = val(scores).shape[:-2], math.prod(val(matmul).shape[:-2])
-        counts = [count for count in range(len(leading) + 1) if same_size(math.prod(leading[:count]), matrices)]
+        counts = [count for count in range(len(leading) + 1) if shapes.same_size(math.prod(leading[:count]), matrices)]
         for node in places:
-            same_rows = val(node).dim() >= 2 and same_shape(val(node).shape[-2:], val(scores).shape[-2:])
+            same_rows = val(node).dim() >= 2 and shapes.same_shape(val(node).shape[-2:], val(scores).shape[-2:])
             if not (counts and same_rows):
                 text = f"the scores are reshaped across queries or keys before {node.name}"
                 raise Decline(text, node, cause="extra_node")
@@ -66,7 +65,7 @@ class Heads:
         wanted = val(scores).shape[dim]
         for operand in map(nodes.as_node, self.matmul.args[-2:]):
             for operand_dim, size in enumerate(val(operand).shape):
-                if same_size(size, wanted):
+                if shapes.same_size(size, wanted):
                     return build.size(operand, operand_dim)
         return build.size(scores, dim)
 
@@ -93,11 +92,11 @@ class Heads:
         spread = [self.size(build, mask.at, dim) for dim in range(len(leading))]
         joined = self._batch_and_heads(build, self.leading_dims)
         # ALiBi is added while batch and heads are one dim, and then it broadcasts over neither.
-        if same_shape(val(mask.at).shape, val(self.scores).shape):
+        if shapes.same_shape(val(mask.at).shape, val(self.scores).shape):
             for index, dims in enumerate((slice(self.batch_dims), slice(self.batch_dims, None))):
                 if _all_ones(leading[dims]):
                     spread[dims], joined[index] = [1] * len(leading[dims]), 1
-        if not same_shape(leading, [val(size) for size in spread]):
+        if not shapes.same_shape(leading, [val(size) for size in spread]):
             node = build(aten.expand.default, node, [*spread, *last])
         return with_four_dims(build, _reshaped(build, node, [*joined, *last]))
 
@@ -107,7 +106,7 @@ def unexpanded(node: fx.Node) -> fx.Node:
 
 
 def _all_ones(sizes: Sequence[int | torch.SymInt]) -> bool:
-    return all(same_size(size, 1) for size in sizes)
+    return all(shapes.same_size(size, 1) for size in sizes)
 
 
 def _product(build: Builder, sizes: Sequence[SizeArgument]) -> SizeArgument:
@@ -122,7 +121,7 @@ def _reshaped(build: Builder, node: fx.Node, sizes: list[SizeArgument]) -> fx.No
     wanted = [val(size) for size in sizes]
     for behind in reversed(nodes.reshapes_behind(node)):
         shape = list(val(behind).shape)
-        if len(shape) >= 2 and same_shape([1] * (4 - len(shape)) + shape, wanted):
+        if len(shape) >= 2 and shapes.same_shape([1] * (4 - len(shape)) + shape, wanted):
             return behind
     return build(aten.reshape.default, node, sizes)
 
@@ -136,7 +135,7 @@ def operands_of(
     k, inner_scale = _unscaled(_untransposed(build, k_transposed))
     v = heads.keys_or_values(build, v)
     shared_k, shared_v = _unrepeated(build, k), _unrepeated(build, v)
-    if same_shape(val(shared_k).shape[:-1], val(shared_v).shape[:-1]):
+    if shapes.same_shape(val(shared_k).shape[:-1], val(shared_v).shape[:-1]):
         k, v = shared_k, shared_v
     q, k, v = (with_four_dims(build, operand) for operand in (q, k, v))
     return q, k, v, q_scale * outer_scale * inner_scale
@@ -192,12 +191,12 @@ def _unrepeated(build: Builder, node: fx.Node) -> fx.Node:
     # From [batch, groups, 1, positions, channels], or from [batch, 1, positions, channels] if there is one group.
     batch, *groups, _, positions, channels = val(repeated).shape
     source = nodes.node_arg(repeated)
-    if not same_shape([val(node).shape[0], *val(node).shape[2:]], [batch, positions, channels]):
+    if not shapes.same_shape([val(node).shape[0], *val(node).shape[2:]], [batch, positions, channels]):
         return node
-    if not same_shape(val(source).shape, [batch, *groups, 1, positions, channels]):
+    if not shapes.same_shape(val(source).shape, [batch, *groups, 1, positions, channels]):
         return node
     wanted = [batch, math.prod(groups), positions, channels]
-    return next((n for n in reversed(nodes.reshapes_behind(source)) if same_shape(val(n).shape, wanted)), node)
+    return next((n for n in reversed(nodes.reshapes_behind(source)) if shapes.same_shape(val(n).shape, wanted)), node)
 
 
 @dataclass(frozen=True)
@@ -214,11 +213,11 @@ class SdpaCall:
 
     @property
     def is_grouped(self) -> bool:
-        return not same_size(val(self.q).shape[1], val(self.k).shape[1])
+        return not shapes.same_size(val(self.q).shape[1], val(self.k).shape[1])
 
     def kernel(self) -> SDPBackend | None:
         q, k, v, mask = map(val, (self.q, self.k, self.v, self.mask))
-        return sdpa_kernel_for(q, k, v, mask, self.dropout, self.is_causal, self.is_grouped)
+        return libraries.sdpa_kernel_for(q, k, v, mask, self.dropout, self.is_causal, self.is_grouped)
 
 
 def best_form(build: Builder, call: SdpaCall) -> tuple[SdpaCall, SDPBackend | None]:
@@ -236,7 +235,7 @@ def attend(build: Builder, call: SdpaCall) -> fx.Node:
     # Whether a mask needs a gradient, which some kernels cannot give, is known only to autograd.
     is_open = form.mask and kernel != SDPBackend.MATH and nodes.is_before_autograd(build.graph)
     result.meta[NOTE] = "autograd picks the kernel: see the next steps" if is_open else _kernel_note(kernel)
-    if not same_size(val(form.v).shape[-1], val(call.v).shape[-1]):
+    if not shapes.same_size(val(form.v).shape[-1], val(call.v).shape[-1]):
         result = build(aten.slice.Tensor, result, 3, 0, build.size(call.v, -1))
     return result
 
@@ -286,17 +285,17 @@ def _forms(build: Builder, call: SdpaCall) -> Iterator[SdpaCall]:
 def _readable(build: Builder, call: SdpaCall) -> SdpaCall:
     q, k, v = (node if _is_readable(val(node)) else _dense_copy(build, node) for node in (call.q, call.k, call.v))
     mask = call.mask
-    if mask and val(mask).is_cuda and not same_size(val(mask).stride(-1), 1):
+    if mask and val(mask).is_cuda and not shapes.same_size(val(mask).stride(-1), 1):
         mask = _dense_copy(build, mask)
     return replace(call, q=q, k=k, v=v, mask=mask)
 
 
 def _is_readable(operand: torch.Tensor) -> bool:
     """Torch picks a GPU kernel without looking at the alignment, and that kernel then raises or faults."""
-    if not same_size(operand.stride(-1), 1):
+    if not shapes.same_size(operand.stride(-1), 1):
         return False
     steps = (operand.storage_offset(), *operand.stride()[:-1])
-    return not operand.is_cuda or all(same_size(step * operand.itemsize % GPU_ALIGNMENT, 0) for step in steps)
+    return not operand.is_cuda or all(shapes.same_size(step * operand.itemsize % GPU_ALIGNMENT, 0) for step in steps)
 
 
 def _dense_copy(build: Builder, node: fx.Node) -> fx.Node:
@@ -313,7 +312,7 @@ def with_repeated_heads(build: Builder, call: SdpaCall) -> SdpaCall:
 
 def repeated_heads(build: Builder, node: fx.Node, q: fx.Node) -> fx.Node:
     """`node` has a head for each group of queries. The result has one for each head of `q`."""
-    if same_size(val(node).shape[1], val(q).shape[1]):
+    if shapes.same_size(val(node).shape[1], val(q).shape[1]):
         return node
     heads, (batch, groups, positions, channels) = build.size(q, 1), build.sizes(node)
     repeats = val(q).shape[1] // val(node).shape[1]

@@ -16,9 +16,8 @@ from torch import fx
 from torch.fx.node import Argument
 
 from fxlab.graph import nodes
-from fxlab.graph._torch import graphs
+from fxlab.graph._torch import graphs, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.shapes import same_shape, same_size
 from fxlab.graph.builder import Builder
 from fxlab.graph.constants import constant_cone, constant_value, number_in
 from fxlab.graph.fused_ops import stop_gradient, working_dtype
@@ -95,7 +94,7 @@ def _has_finite_value(op: ScoreOp) -> TypeGuard[Fill | Floor]:
 
 
 def _varies_with_query_and_key(fill: Fill) -> bool:
-    return not any(same_size(size, 1) for size in [1, 1, *val(unexpanded(fill.tensor)).shape][-2:])
+    return not any(shapes.same_size(size, 1) for size in [1, 1, *val(unexpanded(fill.tensor)).shape][-2:])
 
 
 def _without_filled_operands(
@@ -105,14 +104,14 @@ def _without_filled_operands(
 
     So does a key that is not finite and that only some queries see. The second result says which queries those are.
     """
-    has_heads = not same_size(val(kept).shape[1], 1)
+    has_heads = not shapes.same_size(val(kept).shape[1], 1)
     if has_heads and call.is_grouped:
         call = with_repeated_heads(build, call)
     q, k = call.q, call.k
     if any(map(_has_finite_value, scores.ops)):
         q = build(aten.where.self, build(aten.any.dim, kept, -1, True), q, _number_like(build, q, 0.0))
     seen, sees_nan = build(aten.unsqueeze.default, build(aten.any.dim, kept, -2), -1), None
-    if not same_size(val(kept).shape[-2], 1):
+    if not shapes.same_size(val(kept).shape[-2], 1):
         # k - k is NaN where k is not finite, and its sum cannot overflow.
         broken = build(aten.isnan.default, build(aten.sum.dim_IntList, build(aten.sub.Tensor, k, k), [-1], True))
         seen = build(aten.logical_and.default, seen, build(aten.logical_not.default, broken))
@@ -229,7 +228,7 @@ def _kept_by(build: Builder, fill: Fill, heads: Heads) -> fx.Node:
 
 def _for_every_key(build: Builder, mask: fx.Node, heads: Heads) -> fx.Node:
     """The kernels do not broadcast a mask over the keys."""
-    if same_size(val(mask).shape[-1], val(heads.scores).shape[-1]):
+    if shapes.same_size(val(mask).shape[-1], val(heads.scores).shape[-1]):
         return mask
     return build(aten.expand.default, mask, [-1, -1, -1, heads.size(build, heads.scores, -1)])
 
@@ -240,7 +239,7 @@ def is_causal(scores: Scores) -> bool:
         return False
     (mask,) = scores.masks
     rows, columns = val(mask.at).shape[-2:]
-    if val(mask.tensor).dim() < 2 or not same_size(rows, columns):
+    if val(mask.tensor).dim() < 2 or not shapes.same_size(rows, columns):
         return False
     factor = scores.scale_after(mask) * (mask.factor if isinstance(mask, Bias) else 1.0)
 
@@ -273,7 +272,7 @@ def _is_written_causal(mask: Bias | Fill, hides: Callable[[float], bool]) -> boo
     if isinstance(mask, Fill):
         return _is_triangle(mask.tensor, size, lower=mask.keeps)
     where = nodes.reshapes_behind(mask.tensor)[-1]
-    if not calls(where, aten.where.self) or not same_shape(val(where).shape[-2:], val(mask.tensor).shape[-2:]):
+    if not calls(where, aten.where.self) or not shapes.same_shape(val(where).shape[-2:], val(mask.tensor).shape[-2:]):
         return False
     if not _is_triangle(nodes.node_arg(where), size, lower=True):
         return False
@@ -289,7 +288,7 @@ def _is_triangle(node: fx.Node, size: int | torch.SymInt, lower: bool) -> bool:
         return _is_triangle(nodes.node_arg(node), size, not lower)
     if calls(node, aten.bitwise_and.Tensor) and calls(node.args[0], *_ONES):  # transformers starts from all True
         return _is_triangle(nodes.node_arg(node, 1), size, lower)
-    if not same_shape(val(node).shape[-2:], [size, size]):
+    if not shapes.same_shape(val(node).shape[-2:], [size, size]):
         return False
     if calls(node, aten.tril.default if lower else aten.triu.default):
         return calls(node.args[0], *_ONES) and nodes.arguments(node)["diagonal"] == (0 if lower else 1)
@@ -306,7 +305,7 @@ def _counts_along(node: Argument, dim: int) -> bool:
     """Whether a node holds 0, 1, 2 and so on along one dim, in a dtype that can count that far."""
     if not nodes.is_tensor(node) or val(node).dtype not in (torch.int32, torch.int64):
         return False
-    if val(node).dim() < -dim or not same_size(val(node).shape[dim], val(node).numel()):
+    if val(node).dim() < -dim or not shapes.same_size(val(node).shape[dim], val(node).numel()):
         return False
     source = nodes.reshapes_behind(node)[-1]
     while calls(source, *ADD) and source.args[1] == 0:

@@ -10,9 +10,8 @@ from torch import fx
 from torch.fx.node import Argument
 
 from fxlab.graph import nodes
-from fxlab.graph._torch import graphs
+from fxlab.graph._torch import graphs, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.shapes import same_size
 from fxlab.graph.constants import number_in
 from fxlab.graph.nodes import ADD, DIV, MUL, aten, calls
 from fxlab.patterns import require
@@ -126,14 +125,14 @@ def past_score_ops(node: fx.Node) -> Sequence[Argument]:
 def _appends_one_column(node: fx.Node) -> bool:
     if not calls(node, aten.cat.default) or len(parts := nodes.list_arg(node)) != 2:
         return False
-    return nodes.is_last_dim(nodes.arguments(node)["dim"], node) and same_size(val(parts[1]).shape[-1], 1)
+    return nodes.is_last_dim(nodes.arguments(node)["dim"], node) and shapes.same_size(val(parts[1]).shape[-1], 1)
 
 
 def drops_last_column(node: fx.Node) -> bool:
     if not calls(node, aten.slice.Tensor):
         return False
     given = nodes.arguments(node)
-    one_less = same_size(val(node).shape[-1] + 1, val(given["self"]).shape[-1])
+    one_less = shapes.same_size(val(node).shape[-1] + 1, val(given["self"]).shape[-1])
     return one_less and given["start"] in (None, 0) and given["step"] == 1
 
 

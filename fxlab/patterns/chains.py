@@ -8,8 +8,7 @@ from torch import fx
 
 from fxlab.errors import UsageError
 from fxlab.graph import nodes
-from fxlab.graph._torch import graphs
-from fxlab.graph._torch.shapes import size_hint
+from fxlab.graph._torch import graphs, shapes
 from fxlab.graph.fused_ops import kernel_of
 from fxlab.graph.region import Region
 
@@ -108,7 +107,7 @@ def _reads_a_computed_size(node: fx.Node) -> bool:
 
 def _size(node: fx.Node) -> int:
     """A small value that others read too, such as a mask or a table of angles, is better computed once."""
-    return max((size_hint(tensor.numel()) for tensor in nodes.tensors_of(node)), default=0)
+    return max((shapes.size_hint(tensor.numel()) for tensor in nodes.tensors_of(node)), default=0)
 
 
 def selected_region(chosen: Iterable[fx.Node]) -> Region:

@@ -19,9 +19,7 @@ from typing import NamedTuple
 import torch
 
 from fxlab.graph import source
-from fxlab.graph._torch.config import GRAPH_HOOKS
-from fxlab.graph._torch.matcher import function_behind
-from fxlab.graph._torch.shapes import size_hint
+from fxlab.graph._torch import config, matcher, shapes
 from fxlab.graph.source import Function, NotWritable, Script, fresh_name
 from fxlab.patterns.generated import GeneratedKernel
 
@@ -157,7 +155,7 @@ class _PatternScript(Script):
         try:
             return super().express(value)
         except NotWritable:
-            if not inspect.isfunction(value) or function_behind(value) is not value:
+            if not inspect.isfunction(value) or matcher.function_behind(value) is not value:
                 raise
         if value not in self.names:
             self.names[value] = fresh_name(value.__name__ if value.__name__.isidentifier() else role, self.taken)
@@ -181,7 +179,7 @@ class _PatternScript(Script):
                 return self.expression(value)
             except NotWritable:
                 return self.left_to_user(f"the_{type(value).__name__}", "an example input")
-        shape, strides = ([size_hint(size) for size in part] for part in (value.shape, value.stride()))
+        shape, strides = ([shapes.size_hint(size) for size in part] for part in (value.shape, value.stride()))
         options = [f"dtype={value.dtype}"] if value.dtype != torch.get_default_dtype() else []
         if not value.is_cpu:
             options.append(f"device='{value.device}'")
@@ -255,7 +253,7 @@ class _PlainScript(_PatternScript):
         kinds = (
             f"{'Scalar' if name in self.parts.scalars else 'Tensor'} {name}" for name in op.__signature__.parameters
         )
-        kernel = _GENERATED.format(hooks=list(GRAPH_HOOKS), function=function)
+        kernel = _GENERATED.format(hooks=list(config.GRAPH_HOOKS), function=function)
         kernel = f"    kernel = {self.function(op.kernel, 'own_kernel', op)}\n" if op.kernel else kernel
         schema = f"({', '.join(kinds)}) -> {op.returns}"
         self.definitions.append(_PLAIN_OP.format(name=op.name, kernel=kernel, schema=schema, function=function))

@@ -5,8 +5,7 @@ import operator
 from torch import Tensor
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from fxlab.graph._torch import graphs
-from fxlab.graph._torch.matcher import AnyOf, Match
+from fxlab.graph._torch import graphs, matcher
 from fxlab.graph.builder import Builder
 from fxlab.graph.constants import constant_cone, constant_value
 from fxlab.graph.nodes import arguments, aten, node_arg
@@ -16,14 +15,14 @@ from fxlab.patterns.merge_linears import FREEZE_ADVICE
 _filters, _bias, _gain, _shift, _mean, _variance, _eps = inputs("filters bias gain shift mean variance eps")
 _normed = (op(aten.convolution.default, *anything(1), _filters, _bias, *anything(6)), _gain, _shift, _mean, _variance)
 _WITH_MODE = (aten._native_batch_norm_legit_functional, aten.native_batch_norm, aten.cudnn_batch_norm)
-_norm = AnyOf(
+_norm = matcher.AnyOf(
     op(aten._native_batch_norm_legit_no_training.default, *_normed, *anything(1), _eps),
     op([norm.default for norm in _WITH_MODE], *_normed, *inputs("training"), *anything(1), _eps, shared=True),
 )
 
 
 @fusion(op(operator.getitem, _norm, 0))
-def conv_bn(match: Match) -> Plan:
+def conv_bn(match: matcher.Match) -> Plan:
     """Finds a convolution followed by batch norm, in eval mode and with frozen weights.
 
     The norm is then a fixed scale and shift per channel, which fold into the filters and the bias ahead of

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from torch import fx
 from torch.fx.node import Target
 
-from fxlab.graph._torch import matcher
-from fxlab.graph._torch.config import POST_GRAD_HOOK
+from fxlab.graph._torch import config, matcher, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.shapes import same_size
 from fxlab.graph.describe import argument_text
 from fxlab.graph.entries import EntryInfo, Refusal, Verdict, set_info, set_verdict, verdict_of
 from fxlab.graph.names import Identity, identity_of_function
@@ -34,7 +32,7 @@ class Rule:
     identity: Identity
     entries: tuple[matcher.PatternEntry, ...]
     code: str = ""  # the source of the `Pattern` that it was traced from
-    hook: str = POST_GRAD_HOOK  # in which a lab on Inductor runs it
+    hook: str = config.POST_GRAD_HOOK  # in which a lab on Inductor runs it
 
     @property
     def name(self) -> str:
@@ -54,7 +52,7 @@ def fusion(
         def guard(match: matcher.Match) -> bool:
             try:
                 near = (near for node in match.nodes for near in (node, *node.all_input_nodes))
-                if any(is_tensor(node) and same_size(val(node).numel(), 0) for node in near):
+                if any(is_tensor(node) and shapes.same_size(val(node).numel(), 0) for node in near):
                     raise Decline
                 set_verdict(match, Verdict(edit=check(match)))
                 refuse_unread_keywords(match)

@@ -5,9 +5,8 @@ import operator
 import torch
 from torch import Tensor, fx
 
+from fxlab.graph._torch import matcher, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.matcher import Match
-from fxlab.graph._torch.shapes import same_shape
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import fused_op, wide
 from fxlab.graph.nodes import ADD, aten, reshapes_behind
@@ -44,7 +43,7 @@ _norm = op(operator.getitem, op(aten.native_layer_norm.default, _x, _shape, _wei
 _scaled = either_order(aten.mul.Tensor, _norm, op(ADD, _scale, 1, shared=True))
 
 
-def _read_parameters(match: Match) -> tuple[fx.Node | None, fx.Node | None, float]:
+def _read_parameters(match: matcher.Match) -> tuple[fx.Node | None, fx.Node | None, float]:
     found = match.kwargs
     if len(found["shape"]) != 1:
         norm = next(node for node in match.nodes if node.target is aten.native_layer_norm.default)
@@ -55,7 +54,7 @@ def _read_parameters(match: Match) -> tuple[fx.Node | None, fx.Node | None, floa
 
 
 @fusion(_norm)
-def add_layer_norm(match: Match) -> Plan:
+def add_layer_norm(match: matcher.Match) -> Plan:
     """Finds `h = x + residual` followed by `layer_norm(h)`.
 
     It becomes one generated kernel that returns both, which saves reading the sum back. On a CPU that does not
@@ -64,14 +63,14 @@ def add_layer_norm(match: Match) -> Plan:
     normed_input, result = match.kwargs["x"], match.output_node()
     total = reshapes_behind(normed_input)[-1]  # some models flatten the rows first
     x, residual = read_residual_add(total, result, match.kwargs["weight"], match.kwargs["bias"])
-    if not same_shape(val(total).shape[-1:], val(normed_input).shape[-1:]):
+    if not shapes.same_shape(val(total).shape[-1:], val(normed_input).shape[-1:]):
         raise Decline(f"{normed_input.name} cuts the sum into other rows", normed_input, cause="extra_node")
     arguments = (x, residual, *_read_parameters(match))
     return lambda: replace_with_pair(result, total, Builder(result)(add_layer_norm_op, *arguments), like=normed_input)
 
 
 @fusion(*both_orders(aten.add.Tensor, _scaled, _shift), essential=[aten.native_layer_norm.default])
-def ada_layer_norm(match: Match) -> Plan:
+def ada_layer_norm(match: matcher.Match) -> Plan:
     """Finds `layer_norm(x) * (1 + scale) + shift`, with which a diffusion transformer applies its conditioning.
 
     It becomes one generated kernel: one pass over `x` in place of three.

@@ -4,9 +4,8 @@ import torch
 from torch import fx
 
 from fxlab.graph import nodes
-from fxlab.graph._torch import graphs
+from fxlab.graph._torch import graphs, matcher
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.matcher import Match
 from fxlab.graph._torch.shapes import same_shape
 from fxlab.graph.builder import Builder
 from fxlab.graph.constants import constant_cone, constant_value
@@ -51,7 +50,7 @@ def _siblings(x: fx.Node) -> list[fx.Node]:
 
 
 @fusion(op(aten.mm.default, *anything(2)), op(aten.addmm.default, *anything(3)), anchor=True)
-def merge_linears(match: Match) -> Plan:
+def merge_linears(match: matcher.Match) -> Plan:
     """Finds linear layers with frozen weights on one input: q, k and v, or gate and up.
 
     Their weights are joined once, ahead of time. One wide matmul then reads the input once, and keeps the

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor, fx
 
 from fxlab.graph import nodes
+from fxlab.graph._torch import matcher, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.matcher import Match
-from fxlab.graph._torch.shapes import same_shape
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import fused_op
 from fxlab.graph.nodes import aten, calls
@@ -29,7 +28,7 @@ _a, _b, _bias = inputs("a b bias")
 def _untransposed(operand: fx.Node, rows_may_merge: bool) -> fx.Node | None:
     kept = -1 if rows_may_merge else -2
     for node in nodes.reshapes_behind(operand):
-        if nodes.swaps_last_two(node) and same_shape(val(node).shape[kept:], val(operand).shape[kept:]):
+        if nodes.swaps_last_two(node) and shapes.same_shape(val(node).shape[kept:], val(operand).shape[kept:]):
             return nodes.node_arg(node)
         if len(node.users) > 1:
             break
@@ -37,7 +36,7 @@ def _untransposed(operand: fx.Node, rows_may_merge: bool) -> fx.Node | None:
 
 
 @fusion(op([aten.bmm.default, aten.mm.default], _a, _b), op(aten.addmm.default, _bias, _a, _b), anchor=True)
-def permute_matmul(match: Match) -> Plan:
+def permute_matmul(match: matcher.Match) -> Plan:
     """Finds a matmul with an operand whose last two dims were swapped, other than a linear layer's weight.
 
     The swap becomes a flag of the BLAS kernel, which reads transposed matrices as they lie. That is faster where

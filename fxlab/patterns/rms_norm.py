@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, fx
 
 from fxlab.graph import nodes
+from fxlab.graph._torch import matcher, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.matcher import AnyOf, Match, Through
-from fxlab.graph._torch.shapes import same_size
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import fused_op, wide, working_dtype
 from fxlab.graph.nodes import ADD, DIV, aten
@@ -32,18 +31,18 @@ def _past_casts(node: fx.Node) -> Sequence[object]:
 
 
 _x, _scaled, _dims, _count, _eps, _weight = inputs("x scaled dims count eps weight")
-_square = AnyOf(op(aten.pow.Tensor_Scalar, _x, 2), op(aten.mul.Tensor, _x, _x))
+_square = matcher.AnyOf(op(aten.pow.Tensor_Scalar, _x, 2), op(aten.mul.Tensor, _x, _x))
 _REDUCTIONS = (aten.mean.dim, aten.sum.dim_IntList)
 _sum_of_squares = op(aten.sum.dim_IntList, _square, _dims, True)
-_mean_square = AnyOf(op(aten.mean.dim, _square, _dims, True), op(DIV, _sum_of_squares, _count))
-_shifted = AnyOf(either_order(ADD, _mean_square, _eps), _mean_square)
-_root = AnyOf(op(aten.sqrt.default, _shifted), op(aten.pow.Tensor_Scalar, _shifted, 0.5))
-_inverse_root = AnyOf(
+_mean_square = matcher.AnyOf(op(aten.mean.dim, _square, _dims, True), op(DIV, _sum_of_squares, _count))
+_shifted = matcher.AnyOf(either_order(ADD, _mean_square, _eps), _mean_square)
+_root = matcher.AnyOf(op(aten.sqrt.default, _shifted), op(aten.pow.Tensor_Scalar, _shifted, 0.5))
+_inverse_root = matcher.AnyOf(
     op(aten.rsqrt.default, _shifted), op(aten.pow.Tensor_Scalar, _shifted, -0.5), op(aten.reciprocal.default, _root)
 )
 WRITTEN_OUT = [
-    *both_orders(aten.mul.Tensor, _scaled, Through(_past_casts, _inverse_root)),
-    op(aten.div.Tensor, _scaled, Through(_past_casts, _root)),
+    *both_orders(aten.mul.Tensor, _scaled, matcher.Through(_past_casts, _inverse_root)),
+    op(aten.div.Tensor, _scaled, matcher.Through(_past_casts, _root)),
 ]
 ANY_FORM = [op(rms_norm_op, _x, _weight, _eps), *WRITTEN_OUT]
 
@@ -56,7 +55,7 @@ class Norm:
     result: fx.Node
 
 
-def read_norm(match: Match) -> Norm:
+def read_norm(match: matcher.Match) -> Norm:
     """The norm at a match of `ANY_FORM`, with the casts and the weight that follow it."""
     found, result = match.kwargs, match.output_node()
     if result.target is rms_norm_op:
@@ -91,18 +90,18 @@ def read_norm(match: Match) -> Norm:
     return Norm(x, weight, eps, result)
 
 
-def _require_mean_of_rows(match: Match, x: fx.Node) -> None:
+def _require_mean_of_rows(match: matcher.Match, x: fx.Node) -> None:
     dims, count = match.kwargs["dims"], match.kwargs.get("count")
     mean = next(node for node in match.nodes if node.target in _REDUCTIONS)
     if not dims or len(dims) != 1 or not nodes.is_last_dim(dims[0], x):
         text = f"the mean is over axis {dims}, and the fused kernel normalises the last dim only"
         raise Decline(text, mean, cause="constant", advice="Move that axis last.")
-    if count is not None and (nodes.is_tensor(count) or not same_size(val(count), val(x).shape[-1])):
+    if count is not None and (nodes.is_tensor(count) or not shapes.same_size(val(count), val(x).shape[-1])):
         text = f"{mean.name} is divided by {count}, which is not the number of its terms"
         raise Decline(text, mean, cause="constant")
 
 
-def _read_eps(match: Match) -> float:
+def _read_eps(match: matcher.Match) -> float:
     eps = match.kwargs.get("eps", 0.0)
     if not nodes.is_number(eps):
         what = f"the tensor {eps.name}" if nodes.is_tensor(eps) else eps
@@ -125,12 +124,12 @@ def _weight_in(user: fx.Node, normed: fx.Node) -> fx.Node | None:
         return None
     require.shape_kept(normed, user)
     width, value = val(normed).shape[-1], val(factor)
-    is_vector = value.dim() and same_size(value.shape[-1], width) and same_size(value.numel(), width)
+    is_vector = value.dim() and shapes.same_size(value.shape[-1], width) and shapes.same_size(value.numel(), width)
     return factor if is_vector and value.is_floating_point() else None
 
 
 @fusion(*WRITTEN_OUT, essential=_REDUCTIONS)
-def rms_norm(match: Match) -> Plan:
+def rms_norm(match: matcher.Match) -> Plan:
     """Finds `x * rsqrt(mean(x², -1) + eps) * weight`, with or without casts to float32 and back.
 
     It becomes one generated kernel, which reads each row once while it is in cache.

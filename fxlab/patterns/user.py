@@ -15,9 +15,7 @@ from dataclasses import replace as replace_fields
 import torch
 
 from fxlab.errors import UsageError, WrongTypeError, brief, unknown_name
-from fxlab.graph._torch import graphs, matcher
-from fxlab.graph._torch.config import POST_GRAD_HOOK
-from fxlab.graph._torch.hooks import unobserved
+from fxlab.graph._torch import config, graphs, hooks, matcher
 from fxlab.graph.entries import EntryInfo, identify, set_info
 from fxlab.graph.names import identity_of_function, name_of, signature_of
 from fxlab.graph.source import Function, execute
@@ -123,7 +121,7 @@ class Pattern:
     @property
     def plain_code(self) -> str:
         """Python source for stock Inductor that needs no fxlab: `register_replacement`, and a `torch.library` op."""
-        hook = self._hook or POST_GRAD_HOOK
+        hook = self._hook or config.POST_GRAD_HOOK
         text, _ = plain_script_of(self.name, self._parts.outside_fxlab, self._keeps_no_ops)
         if "torch.ops.fxlab." in text:
             raise UsageError(f"{self.name} has no plain code. {_HAS_OWN_OPS}")
@@ -226,7 +224,7 @@ class Pattern:
         decompositions = self._decompositions if decompositions is None else decompositions
         table = matcher.select_decomp_table() if decompositions is None else decomposition_table(decompositions)
         if self._hook and decompositions is None:  # so that what is tried is the very code that is handed over
-            with self._registering(pattern_matcher_pass), unobserved(), graphs.unset_fake_temporarily():
+            with self._registering(pattern_matcher_pass), hooks.unobserved(), graphs.unset_fake_temporarily():
                 execute(*plain_script_of(self.name, self._parts, self._keeps_no_ops))["pattern"].register(
                     pattern_matcher_pass
                 )
@@ -247,7 +245,7 @@ class Pattern:
                 )
         self._used_code = script_of(self.name, self._parts)
         entries = tuple(matcher.entries_of(patterns.patterns))
-        return Rule(self._identity, entries, self._used_code, self._hook or POST_GRAD_HOOK)
+        return Rule(self._identity, entries, self._used_code, self._hook or config.POST_GRAD_HOOK)
 
     def _register(self, patterns: matcher.PatternMatcherPass, trace: tracing.Trace, parts: Parts) -> None:
         variants, replace, given, guard, scalars, _ = parts
@@ -258,7 +256,7 @@ class Pattern:
             names = [name for name in parameters if name not in scalars]
             tensors = [name for name, example in zip(names, examples, strict=True) if isinstance(example, torch.Tensor)]
             checks = SiteChecks(self.name, trace, replace, guard, tensors, list(scalars), parameters)
-            with self._registering(patterns), unobserved(), graphs.unset_fake_temporarily(), mode:
+            with self._registering(patterns), hooks.unobserved(), graphs.unset_fake_temporarily(), mode:
                 matcher.register_replacement(
                     search,
                     functools.partial(replace),  # make_fx would refuse parameters with defaults

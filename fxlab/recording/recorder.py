@@ -13,8 +13,7 @@ import torch
 from torch import fx
 
 from fxlab.errors import brief
-from fxlab.graph._torch import inductor
-from fxlab.graph._torch.config import changed_settings
+from fxlab.graph._torch import config, inductor
 from fxlab.graph._torch.matcher import PatternEntry
 from fxlab.graph._torch.watching import Watch, warn_if_untested, watching
 from fxlab.graph.history import History, Moment, Sweep
@@ -163,7 +162,7 @@ class Recorder:
         graph = self.graphs.find(gm, stage, place.in_subgraph or bool(self._open.steps))
         graph.catch_up(self.author_of_change(graph))
         if place.stage and not graph.met_inductor:
-            graph.history.settings, graph.met_inductor = changed_settings(), True
+            graph.history.settings, graph.met_inductor = config.changed_settings(), True
         return graph
 
     @contextlib.contextmanager

@@ -1,7 +1,5 @@
 """What training keeps in memory: the values that a forward graph saves for its backward graph."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 

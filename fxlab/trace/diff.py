@@ -1,7 +1,5 @@
 """How two graphs differ: as a list of changes, across a step or between two runs, and as a diff of their code."""
 
-from __future__ import annotations
-
 import bisect
 import difflib
 import itertools

@@ -1,7 +1,5 @@
 """Why a pattern did not match, as plain data that prints well."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal

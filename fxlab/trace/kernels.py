@@ -1,7 +1,5 @@
 """What runs a graph in the end: its kernels in launch order, and why each two that meet are not one."""
 
-from __future__ import annotations
-
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -3,8 +3,6 @@
 Nodes are paired by name, except across a step that traced the graph anew: there only `Node.origins` pairs them.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

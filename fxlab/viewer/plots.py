@@ -1,7 +1,5 @@
 """Charts of measurements. They are plain `Figure`s, so pyplot's state is never touched."""
 
-from __future__ import annotations
-
 import functools
 import io
 import math

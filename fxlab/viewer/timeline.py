@@ -1,7 +1,5 @@
 """A trace as the viewer reads it: its steps graph by graph, and what has been worked out about each."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field

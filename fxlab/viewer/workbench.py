@@ -1,7 +1,5 @@
 """The Jupyter widget. The browser sends requests, and the kernel answers by setting traits."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import gc

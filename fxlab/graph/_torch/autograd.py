@@ -16,11 +16,8 @@ from torch._guards import TracingContext, tracing
 from torch._library import custom_ops
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
-from fxlab.graph._torch.dynamo import Backend, eager_backward_compile
+from fxlab.graph._torch import dynamo, hooks, origin, shapes
 from fxlab.graph._torch.graphs import HigherOrderOperator, OpOverload, named_arguments, without_autocast
-from fxlab.graph._torch.hooks import hooked
-from fxlab.graph._torch.origin import is_tangent
-from fxlab.graph._torch.shapes import size_hint
 from fxlab.graph._torch.watching import Inner
 
 Half = Literal["", "forward", "backward"]  # the first for a graph that needs no gradients
@@ -34,7 +31,7 @@ def aot_backend(
     compile_half: CompileHalf,
     decompositions: Mapping[OpOverload, Callable[..., object]],
     on_joint: OnJoint = lambda joint, results: None,
-) -> Backend:
+) -> dynamo.Backend:
     """AOTAutograd with torch's default partitioner, which first shows the joint graph to `on_joint`."""
 
     def partition(joint: fx.GraphModule, inputs: object, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -57,7 +54,7 @@ def backward_without_autocast() -> contextlib.AbstractContextManager[None]:
 
 
 def differentiate(
-    backend: Backend, gm: fx.GraphModule, fakes: list[object], mode: FakeTensorMode
+    backend: dynamo.Backend, gm: fx.GraphModule, fakes: list[object], mode: FakeTensorMode
 ) -> Callable[..., Any]:
     """What an `aot_backend` makes of an ATen graph, so that it takes part in autograd. Both halves compile at once."""
     with (
@@ -66,9 +63,9 @@ def differentiate(
         torch.inference_mode(False),
         torch.enable_grad(),
         without_autocast(),
-        eager_backward_compile(),
+        dynamo.eager_backward_compile(),
         # A donated buffer would rule out retain_graph=True. Switching donation off does too, by an oversight in torch.
-        hooked(graph_compile.collect_bw_donated_buffer_idxs, lambda *_: [], threading.get_ident()),
+        hooks.hooked(graph_compile.collect_bw_donated_buffer_idxs, lambda *_: [], threading.get_ident()),
     ):
         return backend(gm, fakes)
 
@@ -103,7 +100,7 @@ def forward_nodes(joint: fx.Graph) -> Iterator[fx.Node]:
     for node in joint.nodes:
         is_tagged = node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
         is_input = node.op == "placeholder"
-        if is_tangent(node) if is_input else is_tagged or not backward.isdisjoint(node.all_input_nodes):
+        if origin.is_tangent(node) if is_input else is_tagged or not backward.isdisjoint(node.all_input_nodes):
             backward.add(node)
         elif node.op != "output":
             yield node
@@ -111,7 +108,7 @@ def forward_nodes(joint: fx.Graph) -> Iterator[fx.Node]:
 
 def why_not_plain(joint: fx.Graph, results: int, inputs: int, outputs: int) -> str:
     """What keeps the joint graph's forward part from standing in for Dynamo's graph with that many of each."""
-    taken = [node.meta.get("desc") for node in joint.find_nodes(op="placeholder") if not is_tangent(node)]
+    taken = [node.meta.get("desc") for node in joint.find_nodes(op="placeholder") if not origin.is_tangent(node)]
     given = list(joint.output_node().meta.get("desc") or ())[:results]
     given = [item for item in given if type(item).__name__ != "IntermediateBaseAOTOutput"]
     if list(map(_plain_position, taken)) != list(range(inputs)):
@@ -153,7 +150,7 @@ def unwrap_attention_without_dropout(graph: fx.Graph) -> None:
                     plain.meta = dict(item.meta)
                     item.replace_all_uses_with(plain)
                 else:  # the generator's state, which nothing reads any more
-                    size = list(map(size_hint, item.meta["val"].shape))
+                    size = list(map(shapes.size_hint, item.meta["val"].shape))
                     item.replace_all_uses_with(graph.call_function(torch.zeros, (size,), {"dtype": torch.uint8}))
                 graph.erase_node(item)
         node.replace_all_uses_with(plain)
@@ -189,7 +186,7 @@ def noting_own_gradients() -> Iterator[list[object]]:
 
     with contextlib.ExitStack() as exits, torch.autograd.forward_ad._set_fwd_grad_enabled(True), GradModes():
         if inspect.ismethod(torch.autograd.Function.apply):  # in torch 2.16 it is written in C
-            exits.enter_context(hooked(torch.autograd.Function.apply, apply, threading.get_ident()))
+            exits.enter_context(hooks.hooked(torch.autograd.Function.apply, apply, threading.get_ident()))
         yield uses
 
 

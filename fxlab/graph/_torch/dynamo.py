@@ -20,9 +20,7 @@ from torch._functorch.aot_autograd import make_boxed_func  # noqa: F401 (re-expo
 from torch._guards import CompileContext
 from torch._inductor import config as inductor_config
 
-from fxlab.graph._torch.hooks import hook_for_good
-from fxlab.graph._torch.origin import source_name
-from fxlab.graph._torch.shapes import Size
+from fxlab.graph._torch import hooks, origin, shapes
 
 Backend = Callable[[fx.GraphModule, Any], Callable[..., Any]]
 lookup_backend: Callable[[str | Backend], Backend] = registry.lookup_backend
@@ -75,7 +73,7 @@ def specialize_float_attributes(gm: fx.GraphModule) -> None:
     for node in gm.graph.find_nodes(op="placeholder"):
         symbol = getattr(node.meta.get("example_value"), "item_memo", None)
         name = getattr(symbol.node._expr, "name", None) if isinstance(symbol, torch.SymFloat) else None
-        if name and "]." in source_name(node) and not symbolic_convert.TensorifyState.should_specialize(name):
+        if name and "]." in origin.source_name(node) and not symbolic_convert.TensorifyState.should_specialize(name):
             symbolic_convert.TensorifyState.specialize(name)
             restart = True
     if restart:
@@ -103,7 +101,7 @@ class PrivateCompile:
     def __init__(self, model: Callable[..., object], backend: Backend, dynamic: bool | None) -> None:
         self._backend, self._captured = backend, False
         self._compiled: list[Callable[..., object]] = []
-        self.input_shapes: list[list[Sequence[Size]]] = []  # of each graph, with their symbols
+        self.input_shapes: list[list[Sequence[shapes.Size]]] = []  # of each graph, with their symbols
         self._tap: Callable[[int, Sequence[object]], None] | None = None
         owner = weakref.proxy(self)
 
@@ -165,7 +163,7 @@ def _make_room() -> None:
     for code in filter(None, (reference() for reference in list(convert_frame.input_codes.seen))):
         private, users = _count_compiles(code)
         if users and private > (most if _CAN_ISOLATE else 0):
-            hook_for_good(convert_frame._compile, _with_higher_limits)  # type: ignore[arg-type]
+            hooks.hook_for_good(convert_frame._compile, _with_higher_limits)  # type: ignore[arg-type]
         elif private > most:
             eval_frame.reset_code(code)
 

@@ -18,8 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from fxlab.graph._torch import graphs, pre_grad, shapes
-from fxlab.graph._torch.hooks import hooked, stack
+from fxlab.graph._torch import graphs, hooks, pre_grad, shapes
 
 aten = torch.ops.aten
 
@@ -40,13 +39,13 @@ def sizes_from_zero() -> Iterator[None]:
         return inner(env, node, *args, **kwargs)
 
     oblivious = shapes_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    with oblivious, hooked(ShapeEnv.evaluate_sym_node, evaluate, threading.get_ident()):
+    with oblivious, hooks.hooked(ShapeEnv.evaluate_sym_node, evaluate, threading.get_ident()):
         yield
 
 
 def _is_inside_op() -> bool:
     """Whether an op is running, and has not called back into Python of the model's, as `cond` does."""
-    for frame in stack():
+    for frame in hooks.stack():
         module = frame.f_globals.get("__name__", "")
         if module == "torch._ops" or frame.f_code.co_name in ("__torch_function__", "__torch_dispatch__"):
             return True

@@ -21,10 +21,8 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves
 
-from fxlab.graph._torch import graphs, matcher
-from fxlab.graph._torch.config import GRAPH_HOOKS
+from fxlab.graph._torch import config, graphs, matcher, origin
 from fxlab.graph._torch.hooks import hooked, stack, unobserved
-from fxlab.graph._torch.origin import passes_all_through
 from fxlab.graph._torch.watching import watching
 
 if TYPE_CHECKING:
@@ -105,7 +103,7 @@ def run_passes_up_to(hook: str, gm: fx.GraphModule) -> None:
     def stop(_: fx.Graph) -> None:
         raise _Reached
 
-    with inductor_config.patch(dict.fromkeys(GRAPH_HOOKS) | {hook: stop}), contextlib.suppress(_Reached):
+    with inductor_config.patch(dict.fromkeys(config.GRAPH_HOOKS) | {hook: stop}), contextlib.suppress(_Reached):
         run_passes_again(gm, from_joint=True, is_inference=True)
 
 
@@ -145,7 +143,7 @@ def missing_compiler(device: torch.device) -> str:
 
 def stock_passes() -> AbstractContextManager[object]:
     """Compile without the user's own passes and patterns, and without fast maths."""
-    hooks = [*GRAPH_HOOKS, "_pre_fusion_custom_pass", "_post_fusion_custom_pass"]
+    hooks = [*config.GRAPH_HOOKS, "_pre_fusion_custom_pass", "_post_fusion_custom_pass"]
     flags = ["pattern_matcher", "freezing", "use_fast_math", "cpp.enable_unsafe_math_opt_flag"]
     settings = dict.fromkeys(hooks) | dict.fromkeys(flags, False)
     known = {name: value for name, value in settings.items() if hasattr(inductor_config, name.partition(".")[0])}
@@ -202,7 +200,7 @@ def compile_for_fakes(gm: fx.GraphModule, fakes: Sequence[Any]) -> Callable[...,
     count = len(results) if isinstance(results, tuple | list) else None
 
     def inner_compile(aten: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        is_same_call = count is not None and passes_all_through(aten.graph, len(fakes), count)
+        is_same_call = count is not None and origin.passes_all_through(aten.graph, len(fakes), count)
         compiled = compile_fx_inner(aten, *args, **kwargs)
         bare.extend([compiled] if is_same_call else [])
         return compiled

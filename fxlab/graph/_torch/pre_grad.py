@@ -11,10 +11,7 @@ from torch import fx
 from torch._functorch import config as functorch_config
 from torch._inductor.custom_graph_pass import CustomGraphPass  # noqa: F401 (re-exported)
 
-from fxlab.graph._torch import graphs
-from fxlab.graph._torch.autograd import Half, aot_backend
-from fxlab.graph._torch.origin import passes_all_through, source_name
-from fxlab.graph._torch.shapes import Assumptions
+from fxlab.graph._torch import autograd, graphs, origin, shapes
 
 
 class _Traced(Exception):
@@ -29,12 +26,12 @@ def inference_graph(
 ) -> fx.GraphModule:
     """The functional ATen graph of a graph that needs no gradients, for these fake inputs."""
 
-    def stop(half: Half, aten: fx.GraphModule) -> NoReturn:
+    def stop(half: autograd.Half, aten: fx.GraphModule) -> NoReturn:
         raise _Traced(aten)
 
     try:
         with functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
-            aot_backend(stop, decompositions)(gm, inputs)
+            autograd.aot_backend(stop, decompositions)(gm, inputs)
     except _Traced as traced:
         return traced.gm
     raise AssertionError("AOTAutograd called no compiler")
@@ -43,10 +40,10 @@ def inference_graph(
 def has_same_signature(aten: fx.Graph, captured: fx.Graph) -> bool:
     """Whether AOTAutograd's graph can be called in place of the one that it was traced from, without a wrapper."""
     results = graphs.pytree.tree_leaves(captured.output_node().args[0])
-    return passes_all_through(aten, len(captured.find_nodes(op="placeholder")), len(results))
+    return origin.passes_all_through(aten, len(captured.find_nodes(op="placeholder")), len(results))
 
 
-def add_guards(mode: graphs.FakeTensorMode | None, assumptions: Assumptions) -> None:
+def add_guards(mode: graphs.FakeTensorMode | None, assumptions: shapes.Assumptions) -> None:
     """Have Dynamo, which is still compiling, check what the passes took for granted."""
     if mode and mode.shape_env:
         for expr, _ in assumptions:
@@ -93,4 +90,4 @@ def _attach(gm: fx.GraphModule, node: fx.Node) -> fx.Node:
 
 def is_outermost(gm: fx.GraphModule) -> bool:
     """Inductor also calls its hook on the graphs inside of Dynamo's, whose inputs have no source in the model."""
-    return any(source_name(node) for node in gm.graph.find_nodes(op="placeholder"))
+    return any(origin.source_name(node) for node in gm.graph.find_nodes(op="placeholder"))

@@ -19,8 +19,7 @@ from fxlab.check.sandbox import sandbox_for
 from fxlab.check.workload import Workload
 from fxlab.compiler.protocol import CompileFailed
 from fxlab.errors import FxlabError, brief
-from fxlab.graph._torch import dynamo, graphs
-from fxlab.graph._torch.origin import sources_of
+from fxlab.graph._torch import dynamo, graphs, origin
 from fxlab.graph.region import Region
 from fxlab.graph.source import Body, NotWritable, Script, fresh_name, known_expression
 from fxlab.measure.base import Setup
@@ -164,7 +163,7 @@ class Search:
         places = {op: (records[op.name].module, records[op.name].stack) for op in self._parts.ops}
         suspects: set[fx.Node] = set()
         for node in (node for node in state.module().graph.nodes if node.name in names):
-            sources = [(node.name, str(node.target)), *sources_of(node)]
+            sources = [(node.name, str(node.target)), *origin.sources_of(node)]
             traced_from = [by_name[n] for n, target in sources if n in by_name and str(by_name[n].target) == target]
             # A node that an earlier rewrite made knows only its line of the model.
             record = state.snapshot.by_name[node.name]

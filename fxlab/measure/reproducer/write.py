@@ -19,9 +19,7 @@ from fxlab.check.sandbox import sandbox_for
 from fxlab.compiler.protocol import GraphCall
 from fxlab.errors import FxlabWarning, PathError, RunError, UsageError
 from fxlab.files import PathLike, as_path
-from fxlab.graph._torch import dynamo, graphs, inductor
-from fxlab.graph._torch.config import changed_settings
-from fxlab.graph._torch.hooks import unobserved
+from fxlab.graph._torch import config, dynamo, graphs, hooks, inductor
 from fxlab.graph.fused_ops import inline_references, reference_of
 from fxlab.graph.source import Body, NotWritable, Script
 from fxlab.graph.state import GraphState
@@ -48,7 +46,7 @@ def write_reproducer(
     REPRODUCER.require_replaceable(path)  # before the search, which takes long
     if fault and fault.at_site:
         return REPRODUCER.write(path, _text_of_site(*fault.at_site, summary).encode())
-    with unobserved(), showing_progress(), sandbox_for(setup.workload) as sandbox:
+    with hooks.unobserved(), showing_progress(), sandbox_for(setup.workload) as sandbox:
         deadline = time.monotonic() + seconds
         for call in [fault.call] if fault else calls:
             captured = Reference(call.captured, call.inputs, sandbox, setup)
@@ -135,7 +133,7 @@ def _compiling(setup: Setup, script: Reproducer, lines: list[str]) -> Reproducer
 
 
 def _inductor_settings() -> Iterator[str]:
-    for name, text in changed_settings().items():
+    for name, text in config.changed_settings().items():
         value, variable = inductor.setting(name), name.replace(".", "_")
         is_plain = not any(map(callable, graphs.pytree.tree_leaves(value)))
         if not is_plain:

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, fx
 
 from fxlab.graph import nodes
-from fxlab.graph._torch import distributed
+from fxlab.graph._torch import distributed, matcher
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.matcher import Match
 from fxlab.graph._torch.shapes import same_shape, size_hint
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls, int_arg, list_arg, node_arg
@@ -129,7 +128,7 @@ def _require_fusable(matmul: fx.Node, gather: _Gather, place: fx.Node) -> int:
     op(transfers.all_gather_op, *anything(4), shared=True),
     anchor=True,
 )
-def all_gather_matmul(match: Match) -> Plan:
+def all_gather_matmul(match: matcher.Match) -> Plan:
     """Finds an all-gather, on any dim but the one that is summed over, whose result feeds linear layers.
 
     It becomes one op that multiplies each rank's shard as it arrives, starting with its own, while the next is on

@@ -7,10 +7,8 @@ import torch.distributed as dist
 from torch import Tensor, fx
 
 from fxlab.graph import nodes
-from fxlab.graph._torch import distributed
+from fxlab.graph._torch import distributed, matcher, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.matcher import Match
-from fxlab.graph._torch.shapes import same_shape
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls, node_arg
 from fxlab.patterns import require
@@ -74,9 +72,9 @@ def _read_branch(branch: fx.Node) -> tuple[list[fx.Node], fx.Node | None]:
         return path, None
     if calls(branch, aten.add.Tensor):
         for reduced, bias in (branch.args[:2], branch.args[1::-1]):
-            if not nodes.is_tensor(bias) or not same_shape(val(bias).shape, val(branch).shape[-1:]):
+            if not nodes.is_tensor(bias) or not shapes.same_shape(val(bias).shape, val(branch).shape[-1:]):
                 continue
-            if (path := _reduced(reduced)) and same_shape(val(reduced).shape, val(branch).shape):
+            if (path := _reduced(reduced)) and shapes.same_shape(val(reduced).shape, val(branch).shape):
                 require.no_alpha(branch)
                 if val(bias).dtype == val(reduced).dtype:
                     return [branch, *path], bias
@@ -93,21 +91,21 @@ _USUAL_FORMS = [
 ]
 
 
-def _behind_any_norm(check: Callable[[Match], Plan]) -> Rule:
+def _behind_any_norm(check: Callable[[matcher.Match], Plan]) -> Rule:
     """The check looks behind every norm. The usual forms add no site: they show `explain` what a near miss is."""
     described = fusion(*_USUAL_FORMS, essential=[distributed.ALL_REDUCE])(check)
     return Rule(described.identity, described.entries + fusion(*ANY_FORM, anchor=True)(check).entries)
 
 
-def _as_any_form(root: fx.Node) -> Match:
+def _as_any_form(root: fx.Node) -> matcher.Match:
     for form in ANY_FORM:
-        if isinstance(match := form.match(root), Match):
+        if isinstance(match := form.match(root), matcher.Match):
             return match
     raise Decline
 
 
 @_behind_any_norm
-def all_reduce_add_rms_norm(match: Match) -> Plan:
+def all_reduce_add_rms_norm(match: matcher.Match) -> Plan:
     """Finds `h = all_reduce(x) + residual`, with or without a bias, followed by an RMSNorm of `h`.
 
     It becomes one op that returns both. It reduces a large tensor in chunks, and adds and normalises each chunk,
@@ -141,7 +139,7 @@ def _plan(norm: Norm, path: list[fx.Node], bias: fx.Node | None, residual: fx.No
     reduce_op = sites.require_sum_or_average(collective)
     sites.require_private(path, norm.x, "the all-reduce's result")
     require.no_write_between(collective, norm.result)
-    if not same_shape(val(norm.result).shape, val(norm.x).shape):
+    if not shapes.same_shape(val(norm.result).shape, val(norm.x).shape):
         raise Decline(f"the weight {norm.weight} adds dims to the norm's result", norm.weight, advice="Make it 1-D.")
     x = node_arg(collective)
     redirect_sizes = sites.plan_size_reads(path, nodes.reshapes_behind(x))

@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from torch import SymInt, Tensor, fx
 
 from fxlab.graph import nodes
-from fxlab.graph._torch import distributed
+from fxlab.graph._torch import distributed, matcher
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.matcher import Match
 from fxlab.graph._torch.shapes import Size, same_size
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls, int_arg, list_arg, node_arg
@@ -63,7 +62,7 @@ def _size_source(size: Size, before: fx.Node, survivors: list[fx.Node]) -> _Size
     op(transfers.reduce_scatter_op, *anything(5), shared=True),
     anchor=True,
 )
-def matmul_reduce_scatter(match: Match) -> Plan:
+def matmul_reduce_scatter(match: matcher.Match) -> Plan:
     """Finds a linear layer whose only use is a reduce-scatter, on any dim, that sums or averages.
 
     It becomes one op that computes the matmul a rank's chunk at a time, and sends each chunk while it computes

@@ -8,9 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, fx
 
 from fxlab.errors import RunError
-from fxlab.graph._torch import distributed
+from fxlab.graph._torch import distributed, matcher
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.matcher import Match
 from fxlab.graph._torch.shapes import same_size, size_hint
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import LINEARS, arguments, aten, calls, node_arg, reachable
@@ -81,7 +80,7 @@ def _scatter_behind(residual: fx.Node, group: str) -> fx.Node | None:
 
 
 @fusion(op(all_reduce_add_rms_norm_op, *anything(8), shared=True), anchor=True)
-def sharded_residual(match: Match) -> Plan:
+def sharded_residual(match: matcher.Match) -> Plan:
     """Finds the op that `all_reduce_add_rms_norm` made a round earlier, and splits its all-reduce in two halves.
 
     It becomes a reduce-scatter, the add and the norm on this rank's rows alone, and an all-gather. A `finalize`

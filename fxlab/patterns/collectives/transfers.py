@@ -7,28 +7,27 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fxlab.errors import RunError
-from fxlab.graph._torch.distributed import NOT_REAL, group_named
-from fxlab.graph._torch.graphs import OpOverload
+from fxlab.graph._torch import distributed, graphs
 from fxlab.graph.fused_ops import define_op
 
 _TAG = 0x6678  # on gloo, this keeps the exchanges apart from the model's own sends
 
 
-def collective_op(name: str, fake: Callable[..., object]) -> Callable[[Callable[..., object]], OpOverload]:
+def collective_op(name: str, fake: Callable[..., object]) -> Callable[[Callable[..., object]], graphs.OpOverload]:
     """Define `torch.ops.fxlab_dist.<name>`. Its last two arguments are the group's size and name."""
     return lambda run: define_op(f"fxlab_dist::{name}", torch.library.infer_schema(run, mutates_args=()), run, fake)
 
 
 def live_group(name: str, size: int) -> "dist.ProcessGroup":
     """The process group that an op names, if real ranks can talk on it."""
-    group = group_named(name)
+    group = distributed.group_named(name)
     if group is None or group.size() != size:
         raise RunError(
             f"This graph was made for the process group {name!r} of {size} ranks, which this process does not have. "
             "Capture the model again on the group that is to run it."
         )
     if dist.get_backend(group) == "fake":
-        raise RunError(NOT_REAL)
+        raise RunError(distributed.NOT_REAL)
     return group
 
 

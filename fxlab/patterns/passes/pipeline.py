@@ -10,8 +10,7 @@ from dataclasses import replace
 from torch import fx
 
 from fxlab.errors import UsageError, WrongTypeError, unknown_name
-from fxlab.graph._torch import graphs
-from fxlab.graph._torch.matcher import PatternMatcherPass
+from fxlab.graph._torch import graphs, matcher
 from fxlab.graph.names import name_of, signature_of, source_of
 from fxlab.patterns.passes.base import Context, Pass, describe_pass
 from fxlab.patterns.passes.clean_up import clean_up, cse, dead_code
@@ -22,7 +21,7 @@ from fxlab.patterns.passes.reinplace import decompose_auto_functionalized, reinp
 
 _FOUND_BY_NAME = ("freeze", "reinplace")
 
-PassLike = Pass | PatternMatcherPass | Callable[..., object]
+PassLike = Pass | matcher.PatternMatcherPass | Callable[..., object]
 
 
 class Pipeline:
@@ -147,7 +146,7 @@ def _as_pass(item: PassLike, name: str | None = None) -> Pass:
         if name not in (None, item.name) and item.name in _FOUND_BY_NAME:
             raise UsageError(f"Settings and targets find the pass {item.name} by its name. Leave name= out.")
         return replace(item, name=name) if name else item
-    if isinstance(item, PatternMatcherPass):
+    if isinstance(item, matcher.PatternMatcherPass):
         return Pass(name or item.pass_name or "pattern_matcher", lambda gm, _: item.apply(gm))
     if not callable(item):
         raise WrongTypeError(

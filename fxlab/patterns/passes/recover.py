@@ -8,9 +8,8 @@ from torch import fx
 from torch.fx.node import Argument
 
 from fxlab.graph import nodes
-from fxlab.graph._torch import matcher
+from fxlab.graph._torch import matcher, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.shapes import same_shape
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import working_dtype
 from fxlab.graph.nodes import aten, calls
@@ -40,7 +39,7 @@ def recover(gm: fx.GraphModule, context: Context) -> None:
 
 def _sum_fits_residual(x: fx.Node, residual: fx.Node) -> bool:
     """The in-place op rounds the sum to the residual's dtype, which a plain add would not."""
-    return val(x).dtype == val(residual).dtype and same_shape(val(x).shape, val(residual).shape)
+    return val(x).dtype == val(residual).dtype and shapes.same_shape(val(x).shape, val(residual).shape)
 
 
 def _split(node: fx.Node, given: Mapping[str, Argument]) -> None:

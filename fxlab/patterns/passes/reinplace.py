@@ -6,10 +6,8 @@ import operator
 from torch import fx
 
 from fxlab.graph import memory, nodes
-from fxlab.graph._torch import inductor
+from fxlab.graph._torch import hooks, inductor, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.hooks import unobserved
-from fxlab.graph._torch.shapes import same_size
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, node_arg
 from fxlab.patterns.add_rms_norm import add_rms_norm_inplace_op, add_rms_norm_op
@@ -31,7 +29,7 @@ def decompose_auto_functionalized(gm: fx.GraphModule, context: Context) -> None:
     It comes late because every other pass relies on no node writing to another's result.
     """
     if any("auto_functionalized" in getattr(node.target, "__name__", "") for node in gm.graph.nodes):
-        with unobserved():  # torch does this with patterns of its own, which are no switches of the lab
+        with hooks.unobserved():  # torch does this with patterns of its own, which are no switches of the lab
             inductor.decompose_auto_functionalized(gm.graph)
 
 
@@ -70,7 +68,7 @@ def _spent_operand(node: fx.Node) -> int | None:
 def _can_hold_sum(operand: fx.Node, norm: fx.Node) -> bool:
     """Whether the sum would lie in the operand's memory just as it does in its own."""
     given, (normed, total) = val(operand), val(norm)
-    fills_its_storage = same_size(given.numel(), val(nodes.base_of(operand)).numel())
+    fills_its_storage = shapes.same_size(given.numel(), val(nodes.base_of(operand)).numel())
     dense = total.is_contiguous() and normed.is_contiguous()
     return dense and fills_its_storage and given.dtype == total.dtype and nodes.same_layout(given, total)
 

@@ -9,9 +9,7 @@ from typing import Protocol
 
 from torch import fx
 
-from fxlab.graph._torch import dynamo
-from fxlab.graph._torch.origin import origin_of
-from fxlab.graph._torch.passes import CALL_AOT_AUTOGRAD, CALL_BACKEND
+from fxlab.graph._torch import dynamo, origin, passes
 from fxlab.graph._torch.watching import Inner, Watch
 from fxlab.recording.recorder import Recorder
 
@@ -43,14 +41,14 @@ def start(recorder: Recorder, watch: Watch) -> None:
         }
         return inner(watched, gm, *args, **kwargs)
 
-    watch.hook(CALL_BACKEND, call_backend)
-    watch.hook(CALL_AOT_AUTOGRAD, lower)
+    watch.hook(passes.CALL_BACKEND, call_backend)
+    watch.hook(passes.CALL_AOT_AUTOGRAD, lower)
 
 
 @contextlib.contextmanager
 def capturing(recorder: Recorder, gm: fx.GraphModule, inputs: Sequence[object]) -> Iterator[None]:
     """Start a history for a graph from Dynamo. The backend compiles it in this block."""
-    graph = recorder.graphs.start(gm, origin_of(gm, inputs))
+    graph = recorder.graphs.start(gm, origin.origin_of(gm, inputs))
     recorder.inputs = inputs
     try:
         yield

@@ -10,18 +10,17 @@ from torch import fx
 from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
 from fxlab.check.saved import undoing_writes
+from fxlab.graph._torch import passes, watching
 from fxlab.graph._torch.matcher import PatternMatcherPass
-from fxlab.graph._torch.passes import OBSERVER_SKIPS
-from fxlab.graph._torch.watching import Inner, Watch
 from fxlab.recording.calls import module_in
 from fxlab.recording.recorder import OpenStep, Recorder
 
 
-def start(recorder: Recorder, watch: Watch) -> None:
+def start(recorder: Recorder, watch: watching.Watch) -> None:
     running: dict[GraphTransformObserver, tuple[OpenStep, contextlib.ExitStack]] = {}
     can_skip = weakref.WeakSet[GraphTransformObserver]()  # those that are given their pass as a function
 
-    def enter(inner: Inner, observer: GraphTransformObserver) -> object:
+    def enter(inner: watching.Inner, observer: GraphTransformObserver) -> object:
         if _is_step(recorder, observer):
             gm, block = observer.gm, contextlib.ExitStack()
             step = block.enter_context(recorder.step(gm, observer.passname, stage=observer.subsystem or ""))
@@ -30,7 +29,7 @@ def start(recorder: Recorder, watch: Watch) -> None:
                 block.enter_context(undoing_writes([*recorder.inputs, *gm.parameters(), *gm.buffers()]))
         return inner(observer)
 
-    def leave(inner: Inner, observer: GraphTransformObserver, *raised: Any) -> object:
+    def leave(inner: watching.Inner, observer: GraphTransformObserver, *raised: Any) -> object:
         try:
             return inner(observer, *raised)
         finally:
@@ -40,7 +39,7 @@ def start(recorder: Recorder, watch: Watch) -> None:
     def skips(inner: Callable[..., bool], observer: GraphTransformObserver) -> bool:
         return (observer in running and running[observer][0].off) or inner(observer)
 
-    def apply(inner: Inner, observer: GraphTransformObserver, pass_fn: Callable[..., object]) -> object:
+    def apply(inner: watching.Inner, observer: GraphTransformObserver, pass_fn: Callable[..., object]) -> object:
         def run(call: Callable[..., object], graph: fx.GraphModule | fx.Graph) -> object:
             step = running[observer][0] if observer in running else None
             # Inductor runs its own matchers under names of its own. In a user's hook, the matcher's name says more.
@@ -61,7 +60,7 @@ def start(recorder: Recorder, watch: Watch) -> None:
 
     watch.hook(GraphTransformObserver.__enter__, enter)
     watch.hook(GraphTransformObserver.__exit__, leave)
-    watch.hook(OBSERVER_SKIPS, skips)
+    watch.hook(passes.OBSERVER_SKIPS, skips)
     watch.hook(GraphTransformObserver.apply_gm_pass, apply)
     watch.hook(GraphTransformObserver.apply_graph_pass, apply)
     watch.blocks.callback(end_open_steps)

@@ -5,15 +5,14 @@ from types import CodeType
 
 from torch import fx
 
-from fxlab.graph._torch.passes import LAZY_RECOMPILE
-from fxlab.graph._torch.watching import Inner, Watch
+from fxlab.graph._torch import passes, watching
 from fxlab.recording.calls import callers
 from fxlab.recording.graphs import LiveGraph
 from fxlab.recording.recorder import Recorder
 from fxlab.trace.records import BETWEEN_PASSES
 
 # Assigning to a node's `args` or `target` calls nothing that is cheap to hook, but a pass ends with one of these.
-_ENDINGS = (fx.GraphModule.recompile, LAZY_RECOMPILE, fx.Graph.lint, fx.Graph.eliminate_dead_code)
+_ENDINGS = (fx.GraphModule.recompile, passes.LAZY_RECOMPILE, fx.Graph.lint, fx.Graph.eliminate_dead_code)
 _EDITS = (fx.Graph.call_function, fx.Graph.call_method, fx.Graph.call_module, fx.Graph.erase_node)
 Holder = fx.Graph | fx.GraphModule | type  # each module has a class of its own, on which a lazy one recompiles
 _FRAMES_SEARCHED = 14
@@ -27,7 +26,7 @@ class _Authors:
         self._recorder = recorder
         self._editing: dict[LiveGraph, CodeType | None] = {}
 
-    def edit(self, inner: Inner, graph: fx.Graph, /, *args: object, **kwargs: object) -> object:
+    def edit(self, inner: watching.Inner, graph: fx.Graph, /, *args: object, **kwargs: object) -> object:
         if live := self._unowned(graph):
             author = _author(graph)
             if self._editing.setdefault(live, author) is not author:
@@ -35,7 +34,7 @@ class _Authors:
                 self._editing[live] = author
         return inner(graph, *args, **kwargs)
 
-    def end(self, inner: Inner, holder: Holder, /, *args: object, **kwargs: object) -> object:
+    def end(self, inner: watching.Inner, holder: Holder, /, *args: object, **kwargs: object) -> object:
         # Whoever gets here first may only be tidying up after a function that assigned to some nodes.
         live = self._unowned(holder)
         is_authors_end = live and self._editing.get(live) is _author(live.gm.graph)
@@ -63,7 +62,7 @@ class _Authors:
         return live if sum(not step.switchable for step in live.history.steps) < _MOST_STEPS else None
 
 
-def start(recorder: Recorder, watch: Watch) -> None:
+def start(recorder: Recorder, watch: watching.Watch) -> None:
     authors = _Authors(recorder)
     recorder.author_of_change = authors.name
     for function in _EDITS:

@@ -3,8 +3,7 @@
 import contextlib
 from types import ModuleType
 
-from fxlab.graph._torch.hooks import when_imported
-from fxlab.graph._torch.watching import Inner, Watch
+from fxlab.graph._torch import hooks, watching
 from fxlab.recording.calls import unchanged, watching_calls
 from fxlab.recording.recorder import Recorder
 
@@ -24,8 +23,8 @@ _FUNCTIONS = {
 }
 
 
-def start(recorder: Recorder, watch: Watch) -> None:
-    def prepare(inner: Inner, model: object, quantizer: object) -> object:
+def start(recorder: Recorder, watch: watching.Watch) -> None:
+    def prepare(inner: watching.Inner, model: object, quantizer: object) -> object:
         with contextlib.ExitStack() as methods:
             for name in ("transform_for_annotation", "annotate"):
                 methods.enter_context(watching_calls(recorder, watch, getattr(quantizer, name, None), unchanged, STAGE))
@@ -39,4 +38,4 @@ def start(recorder: Recorder, watch: Watch) -> None:
                 if name in _PREPARE:
                     watch.hook(function, prepare)
 
-    watch.blocks.enter_context(when_imported(_FUNCTIONS, notice))
+    watch.blocks.enter_context(hooks.when_imported(_FUNCTIONS, notice))

@@ -17,9 +17,7 @@ from torch.fx.passes.utils.fuser_utils import validate_partition
 from torch.fx.passes.utils.matcher_utils import InternalMatch, SubgraphMatcher
 from torch.fx.subgraph_rewriter import ReplacedPatterns
 
-from fxlab.graph._torch import graphs, matcher
-from fxlab.graph._torch.passes import REPLACE_PATTERN
-from fxlab.graph._torch.watching import Watch
+from fxlab.graph._torch import graphs, matcher, passes, watching
 from fxlab.graph.describe import argument_text
 from fxlab.graph.edit import rewrite_between
 from fxlab.graph.entries import EntryInfo, Refusal, Verdict, set_info, set_verdict
@@ -79,8 +77,8 @@ class _Replacement:
             sweep.events.append(Event(identity.name, entry, matched[-1], frozenset(matched), "rewrote", None, warning))
 
 
-def start(recorder: Recorder, watch: Watch) -> None:
-    signature = inspect.signature(pkgutil.resolve_name(REPLACE_PATTERN))
+def start(recorder: Recorder, watch: watching.Watch) -> None:
+    signature = inspect.signature(pkgutil.resolve_name(passes.REPLACE_PATTERN))
 
     def replace_pattern(inner: Callable[..., list[ReplacedPatterns]], /, *args: object, **kwargs: object) -> object:
         given = signature.bind(*args, **kwargs).arguments
@@ -109,7 +107,7 @@ def start(recorder: Recorder, watch: Watch) -> None:
                 sweep.events.append(Event(identity.name, entry, root, names, "found", Refusal("extra_check", "")))
             return matches
 
-    watch.hook(REPLACE_PATTERN, replace_pattern)
+    watch.hook(passes.REPLACE_PATTERN, replace_pattern)
     watch.hook(SubgraphMatcher.match, match)
 
 

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from fxlab.graph import nodes
-from fxlab.graph._torch import graphs
+from fxlab.graph._torch import graphs, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.shapes import same_shape
 from fxlab.graph.nodes import aten
 
 Form = Callable[..., Any]  # takes the op and its arguments by name, and computes the same from other ops
@@ -38,7 +37,7 @@ def exporter_fault(node: fx.Node) -> str:
     if name == "scatter_reduce" and given["reduce"] == "mean":
         return "does not average in a scatter"
     scatters = name.startswith("scatter") and nodes.is_tensor(given.get("src"))
-    if scatters and not same_shape(val(given["src"]).shape, val(given["index"]).shape):
+    if scatters and not shapes.same_shape(val(given["src"]).shape, val(given["index"]).shape):
         return "needs src and index to have one shape"
     if not isinstance(result, Tensor):
         return ""

@@ -13,7 +13,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fxlab.errors import RunError, brief
 from fxlab.graph._torch import graphs, onnx, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.shapes import SYMBOLIC, expr_of
 from fxlab.graph.describe import target_text
 from fxlab.graph.fused_ops import reference_of
 from fxlab.graph.nodes import RESHAPES, aten, function_of
@@ -101,7 +100,7 @@ class _Writer:
         copies |= {node: self._constant(graphs.attribute_of(node), self._value(node)) for node in part.constants}
         for node in part.arithmetic:
             size = self._value(node)
-            if not isinstance(size, SYMBOLIC) or not expr_of(size).free_symbols:
+            if not isinstance(size, shapes.SYMBOLIC) or not shapes.expr_of(size).free_symbols:
                 copies[node] = evaluate(size, {})
             elif part.is_read(node):
                 place = dim_with(size, holders)

@@ -18,9 +18,8 @@ from torch import fx
 
 from fxlab.errors import RunError
 from fxlab.graph import nodes
-from fxlab.graph._torch import graphs
+from fxlab.graph._torch import graphs, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.shapes import same_size
 from fxlab.graph.describe import target_text
 from fxlab.graph.meta import NOTE, PARTITION
 from fxlab.graph.nodes import calls, tensors_of
@@ -108,7 +107,7 @@ class Support:
                 return f"{self._engine.name} has no {dtype}"
             if tensor.dtype == torch.float64:
                 return "it is float64, and the ONNX exporter rounds Python numbers to float32"
-            if same_size(tensor.numel(), 0):
+            if shapes.same_size(tensor.numel(), 0):
                 return EMPTY
             if tensor.device != device:
                 return f"a tensor here is on {tensor.device}, and the rest of the graph on {device}"

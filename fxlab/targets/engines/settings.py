@@ -13,9 +13,8 @@ import torch
 from torch import fx
 
 from fxlab.errors import RunError, UsageError, WrongTypeError, unknown_name
-from fxlab.graph._torch import graphs
+from fxlab.graph._torch import graphs, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.shapes import expr_of
 from fxlab.graph.describe import target_text
 from fxlab.graph.nodes import is_tensor
 from fxlab.patterns.passes.base import Context, Pass, describe_pass
@@ -250,10 +249,10 @@ def _ranges_of(graph: fx.Graph, build: Build, examples: Sequence[Example]) -> Ra
                 f"Lowering's examples as dicts, with the names {', '.join(names.values())}."
             )
         for size, given in zip(val(node).shape, fitting[0], strict=True) if fitting else ():
-            seen.get(expr_of(size), []).append(given)
+            seen.get(shapes.expr_of(size), []).append(given)
     return {symbol: (min(values), max(values)) for symbol, values in seen.items()}
 
 
 def _fits(node: fx.Node, shape: Shape) -> bool:
-    sizes = list(map(expr_of, val(node).shape))
+    sizes = list(map(shapes.expr_of, val(node).shape))
     return len(sizes) == len(shape) and all(a.free_symbols or a == b for a, b in zip(sizes, shape, strict=True))

@@ -12,8 +12,7 @@ from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 from torch._inductor.virtualized import V
 
 from fxlab.errors import UsageError
-from fxlab.graph._torch import inductor
-from fxlab.graph._torch.hooks import hooked
+from fxlab.graph._torch import hooks, inductor
 from fxlab.graph._torch.scheduler.nodes import digest_of, is_kernel
 from fxlab.graph._torch.scheduler.obstacles import NO_BACKEND_LIMITS, in_tried_order
 
@@ -46,7 +45,7 @@ def forcing_fusion(digest: str, first: Collection[str], second: Collection[str])
             return _joined(scheduler, nodes, *in_tried_order(one, other))
         return nodes
 
-    with inductor.graph_caches_bypassed(), hooked(Scheduler.fuse_nodes, fuse_nodes):
+    with inductor.graph_caches_bypassed(), hooks.hooked(Scheduler.fuse_nodes, fuse_nodes):
         yield
 
 
@@ -90,8 +89,8 @@ def compiling_with_marks(mark: Callable[[int, str], None]) -> Iterator[None]:
 
     with (
         inductor.graph_caches_bypassed(),
-        hooked(Scheduler.enter_context, start_node),
-        hooked(Scheduler._codegen, generate),
-        hooked(GraphLowering.compile_to_module, load),
+        hooks.hooked(Scheduler.enter_context, start_node),
+        hooks.hooked(Scheduler._codegen, generate),
+        hooks.hooked(GraphLowering.compile_to_module, load),
     ):
         yield

@@ -13,10 +13,9 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler, WhyNoFuse
 from torch._inductor.virtualized import V
 
-from fxlab.graph._torch.inductor import kernel_source
+from fxlab.graph._torch import inductor, watching
 from fxlab.graph._torch.scheduler.origins import LoweredNodes
 from fxlab.graph._torch.scheduler.reading import KernelFacts, ScheduleFacts
-from fxlab.graph._torch.watching import Inner, Watch
 
 Nodes = Sequence[BaseSchedulerNode]
 
@@ -42,19 +41,19 @@ class _Notes:
             texts = (line() if callable(line) else line for line in lines)
             kernel.code = textwrap.dedent("\n".join(text for text in texts if isinstance(text, str))).strip("\n")
         else:
-            kernel.code = "\n\n".join(kernel_source(self.definitions.get(name, "")) for name in functions)
+            kernel.code = "\n\n".join(inductor.kernel_source(self.definitions.get(name, "")) for name in functions)
         kernel.function = ", ".join(functions) or kernel.function
         kernel.writes = {name: size for name, size in kernel.writes.items() if name not in V.graph.removed_buffers}
 
 
-def watch_scheduler(watch: Watch, tell: Callable[[ScheduleFacts], None]) -> None:
+def watch_scheduler(watch: watching.Watch, tell: Callable[[ScheduleFacts], None]) -> None:
     """Call `tell` for each graph once its code is generated. On a hit in Inductor's graph cache there is none."""
     notes_of = weakref.WeakKeyDictionary[GraphLowering, _Notes]()
 
     def current() -> _Notes:
         return notes_of.get(V.graph) or _Notes({})  # what is noted of a graph that was not lowered here is dropped
 
-    def lower(inner: Inner, graph: GraphLowering, node: fx.Node) -> object:
+    def lower(inner: watching.Inner, graph: GraphLowering, node: fx.Node) -> object:
         known = len(graph.buffers)
         value = inner(graph, node)
         if node.graph is graph.module.graph:  # some lowerings run the nodes of a small graph of their own
@@ -64,16 +63,16 @@ def watch_scheduler(watch: Watch, tell: Callable[[ScheduleFacts], None]) -> None
             notes_of[graph].lowered.note(node, value, graph.buffers[known:])
         return value
 
-    def try_pair(inner: Inner, scheduler: Scheduler, *nodes: BaseSchedulerNode, **options: object) -> object:
+    def try_pair(inner: watching.Inner, scheduler: Scheduler, *nodes: BaseSchedulerNode, **options: object) -> object:
         if len(nodes) >= 2:
             current().refusals[nodes[0].get_name(), nodes[1].get_name()] = ""
         return inner(scheduler, *nodes, **options)
 
-    def refuse(inner: Inner, why: WhyNoFuse, reason: str, *args: object) -> object:
+    def refuse(inner: watching.Inner, why: WhyNoFuse, reason: str, *args: object) -> object:
         current().refusals[_names_in(why)] = reason
         return inner(why, reason, *args)
 
-    def generate(inner: Inner, scheduler: Scheduler) -> object:
+    def generate(inner: watching.Inner, scheduler: Scheduler) -> object:
         if not (notes := notes_of.get(V.graph)):
             return inner(scheduler)
         facts = ScheduleFacts(scheduler, notes.lowered, notes.refusals)
@@ -84,25 +83,25 @@ def watch_scheduler(watch: Watch, tell: Callable[[ScheduleFacts], None]) -> None
         tell(facts)
         return result
 
-    def write_loop_nest(inner: Inner, group: KernelGroup, kernel: object, nodes: Nodes) -> object:
+    def write_loop_nest(inner: watching.Inner, group: KernelGroup, kernel: object, nodes: Nodes) -> object:
         known = len(group.loops_code._lines)
         result = inner(group, kernel, nodes)
         if nodes:
             current().loop_nests.setdefault(nodes[0].get_name(), []).extend(group.loops_code._lines[known:])
         return result
 
-    def call_cpp_function(inner: Inner, group: KernelGroup, *args: object) -> object:
+    def call_cpp_function(inner: watching.Inner, group: KernelGroup, *args: object) -> object:
         current().cpp_nodes = group.scheduled_nodes
         result = inner(group, *args)
         current().cpp_nodes = ()
         return result
 
-    def define(inner: Inner, wrapper: PythonWrapperCodegen, *args: str, **options: str) -> object:
+    def define(inner: watching.Inner, wrapper: PythonWrapperCodegen, *args: str, **options: str) -> object:
         given = dict(zip(("kernel_name", "kernel_body"), args, strict=False)) | options
         current().definitions[given["kernel_name"]] = given["kernel_body"]
         return inner(wrapper, *args, **options)
 
-    def call(inner: Inner, wrapper: PythonWrapperCodegen, *args: str, **options: str) -> object:
+    def call(inner: watching.Inner, wrapper: PythonWrapperCodegen, *args: str, **options: str) -> object:
         notes, running = current(), getattr(V.graph.scheduler, "current_node", None)
         for node in notes.cpp_nodes or (running.get_nodes() if running else ()):
             notes.functions.setdefault(node.get_name(), []).append(args[0] if args else options["kernel_name"])
