@@ -6,9 +6,8 @@ from typing import Any
 from torch import fx
 
 from fxlab.compiler.captured import CapturedGraph, Shared
-from fxlab.compiler.joint import forward_of, signature_of
 from fxlab.compiler.settings import Settings
-from fxlab.compiler.training import Training, warn_of_late_fusion
+from fxlab.compiler.training import Training, forward_of, signature_of, warn_of_late_fusion
 from fxlab.graph._torch import autograd, distributed, dynamo, graphs, origin
 from fxlab.graph.describe import Describer
 from fxlab.graph.history import History, Moment

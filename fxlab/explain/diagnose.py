@@ -18,7 +18,7 @@ from fxlab.explain.tree import Constant, Items, Op, Wildcard, outputs_of
 from fxlab.explain.wiring import converted, inverse_at
 from fxlab.explain.wording import Mismatch, Risk, Wording
 from fxlab.graph._torch import graphs, matcher
-from fxlab.graph.entries import Refusal
+from fxlab.graph.names import Refusal
 from fxlab.graph.nodes import base_of, is_number, is_tensor, module_of, tensor_of
 from fxlab.patterns.fusion import dropped_keyword
 from fxlab.trace.explanation import Cause, Difference

@@ -13,9 +13,8 @@ from fxlab.explain.search import Pairing, Subjects
 from fxlab.explain.tree import ops_in
 from fxlab.graph import ops
 from fxlab.graph._torch import inductor, matcher
-from fxlab.graph.entries import identify
 from fxlab.graph.history import WHAT_IS_RECORDED, History
-from fxlab.graph.names import selects, source_of
+from fxlab.graph.names import identify, selects, source_of
 from fxlab.trace.explanation import NOT_TRIED, Difference, Explanation, Miss
 from fxlab.trace.records import Step
 

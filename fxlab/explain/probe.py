@@ -23,8 +23,7 @@ from fxlab.explain.phrases import dtype_name
 from fxlab.graph._torch import graphs, hooks, inductor, matcher
 from fxlab.graph.builder import fake_result
 from fxlab.graph.edit import Edit
-from fxlab.graph.entries import Refusal, info_of, verdict_of
-from fxlab.graph.names import name_of
+from fxlab.graph.names import Refusal, info_of, name_of, verdict_of
 from fxlab.graph.nodes import module_of
 from fxlab.graph.state import GraphState
 from fxlab.trace.collector import collector_paused

@@ -14,7 +14,7 @@ from functools import cached_property
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxlab.check.real import real_values
+from fxlab.check.samples import real_values
 from fxlab.explain.aligner import is_call
 from fxlab.explain.layers import EqualLayers
 from fxlab.graph import ops

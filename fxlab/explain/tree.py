@@ -12,8 +12,7 @@ from typing import Any
 from fxlab.graph import ops
 from fxlab.graph._torch import matcher
 from fxlab.graph._torch.graphs import OpOverload, OpOverloadPacket
-from fxlab.graph.entries import info_of
-from fxlab.graph.names import Identity
+from fxlab.graph.names import Identity, info_of
 from fxlab.graph.source import Function
 from fxlab.patterns.generated import GeneratedKernel
 

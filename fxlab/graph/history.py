@@ -9,8 +9,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from fxlab.graph._torch.matcher import PatternEntry
-from fxlab.graph.entries import Refusal
-from fxlab.graph.names import Identity, selects
+from fxlab.graph.names import Identity, Refusal, selects
 from fxlab.graph.state import GraphState
 from fxlab.trace.kernels import Schedule
 from fxlab.trace.records import Rewrite, Snapshot, Step, Switch

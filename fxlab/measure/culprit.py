@@ -20,11 +20,9 @@ from fxlab.graph._torch import dynamo, graphs, hooks, inductor, matcher, origin,
 from fxlab.graph.history import History, Moment, Sweep
 from fxlab.graph.state import GraphState
 from fxlab.measure.base import Setup
-from fxlab.measure.departure import NodeError, node_errors
-from fxlab.measure.rerun import CannotTell, Reference
+from fxlab.measure.rerun import CannotTell, NodeError, Reference, node_errors
 from fxlab.progress import report
-from fxlab.recording.broken import rewrite_that_broke, used_too_early
-from fxlab.recording.recorder import Recorder
+from fxlab.recording.recorder import Recorder, rewrite_that_broke, used_too_early
 from fxlab.recording.watchers.everything import PATTERNS, WATCHERS
 from fxlab.trace.records import LOWERING, Rewrite, Step
 

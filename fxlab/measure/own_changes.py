@@ -24,8 +24,7 @@ from fxlab.graph.names import Identity
 from fxlab.graph.state import GraphState
 from fxlab.measure.base import Setup
 from fxlab.measure.culprit import Fault, StepSearch
-from fxlab.measure.departure import NodeError
-from fxlab.measure.rerun import Reference, module_to_run
+from fxlab.measure.rerun import NodeError, Reference, module_to_run
 from fxlab.progress import report
 from fxlab.trace.records import Rewrite, Step
 

@@ -9,8 +9,16 @@ from torch.fx.node import Target
 from fxlab.graph._torch import config, matcher, shapes
 from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.describe import argument_text
-from fxlab.graph.entries import EntryInfo, Refusal, Verdict, set_info, set_verdict, verdict_of
-from fxlab.graph.names import Identity, identity_of_function
+from fxlab.graph.names import (
+    EntryInfo,
+    Identity,
+    Refusal,
+    Verdict,
+    identity_of_function,
+    set_info,
+    set_verdict,
+    verdict_of,
+)
 from fxlab.graph.nodes import is_tensor
 from fxlab.trace.explanation import Cause
 

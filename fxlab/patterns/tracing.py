@@ -16,7 +16,7 @@ from torch import fx
 from fxlab.errors import RunError, UsageError, WrongTypeError, brief
 from fxlab.graph._torch import autograd, graphs, matcher
 from fxlab.graph.describe import argument_text, source_line
-from fxlab.graph.entries import Verdict, set_verdict
+from fxlab.graph.names import Verdict, set_verdict
 from fxlab.graph.nodes import arguments, aten, is_before_autograd, is_tensor, node_arg, tensor_of
 from fxlab.patterns.fusion import Decline, refuse_unread_keywords
 

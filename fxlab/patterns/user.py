@@ -16,8 +16,7 @@ import torch
 
 from fxlab.errors import UsageError, WrongTypeError, brief, unknown_name
 from fxlab.graph._torch import config, graphs, hooks, matcher
-from fxlab.graph.entries import EntryInfo, identify, set_info
-from fxlab.graph.names import identity_of_function, name_of, signature_of
+from fxlab.graph.names import EntryInfo, identify, identity_of_function, name_of, set_info, signature_of
 from fxlab.graph.source import Function, execute
 from fxlab.patterns import tracing
 from fxlab.patterns.code import Parts, plain_script_of, script_of

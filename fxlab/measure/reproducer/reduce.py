@@ -24,8 +24,7 @@ from fxlab.graph.region import Region
 from fxlab.graph.source import Body, NotWritable, Script, fresh_name, known_expression
 from fxlab.measure.base import Setup
 from fxlab.measure.culprit import Fault, StepSearch
-from fxlab.measure.reproducer.inputs import recipe
-from fxlab.measure.reproducer.script import OWN_NAMES, Program, Reproducer, program_of, run_here
+from fxlab.measure.reproducer.script import OWN_NAMES, Program, Reproducer, program_of, recipe, run_here
 from fxlab.measure.rerun import Reference, module_to_run
 from fxlab.progress import report, reporting_to
 

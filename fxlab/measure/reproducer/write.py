@@ -25,9 +25,17 @@ from fxlab.graph.source import Body, NotWritable, Script
 from fxlab.graph.state import GraphState
 from fxlab.measure.base import Setup
 from fxlab.measure.culprit import Fault
-from fxlab.measure.reproducer.inputs import recipe, recipe_from_pool
 from fxlab.measure.reproducer.reduce import Failure, Parts, Search
-from fxlab.measure.reproducer.script import FILL_IN, REPRODUCER, Reproducer, fails_alone, program_of, run_here
+from fxlab.measure.reproducer.script import (
+    FILL_IN,
+    REPRODUCER,
+    Reproducer,
+    fails_alone,
+    program_of,
+    recipe,
+    recipe_from_pool,
+    run_here,
+)
 from fxlab.measure.rerun import Reference
 from fxlab.progress import report, showing_progress
 

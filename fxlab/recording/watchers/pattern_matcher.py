@@ -15,9 +15,8 @@ from fxlab.graph._torch.matcher import Match, PatternEntry, PatternMatcherPass, 
 from fxlab.graph._torch.watching import Watch
 from fxlab.graph.describe import argument_text
 from fxlab.graph.edit import Edit
-from fxlab.graph.entries import Refusal, identify, info_of, original, set_info, verdict_of
 from fxlab.graph.history import Event, Outcome, Sweep
-from fxlab.graph.names import Identity
+from fxlab.graph.names import Identity, Refusal, identify, info_of, original, set_info, verdict_of
 from fxlab.recording.calls import module_in
 from fxlab.recording.recorder import OpenStep, Recorder
 

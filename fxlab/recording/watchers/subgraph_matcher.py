@@ -20,9 +20,18 @@ from torch.fx.subgraph_rewriter import ReplacedPatterns
 from fxlab.graph._torch import graphs, matcher, passes, watching
 from fxlab.graph.describe import argument_text
 from fxlab.graph.edit import rewrite_between
-from fxlab.graph.entries import EntryInfo, Refusal, Verdict, set_info, set_verdict
 from fxlab.graph.history import Event, Sweep
-from fxlab.graph.names import Identity, identity_of_function, name_of, source_of
+from fxlab.graph.names import (
+    EntryInfo,
+    Identity,
+    Refusal,
+    Verdict,
+    identity_of_function,
+    name_of,
+    set_info,
+    set_verdict,
+    source_of,
+)
 from fxlab.recording.calls import callers, module_in
 from fxlab.recording.recorder import OpenStep, Recorder
 from fxlab.trace.paths import relative_path
