@@ -262,7 +262,7 @@ SENTENCES: dict[str, Callable[..., Case]] = {
         c, tracing="plain", examples=(examples_in(text),)
     ),
     r"Apply the pattern in (\w+)\.": lambda case, hook: replace(case, hook=hook),
-    r"Drop that condition from the guard": lambda case: replace(case, guard=""),
+    r"Have the guard accept this site": lambda case: replace(case, guard=""),
     r"Move what breaks the graph": lambda case: replace(
         case, site=tuple(s for s in case.site if "graph_break" not in s)
     ),

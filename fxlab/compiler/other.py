@@ -21,7 +21,7 @@ from fxlab.compiler.inductor_replay import ADDED, CannotReplay, replayed, rules_
 from fxlab.compiler.protocol import MOST_CALLS_KEPT, NO_GRAPH, NO_HOOK, Compiled, CompileFailed, GraphCall
 from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabWarning, RunError, UsageError, WrongTypeError, unknown_name
-from fxlab.graph._torch import dynamo, graphs, inductor, shapes
+from fxlab.graph._torch import config, dynamo, graphs, inductor, shapes
 from fxlab.graph._torch.origin import origin_of
 from fxlab.graph.history import History
 from fxlab.progress import report
@@ -63,6 +63,11 @@ class _Compile(Compiled):
         self.histories, self._first = self._first.finish(), None
         if not self.histories:
             raise RunError(NO_GRAPH)
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        with super().context(), self._settings.inductor.applied():  # Dynamo reads Inductor's freezing too
+            yield
 
     def _compile_graph(self, gm: fx.GraphModule, inputs: Sequence[object]) -> Any:
         """The switches are applied here, so that they hold whenever Dynamo captures again."""
@@ -245,7 +250,8 @@ class OtherBackend:
             recorder.finish()
             return compiled
 
-        return switched if settings.off or settings.rules else self.backend
+        has_own_config = settings.inductor != config.InductorConfig.of(config.changed_values())
+        return switched if settings.off or settings.rules or has_own_config else self.backend
 
     def switches(self, settings: Settings) -> tuple[Switch, ...]:
         """All that any compile has shown: a pass that is off hides the patterns in it."""

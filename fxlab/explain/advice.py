@@ -32,37 +32,42 @@ class Account(Diagnosis):
 
 def account_of(candidate: Candidate, try_switch: TrySwitch | None) -> Account | None:
     """None if the trial shows that it is no site of the pattern."""
-    account, reason = _diagnosed(candidate), circumstances.circumstance(candidate)
-    mismatches, circumstance = account.mismatches, candidate.pairing.circumstance
-    if not all(mismatch.text for mismatch in mismatches):  # see `Refusal`
+    account, circumstance = _diagnosed(candidate), candidate.pairing.circumstance
+    if not all(mismatch.text for mismatch in account.mismatches):  # see `Refusal`
         return None
-    if circumstance in ("earlier_pass", "later_pass") and mismatches:
+    if circumstance in ("earlier_pass", "later_pass") and account.mismatches:
         return None  # it would not have matched then either
-    if (
-        candidate.variant.can_be_traced_anew
-        and not circumstance
-        and not any(m.cause in _BEYOND_EDITS for m in mismatches)
-    ):
-        account = _from_edits(account)
-    else:
-        account = _from_copy(account)
-    if reason and (met := candidate.as_met) is not candidate and met.met.hook and met.variant.can_be_traced_anew:
-        moved = _from_edits(_diagnosed(met))  # an earlier hook says more than "before that pass"
-        if moved.verified and [mismatch.cause for mismatch in moved.mismatches] == [reason.cause]:
-            reason, account.proof = replace(reason, advice=moved.mismatches[0].advice, switches=()), moved.proof
-    elif account.verified and not account.mismatches:
-        account.proof = (
-            f"tried {_TRIED.get(reason.cause if reason else '', 'on the graph as it was then')}, the pattern matches."
-        )
-    is_off, record = id(candidate.met.variant.entry) in candidate.met.sweep.off, candidate.record
-    for each in filter(None, (reason, circumstances.switched_off(candidate.met) if is_off else None)):
-        others = [mismatch for mismatch in account.mismatches if mismatch.advice != each.advice]
-        account.mismatches = [replace(each, node=each.node or record.name, where=record.where), *others]
-    if try_switch and len({m.advice for m in account.mismatches} - {""}) == 1:
+    takes_edits = candidate.variant.can_be_traced_anew and not any(map(_is_beyond_edits, account.mismatches))
+    account = _from_edits(account) if takes_edits and not circumstance else _from_copy(account)
+    _lead_with_circumstances(account, candidate)
+    if try_switch and len({mismatch.advice for mismatch in account.mismatches} - {""}) == 1:
         _try_switches(account, try_switch)
     if not account.verified and account.keeps_values is not False:
         account.mismatches = [replace(m, advice=m.advice and NOT_TRIED + m.advice) for m in account.mismatches]
     return account if account.mismatches else None
+
+
+def _is_beyond_edits(mismatch: Mismatch) -> bool:
+    return mismatch.cause in _BEYOND_EDITS or "enable_auto_functionalized_v2" in mismatch.advice
+
+
+def _lead_with_circumstances(account: Account, candidate: Candidate) -> None:
+    """Put first what kept the pattern away from outside the site: another pass or pattern, or its own switch."""
+    reason, met, record = circumstances.circumstance(candidate), candidate.as_met, candidate.record
+    if reason and met is not candidate and met.met.hook and met.variant.can_be_traced_anew:
+        moved = _from_edits(_diagnosed(met))  # an earlier hook says more than "before that pass"
+        if moved.verified and [mismatch.cause for mismatch in moved.mismatches] == [reason.cause]:
+            reason, account.proof = replace(reason, advice=moved.mismatches[0].advice, switches=()), moved.proof
+    elif account.verified and not account.mismatches:
+        how = _TRIED.get(reason.cause if reason else "", "on the graph as it was then")
+        account.proof = f"tried {how}, the pattern matches."
+    for each in filter(None, (reason, circumstances.switched_off(candidate.met) if _is_off(candidate) else None)):
+        others = [mismatch for mismatch in account.mismatches if mismatch.advice != each.advice]
+        account.mismatches = [replace(each, node=each.node or record.name, where=record.where), *others]
+
+
+def _is_off(candidate: Candidate) -> bool:
+    return id(candidate.met.variant.entry) in candidate.met.sweep.off
 
 
 def _diagnosed(candidate: Candidate) -> Account:
@@ -94,45 +99,52 @@ def _from_copy(account: Account, meaning: Meaning | None = None) -> Account:
 
 
 def _from_edits(met: Account) -> Account:
-    """For the user's own traced pattern, the advice is the fewest edits with which a new trace of the site matches."""
+    """For the user's own traced pattern, the advice is the fewest edits with which a new trace of the site matches.
+
+    `met` compares the pattern with the graph that it met, and `written` with the calls that the model makes.
+    """
     site, is_met = met.candidate, not met.candidate.pairing.is_of_calls
-    outside = [mismatch for mismatch in met.mismatches if mismatch.lies_outside and is_met]
     written = _diagnosed(site.calls) if site.calls and is_met else met
-    own, as_met = (
-        [m for m in each.mismatches if m not in outside and m.cause != "extra_check"] for each in (written, met)
-    )
-    shown, differences = (written, own) if own and not 0 < len(as_met) <= len(own) else (met, as_met)
+    outside = [mismatch for mismatch in met.mismatches if mismatch.lies_outside and is_met]
+    refusals = [mismatch for mismatch in met.mismatches if mismatch.cause == "extra_check" and is_met]
+    in_source = [m for m in written.mismatches if m not in outside and m.cause != "extra_check"]
+    in_graph = [m for m in met.mismatches if m not in outside and m.cause != "extra_check"]
+    is_source_shorter = in_source and (not in_graph or len(in_source) < len(in_graph))
+    shown, differences = (written, in_source) if is_source_shorter else (met, in_graph)
     meaning, risks = meaning_of(written.candidate), {mismatch.risk for mismatch in differences}
-    if own and meaning.keeps_values is False and "unknowable" not in risks:
-        return _from_copy(replace(shown, mismatches=[*differences, *outside]), meaning)
+    if in_source and meaning.keeps_values is False and "unknowable" not in risks:
+        return _from_copy(replace(shown, mismatches=[*differences, *outside, *refusals]), meaning)
     edits, probe, rivals = _tried(written.candidate, meaning)
-    if not (
-        probe and (edits or outside or not as_met)
-    ):  # no edit helps, or the site alone does not miss as it does in the graph
+    misses_only_in_graph = in_graph and not edits and not outside
+    if not probe or misses_only_in_graph:
         account = _from_copy(met) if is_met else replace(met, mismatches=[])
         if not probe and account.verified and "unknowable" not in risks:
             account.verified, account.proof = False, "traced again with any of fxlab's edits, the site does not match."
         return account
-    mismatches, merged = [], circumstances.merged_earlier(site)
+    rewrites_site = any(edit.form.as_pattern for edit in edits)
+    if rewrites_site and meaning.keeps_values is None and risks - {"none"}:
+        return _from_copy(shown)  # another way of writing it, which may give other values
+    mismatches = []
     for edit in edits:
-        if not edit.origin and meaning.keeps_values is None and risks - {"none"}:
-            return _from_copy(shown)  # another way of writing it, which may give other values
-        first = next(iter(as_met), Mismatch("retrace", "it does not match"))
-        origin = Mismatch(edit.cause or first.cause, edit.origin, "", site.record.name, "", site.record.where)
-        if edit.form.sites_examples and len(edits) == 1 and is_met:
-            origin = replace(first, text=f"{edit.origin}, so {first.text}")
-        causes = differences if edit.form.as_pattern else [merged if edit.form.hook and merged else origin]
+        causes = differences if edit.form.as_pattern else [_origin(edit, site, in_graph, len(edits) == 1 and is_met)]
         mismatches += [replace(mismatch, advice=edit.advice) for mismatch in causes]
     mismatches += [*outside, *([refusal_of(site, probe)] if probe.stage == "guard" else [])]
-    if mismatches or id(site.met.variant.entry) in site.met.sweep.off:
-        mismatches += [
-            Mismatch("consumed", f"{name} would take the site first", f"Switch {name} off.") for name in rivals
-        ]
+    for name in rivals if mismatches or _is_off(site) else ():
+        mismatches.append(Mismatch("consumed", f"{name} would take the site first", f"Switch {name} off."))
     these = "this edit" if len({mismatch.advice for mismatch in mismatches}) == 1 else "these edits"
     proof = f"traced again with {these}, torch's matcher matches the site. {meaning.sentence}"
-    account = replace(shown if edits[-1:] and edits[-1].form.as_pattern else met, mismatches=mismatches, proof=proof)
-    account.verified, account.keeps_values = not probe.refusal, True
+    account = replace(shown if rewrites_site else met, mismatches=mismatches, proof=proof, verified=not probe.refusal)
     return _with_replacement_judged(account, meaning.wiring)
+
+
+def _origin(edit: Edit, site: Candidate, in_graph: list[Mismatch], accounts_for_all: bool) -> Mismatch:
+    """What an edit has shown to be a cause of the miss."""
+    first = in_graph[0] if in_graph else Mismatch("retrace", "it does not match")
+    if edit.form.hook and (merged := circumstances.merged_earlier(site)):
+        return merged
+    if edit.form.sites_examples and accounts_for_all:
+        return replace(first, text=f"{edit.origin}, so {first.text}")
+    return Mismatch(edit.cause or first.cause, edit.origin, "", site.record.name, "", site.record.where)
 
 
 def _tried(candidate: Candidate, meaning: Meaning) -> tuple[list[Edit], Probe | None, list[str]]:
@@ -152,7 +164,7 @@ def _with_replacement_judged(account: Account, wiring: Wiring | None) -> Account
     if is_right is False:
         proof = f"{account.proof} But the pattern's replacement gives other results here than its search function."
         return replace(account, proof=proof, wrong_replacement=True)
-    relax = "Drop that condition from the guard: on sample values, the replacement is right here."
+    relax = "Have the guard accept this site, where the replacement is right on sample values."
     for index, mismatch in enumerate(account.mismatches):
         if is_right and mismatch.cause == "extra_check" and " said no" in mismatch.text:
             account.mismatches[index] = replace(mismatch, advice=relax)

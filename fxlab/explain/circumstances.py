@@ -85,7 +85,7 @@ def circumstance(candidate: Candidate) -> Mismatch | None:
         if subject.lowered_from:  # the pass knew these nodes by other names
             lines = {subject.record(node).where for node in site.nodes}
             names = {node.name for node in subject.lowered_from.snapshot.nodes if node.where in lines}
-        return _earlier_pass(moments[index:], names)
+        return _earlier_pass(moments[index:], names, "freezing" in pairing.history.settings)
     if id(pairing.variant.entry) in pairing.sweep.off:
         return None  # which is told beside any other reason
     if site.is_exact and candidate.event is None and pairing.variant.entry.pattern.match(site.root):
@@ -107,7 +107,7 @@ def _off(patterns: list[str], step: str) -> tuple[Switch, ...]:
     return (*(Switch("pattern", name, False) for name in patterns[:1]), *[Switch("pass", step, False)] * bool(step))
 
 
-def _earlier_pass(moments: list[Moment], names: set[str]) -> Mismatch:
+def _earlier_pass(moments: list[Moment], names: set[str], is_freezing: bool) -> Mismatch:
     """`moments` starts at the last one in which the site matched."""
     before = moments[0].state.snapshot
     culprit = next((moment for moment in moments if moment.state.snapshot is not before), moments[-1])
@@ -125,15 +125,15 @@ def _earlier_pass(moments: list[Moment], names: set[str]) -> Mismatch:
     who = f"{culprit.step} (its pattern {by[0]})" if by else culprit.step
     advice = f"Run the pattern before {culprit.step}."
     if culprit.step == BETWEEN_PASSES:
-        who = "code outside any pass"
-        advice = "Run the pattern a stage earlier."
+        who, advice = "code outside any pass", "Run the pattern a stage earlier."
+        if is_freezing:
+            who, what, advice = "Inductor's freezing", "folded its weights", f"Apply the pattern in {JOINT_HOOK}."
     if culprit.step == CAPTURE:
         who, what = "autograd's partitioner", "saved one of its values for the backward pass"
         advice = f"Apply the pattern in {JOINT_HOOK}."
     touched = next((node.name for node in gone + edited), "")
-    return Mismatch(
-        "earlier_pass", f"it matched here until {who} {what}", advice, touched, switches=_off(by, culprit.step)
-    )
+    off = _off(by, "" if culprit.step in (BETWEEN_PASSES, CAPTURE) else culprit.step)
+    return Mismatch("earlier_pass", f"it matched here until {who} {what}", advice, touched, switches=off)
 
 
 def merged_earlier(candidate: Candidate) -> Mismatch | None:

@@ -67,10 +67,10 @@ class Draft:
         return from_nodes.parameter_names(self.wiring.region, wanted, [*self.wiring.wires, *self.numbers])
 
     @property
-    def passes_inputs_on(self) -> bool:
-        """Whether the user's replacement gets just the pattern's parameters, under the names that it knows."""
-        wires = self.wiring.wires
-        return set(wires) == {*self.names.values(), *self.numbers} and not any(w.conversions for w in wires.values())
+    def passes_tensors_on(self) -> bool:
+        """Whether the user's replacement gets the pattern's tensors as they are, under the names that it knows."""
+        tensors = {name: wire for name, wire in self.wiring.wires.items() if not wire.holders}
+        return set(tensors) == set(self.names.values()) and not any(wire.conversions for wire in tensors.values())
 
     def search(self, style: Style) -> tuple[Function, bool]:
         name = repairs_search(self.variant.identity.name)
@@ -86,8 +86,8 @@ class Draft:
             name: wire._replace(value=free.get((wire.value, wire.holders), wire.value)) if wire.holders else wire
             for name, wire in wiring.wires.items()
         }
-        is_as_is = not any(wiring.after) and len(wiring.after) == len(region.outputs)
-        if is_as_is and self.passes_inputs_on and list(wires) == [*self.names.values(), *self.numbers]:
+        is_as_is = not wiring.conversions and len(wiring.after) == len(region.outputs)
+        if is_as_is and self.passes_tensors_on and list(wires) == [*self.names.values(), *self.numbers]:
             return wiring.function
         results = replace(wiring, wires=wires).written(writer)
         # The inner values that have outside users are computed as before.
@@ -101,9 +101,7 @@ class Draft:
             f"match.kwargs.get({name!r}) == 0" for name, free in self.numbers.items() if free.holders in inverted
         ]
         if self.marks_its_ops:
-            refusals.append(
-                f"any(node.meta.get('custom', {{}}).get('made_by') == {self.name!r} for node in match.nodes)"
-            )
+            refusals.append(f"any(n.meta.get('custom', {{}}).get('made_by') == {self.name!r} for n in match.nodes)")
         lines = [f"    if {refusal}:\n        return False" for refusal in refusals]
         return from_nodes.guard_from(lines + from_nodes.layout_guard(list(self.names.values()), proven, facts), own)
 
@@ -119,10 +117,8 @@ class Draft:
         region = self.wiring.region
         twice = ancestors_of(region.outputs[len(self.wiring.after) :]).intersection(region.nodes)
         if twice and not self.variant.generated_kernel:
-            names = ", ".join(
-                dict.fromkeys(called(node) for node in sorted(twice) if not ops.is_view_or_cast(node.target))
-            )
-            pattern.note = _TWICE.format(names or "a value")
+            names = dict.fromkeys(called(node) for node in sorted(twice) if not ops.is_view_or_cast(node.target))
+            pattern.note = _TWICE.format(", ".join(names) or "a value")
         return pattern.written_for(use)
 
     def holds_for_other_numbers(self, samples: Samples) -> bool:
@@ -136,9 +132,7 @@ class Draft:
             search, _ = self.search("exact")
             return not samples.disagreement(with_others(self.computation), with_others(search))
         except Exception:
-            _log.debug(
-                "A repair of %s fails on other numbers than the site's", self.variant.identity.name, exc_info=True
-            )
+            _log.debug("%s fails on other numbers than the site's", self.name, exc_info=True)
             return False
 
 
@@ -151,6 +145,9 @@ def with_literals_free(variant: Variant, wiring: Wiring) -> Iterator[Wiring]:
     taken = set(wiring.wires)
     names = [fresh_name("eps" if 0 < abs(old) < 1e-3 else "number", taken) for old, _ in pairs]
     wires = wiring.wires | {name: wire for name, (_, wire) in zip(names, pairs, strict=True)}
+    forms: list[tuple[Conversion, ...]] = [(), (Conversion("reciprocal"),)]
+    if len({abs(old) for old, _ in pairs}) == len(pairs):  # a clamp's two limits are not forms of one number
+        forms.append((Conversion("negative"),))
     # The replacement may have the same number for another purpose too, so after all places each is tried alone.
     for only in (None, 0, 1, 2):
         try:
@@ -158,7 +155,7 @@ def with_literals_free(variant: Variant, wiring: Wiring) -> Iterator[Wiring]:
         except Exception:
             _log.debug("The replacement of %s cannot be traced symbolically", variant.identity.name, exc_info=True)
             return
-        counts = [_free(graph, old, name, only) for (old, _), name in zip(pairs, names, strict=True)]
+        counts = [_free(graph, old, name, only, forms) for (old, _), name in zip(pairs, names, strict=True)]
         if not all(counts):
             return
         yield replace(wiring, function=function_from_graph("fused", graph), wires=wires)
@@ -206,11 +203,10 @@ def _is_form_of(wanted: float, number: float, conversions: tuple[Conversion, ...
     return math.isclose(wanted, converted(number, conversions) if number else 0, rel_tol=1e-9)
 
 
-def _free(graph: fx.Graph, old: float, name: str, only: int | None) -> int:
-    """Put a new last parameter where the graph has `old`, its reciprocal or its negative. Returns how often."""
+def _free(graph: fx.Graph, old: float, name: str, only: int | None, forms: list[tuple[Conversion, ...]]) -> int:
+    """Put a new last parameter where the graph has `old` in one of these forms. Returns how often."""
     with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
         parameter = fx.Proxy(graph.placeholder(name), fx.proxy.GraphAppendingTracer(graph))
-    forms: list[tuple[Conversion, ...]] = [(), (Conversion("negative"),), (Conversion("reciprocal"),)]
     seen = freed = 0
 
     def visit(value: object) -> object:

@@ -59,9 +59,7 @@ class Edit(NamedTuple):
 
 
 def _form_of(edits: Sequence[Edit]) -> Form:
-    return Form(
-        *(next(filter(None, values), values[0]) for values in zip(Form(), *(e.form for e in edits), strict=True))
-    )
+    return Form(**{name: value for edit in edits for name, value in edit.form._asdict().items() if value})
 
 
 class Experiment:
@@ -204,7 +202,9 @@ class Experiment:
         site, pattern = _ops_of(self._candidate.met_nodes), Counter(ops.stem(op.target) for op in self._variant.ops)
         differing = {*(site - pattern), *(pattern - site)}
         kinds = {"another dtype": ops.CASTS, "another rank": ops.RESHAPES | ops.MATMULS, "other strides": ops.COPIES}
-        return " and ".join(kind for kind, stems in kinds.items() if stems & differing) or "other types"
+        if not all(tensor_of(node).is_contiguous() for node in self._region.inputs if is_tensor(node)):
+            kinds["other strides"] = ops.COPIES | ops.RESHAPES | ops.MATMULS
+        return " or ".join(kind for kind, stems in kinds.items() if stems & differing) or "other types"
 
     def _rewriting(self) -> str:
         """The sentence for `as_pattern`, with the very expression that it traces."""
@@ -218,9 +218,8 @@ class Experiment:
         if not code or ";" in code or len(code) > _LONGEST_EXPRESSION:
             code = _code(region, names, wiring.written)
         again = " and ".join(map(say.variable, region.outputs[len(wiring.after) :]))
-        return f"Write these ops as `{code}`{legend}." + f" Its other use then computes {again} a second time." * bool(
-            again
-        )
+        cost = f" Its other use then computes {again} a second time." if again else ""
+        return f"Write these ops as `{code}`{legend}.{cost}"
 
 
 def _for_graph(form: Form) -> Form:
@@ -257,8 +256,6 @@ def _ops_of(nodes: Iterable[fx.Node]) -> Counter[str]:
 def _in_place_of(lead: str, has: Counter[str], lacks: Counter[str]) -> str:
     """The ops that compute say most, so views are named only where nothing else differs."""
     telling = [[op for op in side if not ops.is_view_or_cast(op)] for side in (has, lacks)]
-    now, then = (
-        " and ".join("a cast" if op in ops.CASTS else op for op in side)
-        for side in (telling if any(telling) else (has, lacks))
-    )
+    sides = telling if any(telling) else (has, lacks)
+    now, then = (" and ".join("a cast" if op in ops.CASTS else op for op in side) for side in sides)
     return f"{lead} {f'{now} in place of {then}' if now and then else now or f'no {then}'}" if now or then else ""

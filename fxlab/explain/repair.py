@@ -33,6 +33,7 @@ _MOST_ELEMENTS = {False: 2**28, True: 2**22}  # by whether the repair is cautiou
 _MOST_SOUND_WIRINGS = 3
 _NEUTRAL = (None, 0, 1)  # what may stand for an operand that the site lacks: no mask, no bias, no scale
 _DECOMPOSITIONS: tuple[list[graphs.OpOverload] | None, ...] = (None, [])  # Inductor's, and none
+_OWN_GUARD = "Your guard reads other inputs than these, so a guard on the layouts that were checked takes its place."
 _OUTSIDE_THE_PATTERN: frozenset[Cause] = frozenset(
     {"graph_break", "mutation", "unsupported_dtype", "extra_check", "declined", "consumed", "wrong_level"}
 )
@@ -76,6 +77,8 @@ def repaired(miss: Miss, candidate: Candidate, name: str, is_cautious: bool = Fa
                 problem = problem or proof.problem
     if problem:
         raise RunError(f"{refusal} {problem}.")
+    if miss.cause == "earlier_pass":
+        raise UsageError(f"{refusal} {miss.differences[0].text}. {miss.differences[0].advice}")
     if comparer.differed and miss.keeps_values:
         raise UsageError(f"{refusal} its replacement does not compute what its search function does. Fix that first.")
     text = "; ".join(difference.text for difference in miss.differences[:3])
@@ -174,6 +177,8 @@ class _Proof:
         for guard in self._guards(draft, list(right.values()), needs_shapes):
             pattern = draft.pattern(search, guard, use)
             if (rewritten := self._applied(pattern, trace)) and rewritten <= right.keys():
+                if self._guard and draft.variant.identity.is_users and not draft.passes_tensors_on:
+                    pattern.note = f"{pattern.note} {_OWN_GUARD}".strip()
                 return pattern
         if self._guard:
             self.problem = "the pattern's guard refuses the site in the form that it has"
@@ -225,10 +230,10 @@ class _Proof:
         facts = ["shape"] * needs_shapes
         if needs_shapes or casts or "to" in draft.wiring.conversions:
             facts.append("dtype")
-        if self._guard is None or (draft.passes_inputs_on and draft.variant.identity.is_users):
+        if self._guard is None or (draft.passes_tensors_on and draft.variant.identity.is_users):
             yield draft.guard(proven, facts, self._guard)
         elif self._miss.verified:  # then it accepted the site in the pattern's own form
             # Inductor's guards ask about types and devices. What another one asks is not known.
-            of_unknown = "ndim" if draft.variant.identity.is_torchs and not needs_shapes else "shape"
+            layout = ["ndim"] if draft.variant.identity.is_torchs and not needs_shapes else ["shape", "strides"]
             if draft.variant.identity.is_torchs or not draft.numbers:
-                yield draft.guard(proven, [of_unknown, "dtype", "device"], None)
+                yield draft.guard(proven, [*layout, "dtype", "device"], None)

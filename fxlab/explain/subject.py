@@ -152,6 +152,8 @@ def trace_calls(function: Callable[..., object], args: Sequence[object], **_: ob
         is_idle = ops.stem(node.target) == "dropout" and not arguments(node)["train"]
         if is_idle or (ops.stem(node.target) in ops.CASTS and tensor_of(node).dtype == tensor_of(node.args[0]).dtype):
             node.replace_all_uses_with(node.args[0])
+        elif ops.stem(node.target) == "gelu":  # the matcher would ignore the keyword, and take one GELU for the other
+            node.kwargs = {"approximate": arguments(node)["approximate"]}
     gm.graph.eliminate_dead_code()
     return gm
 

@@ -276,7 +276,8 @@ class Lab:
 
         Returns:
             A result whose `.table` has a row for each layout that the sites' inputs have, with `sites`, `inductor_ms`,
-            `kernel_ms`, `speedup` and its 95% interval. Its `.pattern` calls the kernel, at those layouts only.
+            `kernel_ms`, `speedup` and its 95% interval. Its `.pattern` calls the kernel, at those layouts only. A
+            symbolic size stays free, and is checked at the example's value and at one larger value.
 
         Raises:
             FxlabError: If the pattern fires nowhere, or the kernel fails, or gives other values, dtypes or strides

@@ -26,7 +26,7 @@ BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "advic
         ("gate", "fxlab", "graph_break reciprocal", "`(x / 4.0).sigmoid() * y`"),
         ("swiglu", "fxlab", "taken_by_another silu_written_out", "rival would take the site first"),
         ("norm", "fxlab", "other_epsilon square", "Repairable"),
-        ("scores", "fxlab", "guard switched_off", "Drop that condition"),
+        ("scores", "fxlab", "guard switched_off", "Have the guard accept"),
     ],
 )
 def test_following_the_advice_as_it_is_worded_cures_the_miss(pair, compiler, ways, words):
@@ -41,7 +41,7 @@ def test_the_pieces_of_one_call_are_one_difference():
     apply = registered(gate, [A, B]).apply
     trace = through_inductor(lambda x, y: (F.gelu(x) * y).clamp(-1.0, 1.0), A, B, post_grad_custom_post_pass=apply)
     (difference,) = trace.explain("gate").misses[0].differences
-    assert difference.text == "the pattern wants silu(x), and your model has gelu(x)"
+    assert difference.text == "the pattern wants silu(x), and your model has gelu(x, approximate='none')"
 
 
 def test_advice_is_not_verified_where_the_replacement_is_wrong():
@@ -141,3 +141,16 @@ def test_subgraph_matcher_says_why_it_refuses(pattern, model, options, words):
     with fxlab.record() as trace:
         SubgraphMatcher(fx.symbolic_trace(pattern).graph, **options).match(fx.symbolic_trace(model).graph)
     assert words in str(trace.explain("*"))
+
+
+def test_the_two_forms_of_gelu_are_one_difference():
+    apply = registered(lambda x, y: F.gelu(x) * y, [A, B]).apply
+    trace = through_inductor(lambda x, y: F.gelu(x, approximate="tanh") * y, A, B, post_grad_custom_post_pass=apply)
+    (difference,) = trace.explain("<lambda>").misses[0].differences
+    assert "approximate='none' in the gelu, and your model has 'tanh'" in difference.text
+
+
+def test_both_limits_of_a_clamp_are_repaired():
+    apply = registered(lambda x, y: (x / y).clamp(-448.0, 448.0), [A, B]).apply
+    trace = through_inductor(lambda x, y: (x / y).clamp(-2.0, 2.0), A, B, post_grad_custom_post_pass=apply)
+    assert trace.explain("<lambda>").misses[0].repairable

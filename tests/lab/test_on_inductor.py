@@ -199,3 +199,63 @@ def test_a_kernel_of_ones_own_is_timed_at_each_layout_and_runs_only_at_those(gat
 def test_a_wrong_kernel_is_refused(gated, kernel, problem, reference_kernels):
     with pytest.raises(fxlab.FxlabError, match=problem):
         gated[0].try_kernel(gated[1], kernel, seconds=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "problem"),
+    [
+        (lambda x, w, kept=X.clone(): torch.mul(x.tanh(), w, out=kept), "same memory in each call"),  # noqa: B008
+        (lambda x, w: x.as_strided(x.shape, x.stride(), 0).tanh() * w, "on normally distributed values"),
+        (lambda x, w: x.tanh() * w * (torch.arange(len(w)) < 128), "on normally distributed values"),
+        (lambda x, w: (x + (x == X[1, 1])).tanh() * w, "wrong on the model's own values"),
+    ],
+    ids=["one_buffer", "no_offset", "one_block", "one_value"],
+)
+def test_a_kernel_that_only_the_models_calls_would_show_wrong_is_refused(kernel, problem):
+    lab = fxlab.explore(lambda x, w: x.tanh() * w, (X, W), dynamic=True)
+    pattern = fxlab.Pattern(lambda x, w: x.tanh() * w, lambda x, w: w * x.tanh(), [X, W], name="gate")
+    with pytest.raises(fxlab.FxlabError, match=problem):
+        lab.try_kernel(pattern, kernel, seconds=0.01)
+
+
+@pytest.mark.parametrize("width", [8, 16])
+def test_a_repair_keeps_the_guard_or_is_refused_by_it(width, no_codegen):
+    def norm(x, eps=1e-6):
+        return x * (x.pow(2).mean(-1, keepdim=True) + eps).rsqrt()
+
+    def guard(match):
+        return match.kwargs["x"].meta["val"].shape[-1] % 16 == 0
+
+    apply = registered(lambda x: norm(x), [torch.ones(2, 16)], extra_check=guard).apply
+    with config.patch(post_grad_custom_post_pass=apply):
+        lab = fxlab.explore(lambda x: norm(x, 1e-5), torch.ones(4, width), backend="inductor")
+    (miss,) = lab.explain("<lambda>").misses
+    if width == 16:
+        assert "% 16 == 0" in miss.repair().code
+    else:
+        assert [each.cause for each in miss.differences] == ["constant", "extra_check"] and not miss.repairable
+
+
+def test_freezing_is_named_and_its_advice_works(no_codegen):
+    def layer(x, w, b):
+        return F.linear(x, w, b).tanh()
+
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()).eval()
+    apply = registered(layer, [X, torch.ones(8, 8), W], lambda x, w, b: (x @ w.T + b).tanh()).apply
+    with config.patch(post_grad_custom_post_pass=apply, freezing=True):
+        lab = fxlab.explore(model, X, backend="inductor")
+    difference = lab.explain("layer").misses[0].differences[0]
+    assert "freezing" in difference.text and difference.advice == "Apply the pattern in joint_custom_post_pass."
+    lab.refresh()  # Dynamo captures again, after the block
+    assert "layer" not in lab.trace.rewrite_counts()
+    with config.patch(joint_custom_post_pass=apply, freezing=True):
+        assert fxlab.explore(model, X, backend="inductor").trace.rewrite_counts()["layer"] == 1
+
+
+def test_a_labs_backend_has_the_config_of_the_block_that_made_it(no_codegen):
+    seen = []
+    with config.patch(post_grad_custom_post_pass=seen.append):
+        lab = fxlab.explore(torch.sin, X, backend="inductor")
+    torch.compile(lambda x: x.cos(), backend=lab.backend())(X)
+    assert len(seen) == 2

@@ -1,6 +1,7 @@
 """Inductor's config as a value, and the hooks in it through which Inductor runs a user's passes."""
 
 import contextvars
+import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -9,11 +10,8 @@ from torch import fx
 from torch._inductor import config, custom_graph_pass
 from torch.utils._pytree import tree_leaves
 
-JOINT_HOOK, EARLY_HOOK, POST_GRAD_HOOK = (
-    "joint_custom_post_pass",
-    "post_grad_custom_pre_pass",
-    "post_grad_custom_post_pass",
-)
+JOINT_HOOK = "joint_custom_post_pass"
+EARLY_HOOK, POST_GRAD_HOOK = "post_grad_custom_pre_pass", "post_grad_custom_post_pass"
 GRAPH_HOOKS = ("pre_grad_custom_pass", "joint_custom_pre_pass", JOINT_HOOK, EARLY_HOOK, POST_GRAD_HOOK)
 
 _ENTRIES = {
@@ -68,18 +66,21 @@ class ConfigWatch:
         # torch keeps its config in context variables, so another thread sees none of it.
         self._is_home = contextvars.ContextVar("fxlab_sees_config", default=False)
         self._is_home.set(True)
-        self._before_patch: dict[str, object] = {}
-        for variable, priors in contextvars.copy_context().items():
-            if variable.name.startswith(f"{config.__name__}.ConfigPatch["):
-                self._before_patch = {k: v for prior in reversed(priors) for k, v in prior.items()} | self._before_patch
-        if not hasattr(config.patch({}), "_prior"):  # torch 2.11 does not tell, so any setting may be a block's
+        # Each open block has a stack of what undoes it. In torch 2.13 that is a dict of the earlier values.
+        variables = contextvars.copy_context().items()
+        self._blocks = {v: undos for v, undos in variables if re.match(rf"{config.__name__}\.\w*ConfigPatch", v.name)}
+        undos = [undo for stack in self._blocks.values() for undo in reversed(stack)]
+        if hasattr(config.patch({}), "_prior") and all(isinstance(undo, dict) for undo in undos):
+            self._before_patch = {name: value for undo in undos for name, value in undo.items()}
+        else:  # other versions do not tell, so any setting may be a block's
             self._before_patch = {name: _ENTRIES[name].default for name in self._values}
         self._patched = {name: getattr(config, name) for name in self._before_patch if name in _ENTRIES}
 
     def now(self) -> InductorConfig:
         if self._is_home.get():
-            ended = {k: v for k, v in self._patched.items() if getattr(config, k) == self._before_patch[k]}
-            self._values = changed_values() | ended
+            self._values = changed_values()
+            if not self._blocks or any(len(variable.get()) < len(undos) for variable, undos in self._blocks.items()):
+                self._values |= {k: v for k, v in self._patched.items() if getattr(config, k) == self._before_patch[k]}
         return InductorConfig.of(self._values)
 
 

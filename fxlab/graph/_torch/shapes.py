@@ -132,6 +132,20 @@ def size_hint(size: Size) -> int:
     return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
+def at_larger_sizes(values: Sequence[object]) -> Iterator[list[object]]:
+    """For each symbol in the tensors' shapes, the values with that size past a kernel's usual block, and odd."""
+    sizes = [size for value in values for size in getattr(value, "shape", ()) if is_symbolic(size)]
+    hints = {expr_of(size): size_hint(size) for size in sizes if expr_of(size).is_Symbol}
+
+    def resized(tensor: torch.Tensor, numbers: dict[sympy.Expr, int]) -> torch.Tensor:
+        shape, strides = ([int(expr_of(n).subs(numbers)) for n in part] for part in (tensor.shape, tensor.stride()))
+        return tensor.new_empty_strided(shape, strides)
+
+    for symbol, hint in hints.items() if all(expr_of(size).free_symbols <= hints.keys() for size in sizes) else ():
+        numbers = hints | {symbol: (hint + 1024) | 1}
+        yield [resized(value, numbers) if isinstance(value, torch.Tensor) else value for value in values]
+
+
 def assume_same_size(a: Size, b: Size) -> bool:
     """True if the sizes are equal in the example. Use it under `noting_assumptions`, which has that checked."""
     return bool(guard_or_false(a == b))
