@@ -23,10 +23,10 @@ from torch._inductor.virtualized import V
 from torch.fx.passes.graph_drawer import FxGraphDrawer
 
 import fxlab
-from fxlab.graph import state
 from fxlab.graph._torch import inductor
 from fxlab.graph._torch.graphs import fake_mode_of
 from fxlab.graph._torch.scheduler import origins, watch
+from fxlab.graph.history import GraphState
 from fxlab.lab.lab import Controls
 from fxlab.recording import graphs, record, recorder
 from fxlab.recording.watchers import dynamo, pattern_matcher, plain_edits, scheduler
@@ -40,7 +40,7 @@ HOOKS = (
     (recorder.Recorder, "meet", "finish", "is_users_graph"),
     (graphs.LiveGraphs, "start"),
     (graphs.LiveGraph, "advance"),
-    (state.GraphState, "refreshed"),
+    (GraphState, "refreshed"),
     (dynamo, "origin_of"),
     (pattern_matcher, "identify"),
     (pattern_matcher.WatchedEntries, "__getitem__"),

@@ -1,9 +1,13 @@
-"""Errors that users can cause. Each names the cause and the remedy."""
+"""Errors that users can cause, each with the cause and the remedy, and the log of those that they need not see."""
 
+import contextlib
 import difflib
+import logging
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+log = logging.getLogger("fxlab")
 
 
 class FxlabError(Exception):
@@ -56,6 +60,15 @@ class FxlabWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, FxlabWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def attempt(what: str) -> Iterator[None]:
+    """For an experiment that may well fail: an error ends the block, and is only logged."""
+    try:
+        yield
+    except Exception:
+        log.debug("Failed: %s", what, exc_info=True)
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> UnknownNameError:

@@ -10,8 +10,7 @@ from torch import fx
 
 from fxlab.check.edges import NORMAL, Trial
 from fxlab.check.float64 import InFloat64, draws_random_numbers
-from fxlab.check.judge import Finding, Judge
-from fxlab.check.observed import Cotangents, Observed, copies_of
+from fxlab.check.judge import Cotangents, Finding, Judge, Observed, copies_of
 from fxlab.check.rounding import differs_as_real_numbers, without_noise
 from fxlab.errors import brief
 from fxlab.graph import ops
@@ -42,12 +41,7 @@ class Pair:
     """
 
     def __init__(
-        self,
-        site: Computation,
-        other: Computation,
-        inputs: Values,
-        leaves: Sequence[fx.Node],
-        has_rounded_constants: bool,
+        self, site: Computation, other: Computation, inputs: Values, leaves: list[fx.Node], has_rounded_constants: bool
     ) -> None:
         self._site, self._other, self._cotangents = site, other, Cotangents()
         self._gpus = {value.device for value in inputs.values() if isinstance(value, torch.Tensor) and value.is_cuda}
@@ -148,11 +142,8 @@ class Pair:
         if any(survey.writes for survey in self._surveys):
             observed |= {f"the input {node.name}": value for node, value in given.items()}
         read = mode.exact if mode else torch.Tensor.detach
-        return {
-            place: read(value) if isinstance(value, torch.Tensor) else value
-            for place, value in observed.items()
-            if isinstance(value, torch.Tensor | int | float)
-        }
+        numeric = ((place, x) for place, x in observed.items() if isinstance(x, torch.Tensor | int | float))
+        return {place: read(x) if isinstance(x, torch.Tensor) else x for place, x in numeric}
 
 
 def is_integer(tensor: torch.Tensor) -> bool:
@@ -176,11 +167,7 @@ class _Survey(graphs.TorchDispatchMode):
         self.draws = self.writes = False
 
     def __torch_dispatch__(
-        self,
-        op: graphs.OpOverload,
-        types: Sequence[type],
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
+        self, op: graphs.OpOverload, _: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
         kwargs = kwargs or {}
         self.ops.add(op)

@@ -9,11 +9,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from fxlab.check.judge import Finding, Ignored, Judge, RunInFloat64, largest_error
-from fxlab.check.observed import Observed
+from fxlab.check.judge import Finding, Ignored, Judge, Observed, RunInFloat64, largest_error
 from fxlab.errors import RunError, UsageError
 from fxlab.graph._torch.distributed import NOT_REAL, group_named, is_simulating
-from fxlab.graph.state import GraphState
+from fxlab.graph.history import GraphState
 from fxlab.trace.records import Node, Switch
 
 Shared = TypeVar("Shared")

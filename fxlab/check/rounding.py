@@ -84,11 +84,8 @@ class Difference:
         if not (is_small and errors):
             return "differs by more than rounding explains"
         ours_rms, eagers_rms = (_rms(each / scale) for each in errors[:2])
-        times = (
-            f"{ours_rms / eagers_rms:.0f} times as far from the float64 result as eager"
-            if eagers_rms
-            else "eager is exact"
-        )
+        ratio = eagers_rms and ours_rms / eagers_rms
+        times = f"{ratio:.0f} times as far from the float64 result as eager" if eagers_rms else "eager is exact"
         return f"differs by little, but by more than rounding explains: {times}"
 
     def _biased(self, error: torch.Tensor, scale: torch.Tensor, signs: torch.Tensor, errors: list[torch.Tensor]) -> str:

@@ -12,7 +12,7 @@ import torch.distributed
 from torch import fx
 
 from fxlab.check.edges import NORMAL, REAL, Trial, trials
-from fxlab.check.observed import copies_of
+from fxlab.check.judge import copies_of
 from fxlab.check.pair import Computation, Disagreement, Pair, is_integer
 from fxlab.graph import ops
 from fxlab.graph._torch import graphs, shapes

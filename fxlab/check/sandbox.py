@@ -14,8 +14,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from fxlab.check.float64 import InFloat64
 from fxlab.check.interrupts import always
+from fxlab.check.judge import Cotangents, Observed, shared_memory
 from fxlab.check.objects import tensors_in, walk
-from fxlab.check.observed import Cotangents, Observed, shared_memory
 from fxlab.check.saved import Saved, SavedTensor, global_generators, keep_values, restore_all, saved_parts, structure_of
 from fxlab.check.workload import Workload
 from fxlab.errors import FxlabError, RunError, brief
@@ -96,11 +96,8 @@ class Checkpoint:
 
     def changed_copies(self, parameters_too: bool = True) -> dict[SavedTensor, str]:
         """Tensors that have changed, although no call is known to write them."""
-        return {
-            saved: name
-            for saved, name in self._others.items()
-            if saved.has_values and (parameters_too or name not in self._parameters) and saved.changed()
-        }
+        watched = ((x, name) for x, name in self._others.items() if parameters_too or name not in self._parameters)
+        return {saved: name for saved, name in watched if saved.has_values and saved.changed()}
 
     def changed_otherwise(self, copied_too: bool = True) -> str | None:
         """The name of a parameter that has changed, although no call writes it. This reads no values."""
@@ -146,11 +143,8 @@ class Sandbox:
         copied = state if copy_parameters else workload.written
         self._checkpoint = Checkpoint(state, has_values=self._has_values, copied=copied)
         self._needs_undo = self._is_observing = False
-        self._leaves = {
-            name: value
-            for name, value in state.items()
-            if workload.grad and isinstance(value, torch.Tensor) and value.requires_grad
-        }
+        tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+        self._leaves = {name: tensor for name, tensor in tensors.items() if workload.grad and tensor.requires_grad}
         self._generators = self._generators_used = global_generators(self._device)
         self._cotangents = Cotangents()
 
@@ -299,11 +293,8 @@ class Sandbox:
                 if value.is_leaf and value.grad is not None and self._checkpoint.calls_write:
                     found[f"{name}.grad"] = value.grad
         shared = shared_memory(dict(walk(outputs, "output")), state) if self._has_values else {}
-        return shared | {
-            place: copy(value) if isinstance(value, torch.Tensor) else value
-            for place, value in found.items()
-            if isinstance(value, torch.Tensor | int | float)
-        }
+        numeric = ((place, x) for place, x in found.items() if isinstance(x, torch.Tensor | int | float))
+        return shared | {place: copy(x) if isinstance(x, torch.Tensor) else x for place, x in numeric}
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -127,11 +127,8 @@ def _show_kernels(trace: Trace, options: argparse.Namespace) -> None:
         return
     print(f"{count_text(trace.schedules)}\n")
     print(kernels.drop(columns=["nodes", "function", "code"]).to_string(index=False))
-    kinds = [
-        (names, kind)
-        for schedule, names in with_names(trace.schedules)
-        for kind in costliest_kinds(schedule, schedule.boundaries)
-    ]
+    named = with_names(trace.schedules)
+    kinds = [(names, kind) for schedule, names in named for kind in costliest_kinds(schedule, schedule.boundaries)]
     kinds.sort(key=lambda item: -item[1][0].nbytes)
     for names, (first, *alike) in kinds if options.all else kinds[:_MOST_BOUNDARIES]:
         size = format_bytes(first.nbytes) + (f", and {len(alike)} more like it" if alike else "")

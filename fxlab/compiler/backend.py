@@ -1,4 +1,4 @@
-"""`fxlab.backend`: fxlab's pipeline as a `torch.compile` backend."""
+"""`fxlab.backend`: fxlab's pipeline as a `torch.compile` backend, or as one pass of stock Inductor."""
 
 from __future__ import annotations
 
@@ -6,22 +6,89 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import fx
 
 from fxlab.check.peers import Peers
 from fxlab.compiler.capture import Capturer
-from fxlab.compiler.captured import CapturedGraph
+from fxlab.compiler.captured import CapturedGraph, Shared
 from fxlab.compiler.settings import Patterns, Settings
-from fxlab.errors import UsageError, unknown_name
-from fxlab.graph.history import History
+from fxlab.errors import UsageError, unknown_name, warn
+from fxlab.graph._torch import dynamo, graphs, hooks, origin, pre_grad
+from fxlab.graph.describe import Describer
+from fxlab.graph.fused_ops import inline_references
+from fxlab.graph.history import GraphState, History
+from fxlab.graph.nodes import module_of, written_bases
 from fxlab.patterns.passes.pipeline import Pipeline
 from fxlab.patterns.tracing import DecompositionsArgument
 from fxlab.recording.traces import trace_of
+from fxlab.targets.aten import runnable
 from fxlab.targets.base import Target
 from fxlab.trace.trace import Trace
 
+
+class InductorPass(pre_grad.CustomGraphPass):
+    """What `Backend.inductor_pass` returns. It appends to `histories` what it does to each graph.
+
+    It traces Dynamo's graph itself, as later hooks see softmax and the norms in pieces, which no built-in matches.
+    """
+
+    __name__ = "fxlab"
+
+    def __init__(self, settings: Settings, histories: list[History]) -> None:
+        if settings.freezes:
+            raise UsageError("Inside Inductor, freezing is Inductor's own. Leave freeze out, and set its 'freezing'.")
+        self._settings, self._histories = settings, histories
+
+    def __deepcopy__(self, memo: object) -> InductorPass:
+        return self  # Inductor copies its settings
+
+    def uuid(self) -> None:
+        """Without one, Inductor runs this pass at every compile, so no cache can hold the work of other patterns."""
+
+    def __call__(self, graph: fx.Graph) -> None:
+        gm = module_of(graph)
+        if not pre_grad.is_outermost(gm):
+            return  # the body of a `cond` or a loop, which fxlab's own backend does not rewrite either
+        inputs = [graphs.value_of(node) for node in graph.find_nodes(op="placeholder")]
+        if _may_need_gradients(graph, inputs):
+            return _leave("it may need gradients")
+        dynamo.specialize_float_attributes(gm)
+        with hooks.unobserved():
+            aten = pre_grad.inference_graph(gm, self._settings.decompositions, inputs)
+        if not pre_grad.has_same_signature(aten.graph, graph) or _returns_written_input(graph, aten.graph):
+            return _leave("it takes tensor subclasses, or its inputs or results share memory that it writes")
+        state = GraphState.of(aten.graph, Describer(origin.origin_of(gm, inputs)))
+        captured = CapturedGraph(f"pre-grad graph {len(self._histories)}", state, Shared())
+        replay = captured.replay(self._settings)
+        pre_grad.add_guards(graphs.fake_mode_of(aten.graph), replay.assumptions)
+        rewritten = replay.history.state.module()
+        inline_references(rewritten.graph)
+        pre_grad.replace_body(graph, runnable(rewritten))
+        self._histories.append(replay.history)
+        return None
+
+
+def _may_need_gradients(graph: fx.Graph, inputs: list[object]) -> bool:
+    results = [graphs.value_of(node) for node in graph.output_node().all_input_nodes]
+    values = [*results, *inputs] if torch.is_grad_enabled() else [v for v in results if all(v is not i for i in inputs)]
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
+
+
+def _returns_written_input(captured: fx.Graph, aten: fx.Graph) -> bool:
+    """The functional graph would return a copy, where the model returns the input itself or a view of it."""
+    pairs = zip(captured.find_nodes(op="placeholder"), aten.find_nodes(op="placeholder"), strict=True)
+    bases = written_bases(aten)
+    written = graphs.storages_in([graphs.value_of(own) for own, twin in pairs if twin in bases])
+    return bool(written & graphs.storages_in(list(map(graphs.value_of, captured.output_node().all_input_nodes))))
+
+
+def _leave(reason: str) -> None:
+    warn(f"fxlab's pass left a graph as it was, as {reason}. Use fxlab.backend(target='inductor') for such graphs.")
+
+
 if TYPE_CHECKING:
-    from fxlab.compiler.in_inductor import InductorPass
+    from fxlab.compiler.backend import InductorPass
 
 
 class Backend:
@@ -54,7 +121,7 @@ class Backend:
         Raises:
             FxlabError: If the backend freezes weights, which inside Inductor only Inductor can do.
         """
-        from fxlab.compiler.in_inductor import InductorPass
+        from fxlab.compiler.backend import InductorPass
 
         return InductorPass(self._settings.for_another_compiler, self._in_inductor)
 
@@ -125,10 +192,7 @@ def backend(
 
 
 def named_backend(
-    gm: fx.GraphModule,
-    example_inputs: Sequence[object],
-    options: Mapping[str, Any] | None = None,
-    mode: str | None = None,
+    gm: fx.GraphModule, inputs: Sequence[object], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Any:
     """`torch.compile(model, backend="fxlab", options={...})`, with the options of `backend` and of `Lowering`."""
     if mode:
@@ -144,4 +208,4 @@ def named_backend(
         chosen["target"] = Lowering(others.pop("engine", chosen.get("target", "tensorrt")), **others)
     # This backend serves one capture, and the other ranks may not be capturing.
     disable = chosen.pop("disable", ())
-    return Backend(Settings.of(**chosen).without(disable), checks_ranks=False)(gm, example_inputs)
+    return Backend(Settings.of(**chosen).without(disable), checks_ranks=False)(gm, inputs)

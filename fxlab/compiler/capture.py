@@ -10,8 +10,7 @@ from fxlab.compiler.settings import Settings
 from fxlab.compiler.training import Training, forward_of, signature_of, warn_of_late_fusion
 from fxlab.graph._torch import autograd, distributed, dynamo, graphs, origin
 from fxlab.graph.describe import Describer
-from fxlab.graph.history import History, Moment
-from fxlab.graph.state import GraphState
+from fxlab.graph.history import GraphState, History, Moment
 from fxlab.patterns.tracing import Decompositions
 from fxlab.trace.records import CAPTURE
 

@@ -13,15 +13,13 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxlab.compiler.frozen import FrozenWeights, Weights
-from fxlab.compiler.replay import STAGE, Replay, Replayer
+from fxlab.compiler.replay import STAGE, FrozenWeights, Replay, Replayer, Weights
 from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabError, RunError, brief
 from fxlab.graph._torch import autograd, dynamo, graphs, shapes
 from fxlab.graph._torch.origin import input_position
-from fxlab.graph.history import History, Moment
+from fxlab.graph.history import GraphState, History, Moment
 from fxlab.graph.nodes import is_before_autograd, written_bases
-from fxlab.graph.state import GraphState
 from fxlab.patterns.passes.base import Context
 from fxlab.progress import report
 from fxlab.targets.base import Build, Program

@@ -20,9 +20,8 @@ from fxlab.errors import FxlabError, RunError, UsageError, brief, warn
 from fxlab.graph._torch import exported, graphs, hooks, shapes
 from fxlab.graph.describe import Describer
 from fxlab.graph.fused_ops import inline_references
-from fxlab.graph.history import History, Moment
+from fxlab.graph.history import GraphState, History, Moment
 from fxlab.graph.nodes import namespace_of, written_bases
-from fxlab.graph.state import GraphState
 from fxlab.patterns.passes.base import Context
 from fxlab.targets.aten import runnable
 from fxlab.trace.records import CAPTURE

@@ -4,22 +4,19 @@ This gives only the picture. What runs is always a whole compile, which `other.p
 """
 
 import contextlib
-import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from torch import fx
 
 from fxlab.compiler.settings import Settings
-from fxlab.errors import brief
+from fxlab.errors import brief, log
 from fxlab.graph._torch import config, inductor, matcher
 from fxlab.graph.history import History
 from fxlab.recording.recorder import Recorder
 from fxlab.recording.watchers import everything
 from fxlab.recording.watchers.named import NamedPasses
 from fxlab.trace.records import SwitchKind, grouped
-
-_log = logging.getLogger(__name__)
 
 ADDED = "added_patterns"  # the pass that holds what `Lab.add` was given
 
@@ -51,7 +48,7 @@ def replayed(histories: Sequence[History], then: Settings, now: Settings, passes
         with everything.watching(recorder, NamedPasses(passes)), rules_in_hooks(now), inductor.eager_random_numbers():
             return [h if h.label in split else _replay(h, from_joint, recorder) for h in histories]
     except Exception as error:
-        _log.debug("A replay of Inductor's passes failed", exc_info=True)
+        log.debug("A replay of Inductor's passes failed", exc_info=True)
         raise CannotReplay(f"its passes failed in a replay ({brief(error)})") from error
 
 
@@ -83,13 +80,9 @@ def _replay(history: History, from_joint: bool, recorder: Recorder) -> History:
     snapshot = history.steps[first].before
     last = next(index for index, moment in enumerate(history.moments) if moment.state.snapshot is snapshot)
     gm, state = history.moments[last].state.resume()
-    again = replace(
-        history,
-        steps=history.steps[:first],
-        moments=[*history.moments[:last], history.moments[last]._replace(state=state)],
-        sweeps=[sweep for sweep in history.sweeps if sweep.stage not in stages],
-        schedule=None,
-    )
+    moments = [*history.moments[:last], history.moments[last]._replace(state=state)]
+    sweeps = [sweep for sweep in history.sweeps if sweep.stage not in stages]
+    again = replace(history, steps=history.steps[:first], moments=moments, sweeps=sweeps, schedule=None)
     live = recorder.graphs.adopt(again, gm)
     inductor.run_passes_again(gm, from_joint, is_inference=not history.part_of)
     live.catch_up()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,15 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from fxlab.check.judge import copies_of
 from fxlab.check.objects import weights_behind
-from fxlab.check.observed import copies_of
 from fxlab.check.sandbox import Sandbox, sandbox_for
 from fxlab.check.saved import SavedTensor, stand_in, undoing_writes
 from fxlab.check.workload import Workload
 from fxlab.compiler.inductor_replay import ADDED, CannotReplay, replayed, rules_in_hooks
 from fxlab.compiler.protocol import MOST_CALLS_KEPT, NO_GRAPH, NO_HOOK, Compiled, CompileFailed, GraphCall
 from fxlab.compiler.settings import Settings
-from fxlab.errors import FxlabWarning, RunError, UsageError, WrongTypeError, unknown_name
+from fxlab.errors import RunError, UsageError, WrongTypeError, unknown_name, warn
 from fxlab.graph._torch import config, dynamo, graphs, inductor, shapes
 from fxlab.graph._torch.origin import origin_of
 from fxlab.graph.history import History
@@ -165,11 +164,7 @@ class OtherBackend:
     toggle_runs_model = True
 
     def __init__(
-        self,
-        workload: Workload,
-        backend: str | Callable[..., Any],
-        dynamic: bool | None,
-        passes: Collection[object] = (),
+        self, workload: Workload, backend: str | Callable[..., Any], dynamic: bool | None, passes: Collection[object]
     ) -> None:
         if isinstance(backend, str) and backend not in (known := dynamo.list_backends(exclude_tags=())):
             raise unknown_name("backend", backend, known)
@@ -206,12 +201,8 @@ class OtherBackend:
         replay = self._replays.pop(settings.key, None)
         if replay and _final_graphs(replay) != _final_graphs(compiled.histories):
             self._replays_hold, self._capture, self._replays = False, None, {}
-            warnings.warn(
-                "Inductor's whole compile ended in another graph than the replay that the lab showed. The trace now "
-                "shows the compile, and each toggle compiles again.",
-                FxlabWarning,
-                stacklevel=1,
-            )
+            text = "Inductor's whole compile ended in another graph than the replay that the lab showed."
+            warn(f"{text} The trace now shows the compile, and each toggle compiles again.")
         return compiled
 
     def _note_switches(self, histories: list[History], settings: Settings) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from fxlab.check.observed import copies_of
+from fxlab.check.judge import copies_of
 from fxlab.check.sandbox import Sandbox, sandbox_for
 from fxlab.check.workload import Workload
 from fxlab.compiler.backend import Backend

@@ -9,14 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from fxlab.check.observed import Observed
+from fxlab.check.judge import Observed
 from fxlab.check.sandbox import Sandbox
 from fxlab.check.workload import Workload
 from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabError, RunError, UsageError, brief
 from fxlab.graph._torch.dynamo import PrivateCompile
-from fxlab.graph.history import History
-from fxlab.graph.state import GraphState
+from fxlab.graph.history import GraphState, History
 from fxlab.targets.base import Program
 from fxlab.trace.kernels import Schedule
 from fxlab.trace.records import Switch

@@ -22,10 +22,9 @@ from fxlab.errors import brief, warn
 from fxlab.graph._torch import autograd, dynamo, graphs, hooks, origin, shapes
 from fxlab.graph.builder import fake_result
 from fxlab.graph.fused_ops import stop_gradient
-from fxlab.graph.history import History, Sweep
+from fxlab.graph.history import GraphState, History, Sweep
 from fxlab.graph.meta import NEEDS_GRADIENT
 from fxlab.graph.nodes import RESHAPES, arguments, aten, calls, is_tensor, node_arg, tensors_of
-from fxlab.graph.state import GraphState
 from fxlab.targets.aten import runnable
 from fxlab.trace.records import LOWERING, Step
 
@@ -85,13 +84,11 @@ class Training:
         lowering = Step(later.label, "aot", LOWERING, earlier.state.snapshot, first, retraced=True, switchable=False)
         tried = {identity.name for sweep in earlier.sweeps for identity, _ in sweep.entries}
         tried -= {rewrite.pattern for step in later.steps for rewrite in step.rewrites}
-        return replace(
-            later,
-            steps=[*earlier.steps, lowering, *later.steps] if is_fused else later.steps,
-            moments=[*earlier.moments, *(later.moments if is_fused else later.moments[1:])],
-            # Where a pattern missed before autograd, that is the reason. That values are saved now is a consequence.
-            sweeps=[*earlier.sweeps, *(_without(tried, sweep) for sweep in later.sweeps)],
-        )
+        steps = [*earlier.steps, lowering, *later.steps] if is_fused else later.steps
+        moments = [*earlier.moments, *(later.moments if is_fused else later.moments[1:])]
+        # Where a pattern missed before autograd, that is the reason. That values are saved now is a consequence.
+        sweeps = [*earlier.sweeps, *(_without(tried, sweep) for sweep in later.sweeps)]
+        return replace(later, steps=steps, moments=moments, sweeps=sweeps)
 
     def _try_to_differentiate(self, history: History) -> Differentiated | None:
         if not any(step.rewrites for step in history.steps):

@@ -55,13 +55,10 @@ def main(folder_name: str, backend: str, timeout: str) -> None:
         if backend == "nccl":
             torch.cuda.set_device(rank)
         # A file as the store, since torch's TCP store listens on every interface.
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if backend == "nccl" else backend,
-            store=dist.FileStore(str(folder / "store"), world_size),
-            rank=rank,
-            world_size=world_size,
-            timeout=datetime.timedelta(seconds=float(timeout) + 60),  # the launcher's limit comes first
-        )
+        store = dist.FileStore(str(folder / "store"), world_size)
+        limit = datetime.timedelta(seconds=float(timeout) + 60)  # the launcher's limit comes first
+        backends = "cpu:gloo,cuda:nccl" if backend == "nccl" else backend
+        dist.init_process_group(backends, store=store, rank=rank, world_size=world_size, timeout=limit)
         function = pickle.loads((folder / FUNCTION).read_bytes())
         write_atomically(mailbox.result, pack_result(function(rank)))
     except BaseException as error:

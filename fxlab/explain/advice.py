@@ -1,8 +1,8 @@
 """The account of one miss: its differences, the advice that its trials bear out, and what those showed."""
 
-import logging
 from dataclasses import dataclass, field, replace
 
+from fxlab.errors import attempt
 from fxlab.explain import circumstances
 from fxlab.explain.diagnose import Diagnosis, diagnose, refusal_of
 from fxlab.explain.edits import Edit, Experiment
@@ -14,8 +14,6 @@ from fxlab.graph._torch import inductor
 from fxlab.graph.history import TrySwitch
 from fxlab.trace.explanation import NOT_TRIED
 from fxlab.trace.records import Switch
-
-_log = logging.getLogger(__name__)
 
 _TRIED = {"consumed": "alone on the graph", "wrong_level": "on the graph at its own level"}
 _BEYOND_EDITS = ("pattern_lost_op", "unsupported_dtype", "declined")
@@ -149,12 +147,10 @@ def _origin(edit: Edit, site: Candidate, in_graph: list[Mismatch], accounts_for_
 
 def _tried(candidate: Candidate, meaning: Meaning) -> tuple[list[Edit], Probe | None, list[str]]:
     """The fewest edits, the last probe with them, and the other patterns that would then take the site."""
-    try:
+    with attempt(f"tracing a site of {candidate.variant.identity.name} alone"):
         experiment = meaning.wiring and Experiment(candidate, meaning.wiring)
         if experiment and (found := experiment.fewest_edits()) and (rivals := experiment.rivals(found[0])) is not None:
             return *found, rivals
-    except Exception:
-        _log.debug("A site of %s cannot be traced alone", candidate.variant.identity.name, exc_info=True)
     return [], None, []
 
 

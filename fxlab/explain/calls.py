@@ -5,21 +5,19 @@ differences that are left are those of the source.
 """
 
 import itertools
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 from torch import fx
 
+from fxlab.errors import attempt
 from fxlab.explain.search import Candidate, Pairing, Subjects, find_candidates
 from fxlab.explain.subject import JoinedSubject, trace_calls
 from fxlab.explain.tree import Variant
 from fxlab.explain.wiring import wires_of
 from fxlab.graph._torch import graphs, matcher, origin
 from fxlab.graph.nodes import tensors_of
-
-_log = logging.getLogger(__name__)
 
 _GUESSED_SHAPES = ((8, 8), (8, 8, 8), (8, 8, 8, 8))  # a pass keeps no example inputs
 _MARGIN, _MOST_COST = 1.6, 3.2
@@ -89,10 +87,7 @@ def _variants(met: Pairing, near: Sequence[Candidate]) -> Iterator[Variant]:
 
 
 def _variant(variant: Variant, examples: list[torch.Tensor]) -> Variant | None:
-    try:
-        with graphs.new_fake_mode() as mode:
-            entry = matcher.registered_anew(variant.entry, [graphs.fake_like(x, mode) for x in examples], trace_calls)
-    except Exception:
-        _log.debug("%s cannot be traced as calls on these examples", variant.identity.name, exc_info=True)
-        return None
-    return Variant(variant.identity, entry)
+    with attempt(f"tracing {variant.identity.name} as calls"), graphs.new_fake_mode() as mode:
+        fakes = [graphs.fake_like(example, mode) for example in examples]
+        return Variant(variant.identity, matcher.registered_anew(variant.entry, fakes, trace_calls))
+    return None

@@ -11,8 +11,7 @@ from fxlab.explain.tree import Variant
 from fxlab.explain.wording import Mismatch
 from fxlab.graph._torch.config import JOINT_HOOK
 from fxlab.graph.describe import target_text
-from fxlab.graph.history import Moment
-from fxlab.graph.state import GraphState
+from fxlab.graph.history import GraphState, Moment
 from fxlab.trace.records import BETWEEN_PASSES, CAPTURE, Switch, with_inputs_named
 
 

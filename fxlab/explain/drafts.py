@@ -1,6 +1,5 @@
 """Writing the functions of a repaired pattern: the site as its search function, its replacement, and its guard."""
 
-import logging
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from torch import fx
 
 from fxlab.check.pair import Computation
 from fxlab.check.samples import Samples
+from fxlab.errors import attempt, log
 from fxlab.explain.aligner import is_call
 from fxlab.explain.phrases import called
 from fxlab.explain.search import repairs_search
@@ -25,8 +25,6 @@ from fxlab.patterns import from_nodes
 from fxlab.patterns.code import PASSES_ON
 from fxlab.patterns.from_nodes import FreeNumber, GraphWriter, Style, Use, WrittenPattern
 from fxlab.patterns.generated import GeneratedKernel
-
-_log = logging.getLogger(__name__)
 
 _PLACEHOLDERS = (0.3719, 0.5813, 0.7927)  # by which the matcher tells free numbers from the pattern's own
 _MOST_FREED = 3
@@ -53,10 +51,8 @@ class Draft:
         """The site's numbers that become parameters. One that is converted gets a new name: 1 / scale is no scale."""
         free = {name: wire for name, wire in self.wiring.wires.items() if wire.holders and self.frees_numbers}
         taken = {name for name, wire in self.wiring.wires.items() if not (wire.holders and wire.conversions)}
-        return {
-            fresh_name("number", taken) if wire.conversions else name: FreeNumber(wire.value, wire.holders)
-            for name, wire in list(free.items())[: len(_PLACEHOLDERS)]
-        }
+        chosen = list(free.items())[: len(_PLACEHOLDERS)]
+        return {fresh_name("number", taken) if w.conversions else n: FreeNumber(w.value, w.holders) for n, w in chosen}
 
     @cached_property
     def names(self) -> dict[fx.Node, str]:
@@ -128,12 +124,10 @@ class Draft:
         def with_others(function: Function) -> Computation:
             return lambda values: as_list(function(*(values[node] for node in self.names), *others))
 
-        try:
+        with attempt(f"running {self.name} on other numbers than the site's"):
             search, _ = self.search("exact")
             return not samples.disagreement(with_others(self.computation), with_others(search))
-        except Exception:
-            _log.debug("%s fails on other numbers than the site's", self.name, exc_info=True)
-            return False
+        return False
 
 
 def with_literals_free(variant: Variant, wiring: Wiring) -> Iterator[Wiring]:
@@ -153,7 +147,7 @@ def with_literals_free(variant: Variant, wiring: Wiring) -> Iterator[Wiring]:
         try:
             graph = graph_of_function(wiring.function, list(wiring.wires))
         except Exception:
-            _log.debug("The replacement of %s cannot be traced symbolically", variant.identity.name, exc_info=True)
+            log.debug("The replacement of %s cannot be traced symbolically", variant.identity.name, exc_info=True)
             return
         counts = [_free(graph, old, name, only, forms) for (old, _), name in zip(pairs, names, strict=True)]
         if not all(counts):

@@ -6,7 +6,6 @@ matcher. The fewest edits with which it matches are the origins of the miss, and
 
 import functools
 import itertools
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from fxlab.errors import attempt
 from fxlab.explain.phrases import Phrases, type_words
 from fxlab.explain.probe import Probe, applied, probe_at
 from fxlab.explain.search import Candidate
@@ -26,8 +26,6 @@ from fxlab.graph.region import Region, Values
 from fxlab.graph.source import Function, graph_text
 from fxlab.patterns.from_nodes import GraphWriter
 from fxlab.trace.explanation import Cause
-
-_log = logging.getLogger(__name__)
 
 Tracer = Callable[[Function, Sequence[object]], fx.GraphModule]
 
@@ -127,14 +125,12 @@ class Experiment:
             yield Edit(Form(as_pattern=True), None, "", self._rewriting())
 
     def _probes(self, edits: Sequence[Edit]) -> list[Probe]:
-        try:
+        with attempt(f"tracing a site of {self._variant.identity.name} with edits"):
             graph, entries = self._graph(_for_graph(form := _form_of(edits))), self._entries(form)
             with inductor.pass_environment(graphs.fake_mode_of(graph)):
                 ends = [(e, n) for e in entries for n in graph.nodes if n.op == "call_function" and e.pattern.match(n)]
                 return [probe_at(entry, node, False, obey_guard=True, handler_on=None) for entry, node in ends]
-        except Exception:
-            _log.debug("A site of %s cannot be traced with %s", self._variant.identity.name, edits, exc_info=True)
-            return []
+        return []
 
     def _entries(self, form: Form) -> list[matcher.PatternEntry]:
         if not (form.sites_examples or form.patterns_tracer):

@@ -18,7 +18,7 @@ from fxlab.trace.records import Node, Snapshot, with_inputs_named
 
 if TYPE_CHECKING:  # other targets use this file too, and must not depend on Inductor's scheduler
     from fxlab.graph._torch.scheduler.obstacles import Obstacle
-    from fxlab.graph._torch.scheduler.reading import KernelFacts, ScheduleFacts
+    from fxlab.graph._torch.scheduler.watch import KernelFacts, ScheduleFacts
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][\w.]*) *[-+*/]?= ")
 _MOST_OPS_IN_A_TITLE = 3

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from fxlab.graph.history import History
-from fxlab.graph.state import GraphState
+from fxlab.graph.history import GraphState, History
 
 _LAYER = re.compile(r"(?:.*?\.)??\d+(?=\.|$)")  # a module's path up to its first index
 _SHORTEST_RUN = 5

@@ -23,9 +23,9 @@ from fxlab.explain.phrases import dtype_name
 from fxlab.graph._torch import graphs, hooks, inductor, matcher
 from fxlab.graph.builder import fake_result
 from fxlab.graph.edit import Edit
+from fxlab.graph.history import GraphState
 from fxlab.graph.names import Refusal, info_of, name_of, verdict_of
 from fxlab.graph.nodes import module_of
-from fxlab.graph.state import GraphState
 from fxlab.trace.collector import collector_paused
 from fxlab.trace.paths import relative_path
 

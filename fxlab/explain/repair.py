@@ -4,7 +4,6 @@ It is returned only once torch's matcher has applied it to the recorded graph, w
 """
 
 import itertools
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -12,7 +11,7 @@ import torch
 from torch import fx
 
 from fxlab.check.samples import Samples
-from fxlab.errors import RunError, UsageError, brief
+from fxlab.errors import RunError, UsageError, attempt, brief, log
 from fxlab.explain.aligner import NOTHING
 from fxlab.explain.drafts import Draft, with_literals_free
 from fxlab.explain.probe import applied, aside
@@ -26,8 +25,6 @@ from fxlab.graph.source import Function
 from fxlab.patterns.from_nodes import STYLES, Style, Use, WrittenPattern
 from fxlab.patterns.tracing import Trace
 from fxlab.trace.explanation import Cause, Miss
-
-_log = logging.getLogger(__name__)
 
 _MOST_ELEMENTS = {False: 2**28, True: 2**22}  # by whether the repair is cautious
 _MOST_SOUND_WIRINGS = 3
@@ -140,7 +137,7 @@ class _Proof:
                     uses = (use for _, use in ways[1:] if trace and not pattern._needs_own_ops())
                     return pattern.written_for(next((u for u in uses if self._applied(pattern.written_for(u))), use))
             except Exception as error:
-                _log.debug("One form of the repair of %s fails", self._miss.pattern, exc_info=True)
+                log.debug("One form of the repair of %s fails", self._miss.pattern, exc_info=True)
                 self.problem = f"the adapted pattern fails ({brief(error.__cause__ or error)})"
         return None
 
@@ -207,12 +204,10 @@ class _Proof:
         def replaced(values: Values) -> list[object]:
             return as_list(draft.computation(*fx.map_arg(arguments, lambda node: region.compute([node], values)[0])))
 
-        try:
-            with graphs.real_tensors():  # the matcher calls a guard in its fake mode
-                return not self._samples_for(region).disagreement(replaced)
-        except Exception:
-            _log.debug("The repair of %s cannot be run at another site", self._miss.pattern, exc_info=True)
-            return False
+        # The matcher calls a guard in its fake mode.
+        with attempt(f"running the repair of {self._miss.pattern} at another site"), graphs.real_tensors():
+            return not self._samples_for(region).disagreement(replaced)
+        return False
 
     def _depends_on_shapes(self, draft: Draft, has_reshapes: bool) -> bool:
         """`sum / 8` is a mean only for rows of 8. Between pointwise ops, what holds for one shape holds for all."""

@@ -20,9 +20,8 @@ from fxlab.explain.subject import MOST_JOINED, MOST_STEPS, PRIME, CutSubject, Jo
 from fxlab.explain.tree import Op, Variant, ops_in
 from fxlab.graph import ops
 from fxlab.graph._torch import config, matcher
-from fxlab.graph.history import Event, History, Sweep
+from fxlab.graph.history import Event, GraphState, History, Sweep
 from fxlab.graph.names import name_of, selects
-from fxlab.graph.state import GraphState
 from fxlab.trace.records import Node
 
 _BUDGETS = (1.1, 2.0, 3.2, 4.6, 6.2)

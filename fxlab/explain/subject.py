@@ -5,7 +5,6 @@ Joining finds the sites that a graph break, or a backend's split, has cut in two
 
 from __future__ import annotations
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,17 +14,16 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxlab.check.samples import real_values
+from fxlab.errors import log
 from fxlab.explain.aligner import is_call
 from fxlab.explain.layers import EqualLayers
 from fxlab.graph import ops
 from fxlab.graph._torch import graphs, matcher
 from fxlab.graph._torch.origin import Origin
+from fxlab.graph.history import GraphState
 from fxlab.graph.nodes import arguments, module_of, tensor_of
 from fxlab.graph.region import Values
-from fxlab.graph.state import GraphState
 from fxlab.trace.records import Node
-
-_log = logging.getLogger(__name__)
 
 MOST_STEPS = 24  # ops that lie further back count as this far
 _LEVELS = {"aten": "aten", "prims": "aten", "torch": "torch", "Tensor": "torch", "operator": "torch"}
@@ -138,7 +136,7 @@ class Subject:
             with graphs.faking(graphs.fake_mode_of(gm.graph)), fx.traceback.preserve_node_meta():
                 aten = trace(lambda *args: fx.Interpreter(gm).run(*args), [graphs.value_of(node) for node in inputs])
         except Exception:
-            _log.debug("%s cannot be lowered to ATen ops", self.label, exc_info=True)
+            log.debug("%s cannot be lowered to ATen ops", self.label, exc_info=True)
             return None
         for old, new in zip(inputs, aten.graph.find_nodes(op="placeholder"), strict=True):
             graphs.rename(new, old.name)  # by which it has its name in the model

@@ -1,10 +1,9 @@
 """A call that the search function makes, and that tracing has dropped from the pattern."""
 
-import logging
-
 import torch
 from torch import fx
 
+from fxlab.errors import attempt
 from fxlab.explain.aligner import NOTHING, is_call
 from fxlab.explain.alignment import Alignment
 from fxlab.explain.phrases import op_name
@@ -16,8 +15,6 @@ from fxlab.graph.describe import target_text
 from fxlab.graph.nodes import ancestors_of, arguments, written_by
 from fxlab.trace.explanation import Difference
 
-_log = logging.getLogger(__name__)
-
 
 def traced_on(variant: Variant, wires: dict[str, Wire]) -> fx.GraphModule | None:
     """The search function's graph for these inputs, or None if it does not take them."""
@@ -28,12 +25,9 @@ def traced_on(variant: Variant, wires: dict[str, Wire]) -> fx.GraphModule | None
         if isinstance(value, torch.Tensor):
             value = graphs.fake_like(value, mode)
         args.append(shapes.size_hint(value) if isinstance(value, torch.SymInt) else value)
-    try:
-        with mode:
-            return matcher.traced_like(variant.entry, variant.traced["search_fn"], args)
-    except Exception:
-        _log.debug("%s cannot be traced on the inputs of a site", variant.identity.name, exc_info=True)
-        return None
+    with attempt(f"tracing {variant.identity.name} on the inputs of a site"), mode:
+        return matcher.traced_like(variant.entry, variant.traced["search_fn"], args)
+    return None
 
 
 def lost_call(variant: Variant, site: Alignment | None) -> Difference | None:

@@ -6,7 +6,6 @@ values decide.
 
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -15,6 +14,7 @@ import torch
 from torch import fx
 
 from fxlab.check.samples import CannotRun, Samples
+from fxlab.errors import log
 from fxlab.explain.aligner import NOTHING, Fit, is_call
 from fxlab.explain.alignment import AGREEING, Alignment
 from fxlab.explain.search import Candidate
@@ -25,8 +25,6 @@ from fxlab.graph.nodes import is_number, is_tensor, only_user, permutation, tens
 from fxlab.graph.region import Evaluate, Region, Values, evaluate
 from fxlab.graph.source import Function
 from fxlab.patterns.from_nodes import GraphWriter
-
-_log = logging.getLogger(__name__)
 
 _MOST_NODES_REWIRED = 14  # in a larger site the alignment is trusted
 _MOST_ORDERS = 24
@@ -268,12 +266,12 @@ class Comparer:
             differs = samples.disagreement(lambda values: conformed.call(values, samples.call, samples.size))
             if not differs:
                 return conformed
-            _log.debug("The pattern's function differs from the site: %s", differs)
+            log.debug("The pattern's function differs from the site: %s", differs)
             self.differed = True
         except CannotRun as error:
             self.obstacle = self.obstacle or str(error)
         except Exception:  # most wrong wirings end like this
-            _log.debug("The pattern's function raises under one wiring", exc_info=True)
+            log.debug("The pattern's function raises under one wiring", exc_info=True)
         return None
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from torch import fx
 
 from fxlab.graph._torch.graphs import is_erased, watching_edits
+from fxlab.graph.history import GraphState
 from fxlab.graph.nodes import module_of
-from fxlab.graph.state import GraphState
 from fxlab.trace.records import Node, Rewrite, Snapshot
 
 _MOST_USERS_KEPT = 6

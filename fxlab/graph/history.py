@@ -1,27 +1,186 @@
-"""What a live trace keeps beside its records, so that a miss can be explained later. None of it is saved."""
+"""What a live trace keeps beside its records, so that a miss can be explained later. None of it is saved.
+
+A graph's states share the entries of nodes that did not change, so a pass that changes nothing costs no copy.
+"""
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from torch import fx
+from torch.fx.node import Argument
+
+from fxlab.graph._torch import graphs, origin
 from fxlab.graph._torch.matcher import PatternEntry
+from fxlab.graph.describe import Describer
+from fxlab.graph.meta import PARTITION
 from fxlab.graph.names import Identity, Refusal, selects
-from fxlab.graph.state import GraphState
+from fxlab.graph.nodes import module_of
 from fxlab.trace.kernels import Schedule
-from fxlab.trace.records import Rewrite, Snapshot, Step, Switch
+from fxlab.trace.records import Node, Rewrite, Snapshot, Step, Switch
 
+_STALE_META = ("mutation_region_id",)
+_SHARE_KEPT_IN_A_COPY = 0.75  # of the calls that have the same name in both graphs, those with the same target
 WHAT_IS_RECORDED = (
     "fxlab sees what runs under torch.compile, torch.export, a GraphTransformObserver or a PassManager, and each "
     "PatternMatcherPass, replace_pattern, Transformer, PassBase and CustomGraphPass. Name any other pass with "
     "passes=[my_pass], or with `fxlab record --pass NAME`."
 )
-
 TrySwitch = Callable[[Switch], Counter[str]]  # how many more sites each pattern rewrites in a lab, with that switch set
 Outcome = Literal["refused", "raised", "declined", "rewrote", "found"]  # the last by a search that edits nothing
+
+
+class _Entry(NamedTuple):
+    node: fx.Node  # used only as a key, as passes go on editing the live node
+    name: str
+    target: Any
+    args: Any
+    kwargs: Any
+    value: Any
+    attribute: Any
+    record: Node
+
+    def describes(self, node: fx.Node) -> bool:
+        return (
+            self.args is node.args
+            and self.kwargs is node.kwargs
+            and self.target is node.target
+            and self.value is node.meta.get("val")
+            and self.name == node.name
+            and self.record.partition == node.meta.get(PARTITION, "")
+        )
+
+
+class GraphState:
+    """A graph at one moment: its `snapshot` of plain records, and the live arguments and fake values behind them."""
+
+    def __init__(
+        self, graph: fx.Graph, describer: Describer, entries: dict[fx.Node, _Entry], snapshot: Snapshot | None = None
+    ) -> None:
+        self.describer = describer
+        self._entries = entries
+        self._fingerprint = graphs.fingerprint(graph)
+        self._names = graphs.names_in_use(graph)
+        self.snapshot = snapshot or Snapshot(tuple(entry.record for entry in entries.values()))
+
+    @classmethod
+    def of(cls, graph: fx.Graph, describer: Describer) -> GraphState:
+        return cls(graph, describer, {node: _entry(node, describer(node)) for node in graph.nodes})
+
+    def record_of(self, node: fx.Node) -> Node:
+        """The node as it is now, reusing this state's record if that still holds."""
+        entry = self._entries.get(node)
+        return entry.record if entry and entry.describes(node) else self.describer(node)
+
+    def refreshed(self, graph: fx.Graph) -> GraphState:
+        """The state of `graph` now: this very object if nothing has changed."""
+        now = graphs.fingerprint(graph)
+        if len(now) == len(self._fingerprint) and all(map(operator.is_, now, self._fingerprint)):
+            return self
+        known = self._entries
+        if any(entry.name != node.name for node, entry in known.items()):
+            known = {}  # the users of a renamed node read differently too
+        entries = {}
+        for node in graph.nodes:
+            entry = known.get(node)
+            if entry is None:
+                entry = _entry(node, self.describer(node))
+            elif not entry.describes(node):
+                entry = _entry(node, self.describer(node)._replace(origins=entry.record.origins))
+            entries[node] = entry
+        same = tuple(entry.record for entry in entries.values()) == self.snapshot.nodes
+        return GraphState(graph, self.describer, entries, self.snapshot if same else None)
+
+    def is_copied_in(self, graph: fx.Graph) -> bool:
+        """Whether another graph is a copy of this one, perhaps edited, so that a name means the same in both."""
+        by_name = {entry.name: entry for entry in self._entries.values()}
+        pairs = [(by_name[n.name], n) for n in graph.nodes if n.name in by_name and n.op.startswith("call")]
+        if any(self._origins(node, by_name) for node in graph.nodes):
+            return False
+        return sum(entry.target == node.target for entry, node in pairs) >= _SHARE_KEPT_IN_A_COPY * len(pairs)
+
+    def retraced_as(self, graph: fx.Graph) -> GraphState:
+        """The state of a graph that was traced from this one. Each node knows where it came from, if torch does."""
+        by_name = {entry.name: entry for entry in self._entries.values()}
+        records = {node: self.describer(node)._replace(origins=self._origins(node, by_name)) for node in graph.nodes}
+        return GraphState(graph, self.describer, {node: _entry(node, record) for node, record in records.items()})
+
+    @staticmethod
+    def _origins(node: fx.Node, by_name: dict[str, _Entry]) -> tuple[str, ...]:
+        if node.name in by_name and by_name[node.name].node.meta.get("from_node") is node.meta.get("from_node"):
+            return ()  # copied along with the node, so it tells of an earlier trace
+        for name, target in origin.sources_of(node):
+            if name in by_name and str(by_name[name].target) == target:
+                return (name,)
+        return ()
+
+    def module(self) -> fx.GraphModule:
+        """A private copy of the graph."""
+        graph = fx.Graph()
+        self.copy_into(graph)
+        return graphs.lazy_module(self.attributes(), graph)
+
+    def resume(self) -> tuple[fx.GraphModule, GraphState]:
+        """A private copy, and the state of that copy."""
+        gm = self.module()
+        pairs = zip(gm.graph.nodes, self._entries.values(), strict=True)
+        entries = {node: _entry(node, entry.record) for node, entry in pairs}
+        return gm, GraphState(gm.graph, self.describer, entries, self.snapshot)
+
+    def restore(self, graph: fx.Graph) -> None:
+        """Put `graph`, and the attributes of its module that it reads, back as they were in this state."""
+        attributes = self.attributes()
+        for node in graph.nodes:
+            node.args, node.kwargs = (), {}
+        for node in reversed(graph.nodes):
+            graph.erase_node(node)
+        self.copy_into(graph)
+        gm = module_of(graph)
+        for node in (node for node in graph.nodes if node.op in ("get_attr", "call_module")):
+            if graphs.attribute_of(node) is not attributes[node.target]:
+                graphs.set_attribute(gm, node.target, attributes[node.target])
+        gm.recompile()
+
+    def attributes(self) -> dict[str, Any]:
+        return {e.target: e.attribute for e in self._entries.values() if e.record.op in ("get_attr", "call_module")}
+
+    def calls(self) -> Iterator[tuple[Node, tuple[Argument, ...], dict[str, Argument]]]:
+        """Each node's record with its arguments, for reading without a copy."""
+        return ((entry.record, entry.args, entry.kwargs) for entry in self._entries.values())
+
+    def copy_into(self, graph: fx.Graph, stand_ins: Mapping[str, str] | None = None) -> list[fx.Node]:
+        """`stand_ins` names nodes to leave out, each with the node that its readers get instead."""
+        copies: dict[fx.Node, fx.Node] = {}
+        kept = {old: entry for old, entry in self._entries.items() if entry.name not in (stand_ins or ())}
+        for old, entry in kept.items():
+            copy = copies[old] = graph.create_node(entry.record.op, entry.target, name=entry.name, type_expr=old.type)
+            if copy.name != entry.name:
+                graphs.rename(copy, entry.name)
+            copy.meta = {key: value for key, value in old.meta.items() if key not in _STALE_META}
+            if entry.value is not None:
+                copy.meta["val"] = entry.value
+        made = list(copies.values())
+        if stand_ins:
+            by_name = {copy.name: copy for copy in made}
+            copies |= {old: by_name[stand_ins[entry.name]] for old, entry in self._entries.items() if old not in kept}
+        # In a second sweep, since a pass may leave a node ahead of its inputs until the next sort.
+        for copy, entry in zip(made, kept.values(), strict=True):
+            if entry.args:
+                copy.args = fx.map_arg(entry.args, copies.__getitem__)
+            if entry.kwargs:
+                copy.kwargs = fx.map_arg(entry.kwargs, copies.__getitem__)
+        graphs.reserve_names(graph, self._names)
+        return made
+
+
+def _entry(node: fx.Node, record: Node) -> _Entry:
+    attribute = graphs.attribute_of(node) if node.op in ("get_attr", "call_module") else None
+    return _Entry(node, node.name, node.target, node.args, node.kwargs, node.meta.get("val"), attribute, record)
 
 
 class Event(NamedTuple):

@@ -41,11 +41,7 @@ COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "eq", "ne", "logica
 _VIEWS_AND_CASTS = CASTS | RESHAPES | COPIES | PERMUTES | {"getitem", "wait_tensor"}
 
 _FAMILIES = (
-    CASTS,
-    RESHAPES,
-    COPIES,
-    PERMUTES,
-    MATMULS,
+    *(CASTS, RESHAPES, COPIES, PERMUTES, MATMULS),
     _stems(nodes.ADD, "sub", "rsub"),
     _stems(nodes.MUL + nodes.DIV),
     {"relu", "gelu", "silu", "tanh", "sigmoid", "leaky_relu", "elu", "mish", "softplus", "hardswish", "hardtanh"},

@@ -322,7 +322,7 @@ class Lab:
             >>> fxlab.explore(lambda x: (x @ x).relu(), torch.ones(8, 8)).kernels(seconds=0.01).kernel.tolist()
             ['k0 mm', 'k1 relu']
         """
-        from fxlab.measure.kernel_times import kernel_times
+        from fxlab.measure.profile import kernel_times
 
         with self._lock:
             self._measure("kernels", lambda setup: kernel_times(setup, seconds))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
 from html import escape
 from typing import Any
 
@@ -10,16 +11,13 @@ from fxlab.graph.names import selects
 from fxlab.trace.records import Switch, SwitchKind
 
 
+@dataclass(eq=False, repr=False)
 class Switches(MutableMapping[str, bool]):
     """A lab's patterns or passes: assign True or False to a name, or to a glob."""
 
-    def __init__(
-        self,
-        kind: SwitchKind,
-        read: Callable[[], Iterable[Switch]],
-        write: Callable[[SwitchKind, Mapping[str, bool]], None],
-    ) -> None:
-        self._kind, self._read, self._write = kind, read, write
+    _kind: SwitchKind
+    _read: Callable[[], Iterable[Switch]]
+    _write: Callable[[SwitchKind, Mapping[str, bool]], None]
 
     def __setattr__(self, name: str, value: object) -> None:
         if not name.startswith("_"):

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fxlab.check.judge import Finding, Judge, RunInFloat64
-from fxlab.check.observed import Observed
+from fxlab.check.judge import Finding, Judge, Observed, RunInFloat64
 from fxlab.check.peers import Peers
 from fxlab.check.sandbox import Sandbox, sandbox_for
 from fxlab.check.workload import Workload
@@ -18,7 +17,7 @@ from fxlab.errors import FxlabError, RunError, brief
 from fxlab.graph.history import History
 from fxlab.graph.nodes import written_bases
 from fxlab.measure import timing
-from fxlab.trace.records import Cell, Measurement, MeasurementKind
+from fxlab.trace.records import Measurement, MeasurementKind, Record
 
 
 @dataclass(frozen=True)
@@ -80,11 +79,7 @@ class Setup:
         return timing.time_interleaved(calls, timer, seconds, undo=undo, slowest=self.peers.slowest)
 
     def measurement(
-        self,
-        kind: MeasurementKind,
-        columns: Sequence[str],
-        rows: Iterable[Mapping[str, Cell]],
-        notes: Iterable[str] = (),
+        self, kind: MeasurementKind, columns: Sequence[str], rows: Iterable[Record], notes: Iterable[str] = ()
     ) -> Measurement:
         # NaN is stored as None: it is not JSON, and not equal to itself.
         cells = tuple(tuple(None if (v := row.get(name)) != v else v for name in columns) for row in rows)

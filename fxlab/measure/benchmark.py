@@ -5,25 +5,25 @@ import functools
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import fx
 
-from fxlab.check.judge import Judge, doubts_in, largest_error, verdict_on
+from fxlab.check.judge import Judge, Observed, doubts_in, largest_error, verdict_on
 from fxlab.check.objects import tensors_in
-from fxlab.check.observed import Observed
 from fxlab.check.sandbox import Sandbox
 from fxlab.check.workload import Workload
-from fxlab.compiler.protocol import Runner
+from fxlab.compiler.protocol import Runner, Twin
 from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabError, RunError, UsageError, brief, unknown_name
+from fxlab.graph._torch import dynamo, inductor
 from fxlab.graph.history import History
 from fxlab.measure import timing
 from fxlab.measure.base import Setup
 from fxlab.measure.results import Result
-from fxlab.measure.stock import MODES, STOCK, Stock
 from fxlab.progress import report
 from fxlab.targets.base import Target
 from fxlab.targets.choice import NAMES, resolve_target
@@ -31,6 +31,7 @@ from fxlab.trace.activations import activations_of, saved_bytes
 from fxlab.trace.records import BEFORE_AUTOGRAD, Snapshot, Step
 from fxlab.trace.tables import Table
 
+STOCK = "torch.compile"
 _COLUMNS = (
     *("variant", "median_ms", "speedup", "speedup_low", "speedup_high", "max_abs_error", "correct"),
     *("compile_s", "peak_mb", "ops", "in_engine", "device", "note"),
@@ -46,6 +47,11 @@ _EAGERS_RANDOM_NUMBERS = (
 Row = dict[str, Any]
 Against = str | Target | Sequence[str | Target]
 Sweep = Sequence[object] | Mapping[Any, object]
+MODES = {STOCK: "default", "reduce-overhead": "reduce-overhead", "max-autotune": "max-autotune"}  # by variant
+_OWN_RANDOM_NUMBERS = (
+    "It draws other random numbers than eager, so a second compile, with fallback_random=True, was compared in its "
+    "place. The code that was timed was not compared."
+)
 
 
 def benchmark(setup: Setup, against: Against, baseline: str, seconds: float, sweep: Sweep | None) -> Result:
@@ -265,3 +271,36 @@ def _swept(workload: Workload, sweep: Sweep | None) -> list[tuple[Any, Workload]
             (label, replace(Workload.of(workload.model, args, kwargs, workload.grad), autocast=workload.autocast))
         )
     return swept
+
+
+class Stock(Runner):
+    """`variant` is one of `MODES`. Only a twin is compiled with `as_eager_draws`."""
+
+    def __init__(self, setup: Setup, variant: str, as_eager_draws: bool = False) -> None:
+        device, dynamic = setup.workload.device(), setup.compiler.dynamic
+        if missing := inductor.missing_compiler(device):
+            raise RunError(f"{variant} cannot run here, as {missing}. Install one, or leave it out of against=.")
+        mode = "reduce-overhead" if variant == STOCK and setup.settings.cuda_graphs else MODES[variant]
+
+        def backend(gm: fx.GraphModule, inputs: Sequence[object]) -> Callable[..., object]:
+            with dynamo.comparable_with_eager() if as_eager_draws else contextlib.nullcontext():
+                return dynamo.stock_inductor(mode, dynamic)(gm, inputs)
+
+        super().__init__(dynamo.PrivateCompile(setup.workload.model, backend, dynamic))
+        if mode != MODES[variant]:
+            self.notes.append(f'As this lab uses CUDA graphs, so does stock, with mode="{mode}".')
+        if mode == "reduce-overhead" and device.type != "cuda":
+            self.notes.append("This mode only adds CUDA graphs, so here it is plain torch.compile.")
+        self.has_stock_cuda_graphs = mode != "default" and device.type == "cuda"
+        self._twin = functools.cache(lambda: Stock(setup, variant, as_eager_draws=True))
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        skipped = dynamo.cuda_graphs_skipped()
+        with self.dynamo.settings(literal_floats=False):
+            yield
+        if self.has_stock_cuda_graphs and dynamo.cuda_graphs_skipped() > skipped:
+            self.notes.append("Inductor ran a graph without a CUDA graph. Its log says why.")
+
+    def twin(self) -> Twin:
+        return Twin(self._twin(), _OWN_RANDOM_NUMBERS)

@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,23 +9,19 @@ import torch
 from torch import fx
 
 from fxlab.check.changes import Change
-from fxlab.check.judge import Finding
-from fxlab.check.observed import MEMORY
+from fxlab.check.judge import MEMORY, Finding
 from fxlab.check.pair import Disagreement
 from fxlab.check.sandbox import Sandbox
 from fxlab.compiler.protocol import GraphCall
-from fxlab.errors import RunError, brief
+from fxlab.errors import RunError, brief, log
 from fxlab.graph._torch import dynamo, graphs, hooks, inductor, matcher, origin, shapes
-from fxlab.graph.history import History, Moment, Sweep
-from fxlab.graph.state import GraphState
+from fxlab.graph.history import GraphState, History, Moment, Sweep
 from fxlab.measure.base import Setup
 from fxlab.measure.rerun import CannotTell, NodeError, Reference, node_errors
 from fxlab.progress import report
 from fxlab.recording.recorder import Recorder, rewrite_that_broke, used_too_early
 from fxlab.recording.watchers.everything import PATTERNS, WATCHERS
 from fxlab.trace.records import LOWERING, Rewrite, Step
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from fxlab.graph._torch.scheduler.experiments import forcing_fusion
 from fxlab.measure import timing
 from fxlab.measure.base import Setup
 from fxlab.measure.benchmark import effect_of, measure_variants, ratio_columns, require_budget
-from fxlab.measure.kernel_times import require_schedules
+from fxlab.measure.profile import require_schedules
 from fxlab.measure.results import Result
 from fxlab.progress import report
 from fxlab.trace.kernels import Schedule, with_names
@@ -54,11 +54,8 @@ def forced_fusion(setup: Setup, first: str, second: str, seconds: float) -> Resu
 def _place(name: str, schedules: Sequence[Schedule]) -> _Place:
     if not isinstance(name, str):
         raise WrongTypeError(f"A kernel is named as in trace.kernels(), such as 'k3', and not by {name!r}.")
-    places = [
-        _Place(known, schedule, number)
-        for schedule, names in with_names(schedules)
-        for number, known in enumerate(names)
-    ]
+    named = with_names(schedules)
+    places = [_Place(name, schedule, number) for schedule, names in named for number, name in enumerate(names)]
     for place in places:
         if name in (place.name, place.name.partition(" ")[0]):
             return place

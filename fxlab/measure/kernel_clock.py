@@ -21,8 +21,7 @@ from fxlab.compiler.captured import CapturedGraph
 from fxlab.compiler.own import OwnPipeline, PipelineRunner
 from fxlab.compiler.protocol import Runner
 from fxlab.compiler.replay import Replay
-from fxlab.graph.history import History
-from fxlab.graph.state import GraphState
+from fxlab.graph.history import GraphState, History
 from fxlab.measure.base import Setup
 from fxlab.targets.aten import Aten
 from fxlab.targets.base import Program, Target
@@ -91,10 +90,8 @@ class KernelClock:
 
     def kernel_times(self) -> dict[KernelKey, KernelTime]:
         """The median of each kernel that ran in `time_calls`."""
-        return {
-            key: KernelTime(statistics.median(ms for ms, _ in readings), readings[-1].launches)
-            for key, readings in self._readings.items()
-        }
+        medians = {key: statistics.median(ms for ms, _ in readings) for key, readings in self._readings.items()}
+        return {key: KernelTime(ms, self._readings[key][-1].launches) for key, ms in medians.items()}
 
     def _mark(self, graph: GraphKey, operation: str) -> None:
         """An empty `operation` says that the graph has ended."""

@@ -1,7 +1,6 @@
 """Making a pattern of some nodes of a lab's graph, and running the passes with it to see that it fires."""
 
 import itertools
-import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -14,30 +13,20 @@ from fxlab.check.changes import counterparts_in
 from fxlab.compiler.other import OtherBackend
 from fxlab.compiler.protocol import NO_HOOK, Compiler
 from fxlab.compiler.settings import Settings
-from fxlab.errors import FxlabError, UsageError, WrongTypeError, brief, unknown_name
+from fxlab.errors import FxlabError, UsageError, WrongTypeError, brief, log, unknown_name
 from fxlab.graph._torch.config import POST_GRAD_HOOK
 from fxlab.graph.history import History
 from fxlab.graph.nodes import namespace_of, op_name, reachable, tensor_of
 from fxlab.graph.region import Region
 from fxlab.graph.source import Function
+from fxlab.patterns import from_nodes
 from fxlab.patterns.chains import is_free, refusal, region_of, selected_region
-from fxlab.patterns.from_nodes import (
-    STYLES,
-    Use,
-    WrittenPattern,
-    guard_from,
-    layout_guard,
-    parameter_names,
-    search_function,
-)
 from fxlab.patterns.generated import GeneratedKernel, without_digest
 from fxlab.patterns.user import Pattern, numbered
 from fxlab.progress import report
 from fxlab.trace.cost import cost_of
 from fxlab.trace.kernels import ScheduledKernel
 from fxlab.trace.records import Node, Step
-
-_log = logging.getLogger(__name__)
 
 _MOST_WORDS = 4  # of a pattern's name
 
@@ -94,17 +83,17 @@ class Fused:
 
     def unfused(self, region: Region, names: Mapping[fx.Node, str]) -> Function | None:
         """The region as it was before the patterns ran, if it has fxlab's ops, and read the same values then."""
-        if not any(map(is_fxlabs, region.nodes)) or not (old := self.counterparts).keys() >= {
-            *region.inputs,
-            *region.outputs,
-        }:
+        ends = {*region.inputs, *region.outputs}
+        if not any(map(is_fxlabs, region.nodes)) or not ends <= (old := self.counterparts).keys():
             return None
         inputs, outputs = {old[node] for node in region.inputs}, [old[node] for node in region.outputs]
         nodes = set(reachable(outputs, lambda node: set(node.all_input_nodes) - inputs))
         was = Region.of(nodes, outputs)
         if len(was.outputs) > len(outputs) or any(node.op != "call_function" or is_fxlabs(node) for node in nodes):
             return None
-        return search_function("unfused", was, {old[node]: name for node, name in names.items()}, {}, "plain")[0]
+        return from_nodes.search_function(
+            "unfused", was, {old[node]: name for node, name in names.items()}, {}, "plain"
+        )[0]
 
 
 def short_name(op: str) -> str:
@@ -151,16 +140,20 @@ class PatternMaker:
         if any(map(is_fxlabs, sites[0][1].nodes)):
             sites = [(fused, fused.with_whole_results(region)) for fused, region in sites]
         region, problem = sites[0][1], "torch's matcher does not find them by the function that is written from them"
-        name, names = self._name_for(region), parameter_names(region, {})
-        uses = [Use(POST_GRAD_HOOK, False), Use(POST_GRAD_HOOK, True)] if self._settings.in_hooks else [Use()]
-        for use, style in itertools.product(uses, STYLES[1:]):
+        name, names = self._name_for(region), from_nodes.parameter_names(region, {})
+        uses = (
+            [from_nodes.Use(POST_GRAD_HOOK, False), from_nodes.Use(POST_GRAD_HOOK, True)]
+            if self._settings.in_hooks
+            else [from_nodes.Use()]
+        )
+        for use, style in itertools.product(uses, from_nodes.STYLES[1:]):
             try:
-                search, _ = search_function(name.removeprefix("fused_"), region, names, {}, style)
+                search, _ = from_nodes.search_function(name.removeprefix("fused_"), region, names, {}, style)
                 if found := self._proven(name, search, use, sites, only_these):
                     self._names.add(name)
                     return found
             except FxlabError as error:
-                _log.debug("A pattern cannot be made in the %s style", style, exc_info=True)
+                log.debug("A pattern cannot be made in the %s style", style, exc_info=True)
                 problem = brief(error.__cause__) if error.__cause__ else str(error).rstrip(".")
         symbolic = any(isinstance(size, str) for node in sites[0][0].records(region) for size in node.shape or ())
         remedy = "Explore with dynamic=False, or select fewer nodes" if symbolic else "Select fewer nodes"
@@ -179,15 +172,15 @@ class PatternMaker:
         return [pattern for pattern in patterns if pattern.name in matched]
 
     def _proven(
-        self, name: str, search: Function, use: Use, sites: list[tuple[Fused, Region]], only_these: bool
+        self, name: str, search: Function, use: from_nodes.Use, sites: list[tuple[Fused, Region]], only_these: bool
     ) -> Proven | None:
         """The pattern, if it fires. It gets a guard on shapes only where it would otherwise do too much."""
-        names = parameter_names(sites[0][1], {})
-        inputs = [[tensor_of(node) for node in parameter_names(region, {})] for _, region in sites]
+        names = from_nodes.parameter_names(sites[0][1], {})
+        inputs = [[tensor_of(node) for node in from_nodes.parameter_names(region, {})] for _, region in sites]
         unfused = sites[0][0].unfused(sites[0][1], names)
 
         def tried(guard: Function | None) -> Proven | None:
-            pattern = WrittenPattern(
+            pattern = from_nodes.WrittenPattern(
                 search, GeneratedKernel(search), inputs[0], name=name, guard=guard, unfused=unfused
             )
             pattern.written_for(use)
@@ -199,7 +192,9 @@ class PatternMaker:
 
         free = tried(None)
         if free and (free.displaces or (only_these and free.sites > len(sites))):
-            return tried(guard_from(layout_guard(list(names.values()), inputs, ["shape"]))) or free
+            return (
+                tried(from_nodes.guard_from(from_nodes.layout_guard(list(names.values()), inputs, ["shape"]))) or free
+            )
         return free
 
     def _outcome(self, settings: Settings, name: str) -> tuple[Counter[str], int, dict[str, set[str]]]:

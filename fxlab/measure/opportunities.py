@@ -1,7 +1,6 @@
 """What is left to fuse: equal chains are grouped, timed in the running model, and made into patterns."""
 
 import html
-import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +10,7 @@ import pandas as pd
 from torch import fx
 
 from fxlab.compiler.settings import Settings
-from fxlab.errors import UsageError
+from fxlab.errors import UsageError, log
 from fxlab.graph._torch import inductor, origin, shapes
 from fxlab.graph._torch.graphs import value_of
 from fxlab.graph.fused_ops import reference_of
@@ -27,8 +26,6 @@ from fxlab.progress import report
 from fxlab.trace.cost import cost_of, worsenings
 from fxlab.trace.records import Node
 from fxlab.trace.tables import Table
-
-_log = logging.getLogger(__name__)
 
 _MOST_ROWS = 8  # each costs a run of the passes
 _MOST_LABELS = 6
@@ -211,7 +208,7 @@ def _inductors_answer(group: _Group) -> str:
             return "yes"
         apart = [_count_loops(region_of({node, *items_of(node)})) for node in region.nodes if not is_free(node)]
     except Exception:
-        _log.debug("Inductor cannot schedule %s", group.ops, exc_info=True)
+        log.debug("Inductor cannot schedule %s", group.ops, exc_info=True)
         return "unknown"
     return "yes" if together <= max(apart) else "partly" if together < sum(apart) else "no"
 

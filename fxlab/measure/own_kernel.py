@@ -6,9 +6,9 @@ from statistics import median
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxlab.check.observed import copies_of
+from fxlab.check.judge import copies_of
 from fxlab.check.samples import Samples
-from fxlab.errors import RunError, UsageError, WrongTypeError, brief
+from fxlab.errors import RunError, UsageError, WrongTypeError, attempt, brief
 from fxlab.graph._torch import graphs, matcher, shapes
 from fxlab.graph.region import Region
 from fxlab.graph.source import Function
@@ -79,11 +79,9 @@ def try_kernel(setup: Setup, pattern: Pattern, kernel: Function, seconds: float)
 
 
 def _takes(function: Function, fakes: list[object]) -> bool:
-    try:
-        function(*fakes)
-    except RuntimeError:
-        return False
-    return True
+    with attempt("calling a search function at larger sizes"):
+        return function(*fakes) is not None
+    return False
 
 
 def _checked(op: GeneratedKernel, site: list[object]) -> list[object]:

@@ -1,11 +1,11 @@
-"""Where the time goes, and what each rewrite saved beside what it should have.
+"""Where the time goes, by op and by kernel, and what each rewrite saved beside what it should have.
 
-Nodes and Inductor's kernels are timed by the `KernelClock`. torch.profiler is for what takes no marks: a CUDA graph,
-the inside of an engine's program, and another backend.
+The `KernelClock` times all but a CUDA graph, an engine's program and another backend, which are torch.profiler's.
 """
 
 import functools
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -16,14 +16,16 @@ from torch.profiler import ProfilerActivity
 
 from fxlab.check.sandbox import Sandbox
 from fxlab.compiler.protocol import Runner
+from fxlab.errors import UsageError
 from fxlab.graph._torch.profiler import is_gpu_kernel, profiling
+from fxlab.measure import timing
 from fxlab.measure.base import Setup
-from fxlab.measure.kernel_clock import NodeTimes, inductor_times, node_times
-from fxlab.measure.kernel_times import CUDA_EVENTS, time_kernels
+from fxlab.measure.benchmark import require_budget
+from fxlab.measure.kernel_clock import KernelClock, NodeTimes, inductor_times, node_times
 from fxlab.measure.results import Profile, Result
 from fxlab.progress import report
 from fxlab.trace.cost import cost_of
-from fxlab.trace.kernels import Schedule
+from fxlab.trace.kernels import Schedule, with_names
 from fxlab.trace.records import BEFORE_AUTOGRAD, Cell, Measurement, Node, Step, by_name
 
 _RUNS = 7
@@ -42,6 +44,10 @@ Row = dict[str, Cell]
 Figures = tuple[int | None, int | None, float | None]  # kernels, bytes and milliseconds
 Side = Callable[[Step, Sequence[Node], Mapping[str, Node]], Figures]  # of some nodes of a step, given all by name
 Timed = list[tuple[float, Row]]  # each row with its milliseconds
+CUDA_EVENTS = "Times are between CUDA events. Where the GPU waits for a launch, the wait counts too."
+_COLUMNS = ("kernel", "ms", "share", "calls", "gb_s", "copy_gb_s", "graph")
+_LARGEST_COPY = 2**28  # bytes read and written together; far beyond any cache
+_COPIES = 7
 
 
 def profile(setup: Setup) -> Profile:
@@ -169,3 +175,68 @@ def _savings(setup: Setup, before: Side, after: Side) -> Iterable[Row]:
             pairs = zip(before(step, rewrite.removed, around), after(step, rewrite.added, around), strict=True)
             cells = (rewrite.pattern, step.graph, root.name, root.module, *(cell for pair in pairs for cell in pair))
             yield dict(zip(_SAVINGS, cells, strict=True))
+
+
+def kernel_times(setup: Setup, seconds: float) -> Result:
+    require_budget(seconds)
+    with setup.sandbox() as sandbox:
+        return time_kernels(setup, sandbox, require_schedules(setup, sandbox), seconds)
+
+
+def require_schedules(setup: Setup, sandbox: Sandbox) -> tuple[Schedule, ...]:
+    if schedules := setup.compiler.compile(setup.settings).schedules(sandbox):
+        return schedules
+    raise UsageError(
+        f"{setup.target} did not have Inductor generate any code, so fxlab cannot see its kernels. "
+        "lab.profile() times its ops."
+    )
+
+
+def time_kernels(setup: Setup, sandbox: Sandbox, schedules: Sequence[Schedule], seconds: float) -> Result:
+    report("Building again, with a clock between the kernels")
+    clock, device = KernelClock(setup, sandbox), setup.workload.device()
+    by_inductor = schedules[0].made_by == "inductor"
+    marked = clock.marked_inductor(schedules) if by_inductor else clock.marked_target(setup.settings.target)
+    call_ms = clock.time_calls({"plain": setup.compiler.compile(setup.settings), "marked": marked}, seconds)
+    times, timer = clock.kernel_times(), timing.timer_for(device)
+    copy_speed = functools.cache(lambda size: _copy_speed(size, device, timer))
+    keys = [(schedule.graph, kernel.operations[0]) for schedule in schedules for kernel in schedule.kernels]
+    rows, total = list[dict[str, Cell]](), sum(times[key].ms for key in keys if key in times)
+    for schedule, names in with_names(schedules):
+        for name, kernel in zip(names, schedule.kernels, strict=True):
+            ms, calls = times.get((schedule.graph, kernel.operations[0]), (math.nan, 0))
+            rows.append({"kernel": name, "ms": ms, "share": ms / (total or 1), "calls": calls, "graph": schedule.graph})
+            if ms > 0 and (moved := kernel.bytes_read + kernel.bytes_written):
+                rows[-1] |= {"gb_s": moved * calls / ms / 1e6, "copy_gb_s": copy_speed(_nearest_size(moved))}
+    notes = _notes(setup, schedules, total, call_ms, untimed=sum(key not in times for key in keys))
+    return Result(setup.measurement("kernels", _COLUMNS, rows, notes), schedules=tuple(schedules))
+
+
+def _nearest_size(nbytes: int) -> int:
+    return min(max(2 ** round(math.log2(nbytes)), 8), _LARGEST_COPY)
+
+
+def _copy_speed(nbytes: int, device: torch.device, timer: timing.Timer) -> float:
+    """In GB/s. A copy that moves as much as a kernel does fits in the same caches, so it is the fair yardstick."""
+    source, target = (torch.ones(nbytes // 8, dtype=torch.float32, device=device) for _ in range(2))
+    seconds = statistics.median(timer(lambda: target.copy_(source)) for _ in range(_COPIES))
+    return nbytes / max(seconds, 1e-12) / 1e9
+
+
+def _notes(
+    setup: Setup, schedules: Sequence[Schedule], total: float, call_ms: dict[str, float], untimed: int
+) -> list[str]:
+    has_cpp = any(kernel.function.startswith("cpp_") for schedule in schedules for kernel in schedule.kernels)
+    apart = " and each C++ loop nest in a function of its own" if has_cpp else ""
+    notes = [
+        f"The kernels add up to {total:.3g} ms. One call takes {call_ms['plain']:.3g} ms as compiled, and "
+        f"{call_ms['marked']:.3g} ms with a clock between the kernels{apart}. "
+        "What lies outside the graphs, such as Dynamo's guards and autograd, is in no kernel."
+    ]
+    if setup.workload.device().type == "cuda":
+        notes.append(CUDA_EVENTS)
+    if setup.settings.cuda_graphs:
+        notes.append("The kernels were timed outside the CUDA graph.")
+    if untimed:
+        notes.append(f"{untimed} kernel(s) have no time: they did not run, or the second build fused them otherwise.")
+    return notes

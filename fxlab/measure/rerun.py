@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,22 +12,20 @@ from torch import fx
 
 from fxlab.check.changes import Change, changes_between, counterparts_in
 from fxlab.check.float64 import InFloat64
-from fxlab.check.judge import Judge, verdict_on
+from fxlab.check.judge import Cotangents, Judge, Observed, copies_of, shared_memory, verdict_on
 from fxlab.check.objects import walk
-from fxlab.check.observed import Cotangents, Observed, copies_of, shared_memory
 from fxlab.check.sandbox import Sandbox
-from fxlab.errors import brief
+from fxlab.errors import attempt, brief
 from fxlab.graph._torch import dynamo, graphs, inductor, matcher
+from fxlab.graph.history import GraphState
 from fxlab.graph.meta import NEEDS_GRADIENT
 from fxlab.graph.region import Values
-from fxlab.graph.state import GraphState
 from fxlab.measure.base import Setup
 from fxlab.patterns.attention import write_out_dropout
 from fxlab.targets.aten import views_to_reshapes
 from fxlab.trace.records import Node, Snapshot
 
 OnNode = Callable[[fx.Node, Any], None]
-log = logging.getLogger(__name__)
 _MOST_RIVALS = 3  # old values to try in the place of one new one
 
 
@@ -200,10 +197,8 @@ def node_errors(reference: Reference, before: GraphState, after: GraphState, lat
             errors.append(compare(node.name, value, counterpart))
 
     expected, errors = values(None), list[NodeError]()
-    try:
+    with attempt("running the whole graph, which has still shown its values up to there"):
         later.run(after, on_node=note)
-    except Exception as error:  # a graph that raises has still shown its values up to there
-        log.info("Values were compared only until the graph raised %s", brief(error))
     first = next((at for at, error in enumerate(errors) if error.wrong), None)
     if first is not None and later is reference:
         for change in changes_between(old.graph, new.graph):
@@ -223,19 +218,16 @@ def _earlier(change: Change, inputs: Values, compare: Compare) -> list[NodeError
         change.new.compute([result], values)
         return values
 
-    try:
-        with graphs.real_tensors():
-            change.old.compute([wanted], olds := dict(zip(inputs, copies_of(list(inputs.values())), strict=True)))
-            for node, value in new_values({}).items():
-                if node is result or node not in change.new.nodes or not isinstance(value, torch.Tensor):
-                    continue
-                alike = [was for was in change.old.nodes if _kind(olds[was]) == _kind(value)]
-                rivals = sorted(((compare(node.name, value, was.name), was) for was in alike), key=lambda r: r[0].error)
-                for error, was in rivals[:_MOST_RIVALS] if all(error.wrong for error, _ in rivals) else ():
-                    if not compare(result.name, new_values({node: olds[was]})[result], wanted.name).wrong:
-                        return [error]
-    except Exception as error:
-        log.info("The values inside the site cannot be compared: %s", brief(error))
+    with attempt("comparing the values inside the site"), graphs.real_tensors():
+        change.old.compute([wanted], olds := dict(zip(inputs, copies_of(list(inputs.values())), strict=True)))
+        for node, value in new_values({}).items():
+            if node is result or node not in change.new.nodes or not isinstance(value, torch.Tensor):
+                continue
+            alike = [was for was in change.old.nodes if _kind(olds[was]) == _kind(value)]
+            rivals = sorted(((compare(node.name, value, was.name), was) for was in alike), key=lambda r: r[0].error)
+            for error, was in rivals[:_MOST_RIVALS] if all(error.wrong for error, _ in rivals) else ():
+                if not compare(result.name, new_values({node: olds[was]})[result], wanted.name).wrong:
+                    return [error]
     return []
 
 
@@ -245,10 +237,6 @@ def _kind(value: object) -> object:
 
 def _traced_from(before: Snapshot, after: Snapshot) -> dict[str, str]:
     """Of the nodes that one op was split into, the last of its type has its value."""
-    last = {
-        origin: node.name
-        for node in after.nodes
-        for origin in node.origins
-        if origin in before.by_name and node.type == before.by_name[origin].type
-    }
+    pairs = ((origin, node) for node in after.nodes for origin in node.origins if origin in before.by_name)
+    last = {origin: node.name for origin, node in pairs if node.type == before.by_name[origin].type}
     return {name: origin for origin, name in last.items()}

@@ -1,7 +1,6 @@
 """Attention with a soft cap on its scores, `tanh(scores) * cap`, as in Gemma 2. Only FlexAttention can tile that."""
 
 import functools
-import logging
 import math
 from collections.abc import Callable, Hashable
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from fxlab.errors import log
 from fxlab.graph import nodes
 from fxlab.graph._torch import dynamo, graphs, inductor
 from fxlab.graph._torch.graphs import TensorLayout
@@ -20,8 +20,6 @@ from fxlab.graph.nodes import aten, calls
 from fxlab.patterns.attention_call import SdpaCall
 from fxlab.patterns.attention_scores import Cap, Scores
 from fxlab.patterns.fusion import Decline
-
-_log = logging.getLogger(__name__)
 
 FEWEST_KEYS = 1024  # with fewer, the scores stay in the caches, and FlexAttention measures slower
 
@@ -70,7 +68,7 @@ def _faster_kernel(
             tiled = _tiled(q.shape[2], k.shape[2], scale, cap, causal)
             seconds = least_seconds([tiled, _GENERATED], args)
         except Exception:  # it needs a C++ compiler, and a CPU with AVX2
-            _log.info("FlexAttention cannot be built here", exc_info=True)
+            log.info("FlexAttention cannot be built here", exc_info=True)
             return None
     return tiled if seconds[0] < seconds[1] else None
 

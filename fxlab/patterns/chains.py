@@ -13,15 +13,13 @@ from fxlab.graph.fused_ops import kernel_of
 from fxlab.graph.region import Region
 
 # Beside pointwise ops, those for which Inductor generates loops: copies, reductions and normalisations.
-_LOOPS = frozenset(
-    {
-        *("_to_copy", "convert_element_type", "clone", "cat", "stack", "constant_pad_nd", "masked_fill", "glu"),
-        *("sum", "mean", "amax", "amin", "var", "var_mean", "std", "linalg_vector_norm", "logsumexp"),
-        *("_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
-        *("native_layer_norm", "native_group_norm", "_native_batch_norm_legit_no_training"),
-        *("hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "elu", "mish", "softplus", "gelu", "gelu_backward"),
-    }
-)
+_LOOPS = {
+    *("_to_copy", "convert_element_type", "clone", "cat", "stack", "constant_pad_nd", "masked_fill", "glu"),
+    *("sum", "mean", "amax", "amin", "var", "var_mean", "std", "linalg_vector_norm", "logsumexp"),
+    *("_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
+    *("native_layer_norm", "native_group_norm", "_native_batch_norm_legit_no_training"),
+    *("hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "elu", "mish", "softplus", "gelu", "gelu_backward"),
+}
 
 
 def is_free(node: fx.Node) -> bool:

@@ -7,7 +7,6 @@ import copy
 import functools
 import inspect
 import linecache
-import logging
 import re
 import sys
 import textwrap
@@ -18,12 +17,11 @@ from typing import NamedTuple
 
 import torch
 
+from fxlab.errors import attempt
 from fxlab.graph import source
 from fxlab.graph._torch import config, matcher, shapes
 from fxlab.graph.source import Function, NotWritable, Script, fresh_name
 from fxlab.patterns.generated import GeneratedKernel
-
-_log = logging.getLogger(__name__)
 
 PASSES_ON = "passes_on_to"  # a function's attribute: one that gets all its arguments, and so may be written as a trace
 _LINE_WIDTH = 100
@@ -90,12 +88,9 @@ class Parts(NamedTuple):
 def script_of(name: str, parts: Parts) -> str:
     script = _PatternScript(parts)
     searches = [script.function(variant, "search") for variant in parts.variants]
-    arguments = [
-        searches[0] if len(searches) == 1 else f"[{', '.join(searches)}]",
-        script.function(parts.replace, "replace"),
-        script.example(list(parts.examples)),
-        f"name={name!r}",
-    ]
+    search = searches[0] if len(searches) == 1 else f"[{', '.join(searches)}]"
+    replacement, examples = script.function(parts.replace, "replace"), script.example(list(parts.examples))
+    arguments = [search, replacement, examples, f"name={name!r}"]
     if parts.guard:
         arguments.append(f"guard={script.function(parts.guard, 'guard')}")
     if parts.scalars:
@@ -198,13 +193,11 @@ class _PatternScript(Script):
             self.imports, self.definitions, self.names = before
         own = getattr(function, "__name__", "")
         name = fresh_name(own if own.isidentifier() else role, self.taken)
-        try:
+        with attempt(f"reading or tracing a pattern's {role} function"):
             if role != "guard":
                 graph = source.graph_of_function(function, parameters)
                 self.definitions.append(source.graph_text(name, graph, self.express))
                 return name
-        except Exception:
-            _log.debug("The %s function of a pattern can be neither read nor traced", role, exc_info=True)
         self.taken.remove(name)
         self.given[name := self.left_to_user(name, "its source cannot be read")] = function
         return name
@@ -228,10 +221,8 @@ class _PatternScript(Script):
                 part.annotation = None
         found.args.defaults = [ast.Name(self.expression(value)) for value in function.__defaults__ or ()]
         keywords = function.__kwdefaults__ or {}
-        found.args.kw_defaults = [
-            ast.Name(self.expression(keywords[part.arg])) if part.arg in keywords else None
-            for part in found.args.kwonlyargs
-        ]
+        given = [part.arg for part in found.args.kwonlyargs]
+        found.args.kw_defaults = [ast.Name(self.expression(keywords[k])) if k in keywords else None for k in given]
         for part in (part for statement in body for part in ast.walk(statement)):
             if isinstance(part, ast.Name) and part.id not in local and part.id in outside:
                 value = outside[part.id]

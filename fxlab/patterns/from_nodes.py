@@ -110,11 +110,8 @@ class GraphWriter:
         size = graphs.value_of(node)
         if not isinstance(size, torch.SymInt):
             raise UsageError(f"these ops read {node.name}, which is neither a tensor nor a size")
-        dims = {
-            shapes.expr_of(length): (tensor, dim)
-            for tensor in reversed(tensors)
-            for dim, length in enumerate(tensor_of(tensor).shape)
-        }
+        places = [(tensor, dim) for tensor in reversed(tensors) for dim in range(tensor_of(tensor).dim())]
+        dims = {shapes.expr_of(tensor_of(tensor).shape[dim]): (tensor, dim) for tensor, dim in places}
         whole = shapes.expr_of(size)
         factors = []
         for factor in whole.args if whole.is_Mul and whole not in dims else [whole]:

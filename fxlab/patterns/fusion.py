@@ -6,19 +6,10 @@ from dataclasses import dataclass
 from torch import fx
 from torch.fx.node import Target
 
+from fxlab.graph import names
 from fxlab.graph._torch import config, matcher, shapes
 from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.describe import argument_text
-from fxlab.graph.names import (
-    EntryInfo,
-    Identity,
-    Refusal,
-    Verdict,
-    identity_of_function,
-    set_info,
-    set_verdict,
-    verdict_of,
-)
 from fxlab.graph.nodes import is_tensor
 from fxlab.trace.explanation import Cause
 
@@ -30,14 +21,14 @@ class Decline(Exception):
     """Raised by a fusion's check. The reason is what `explain` shows. Without one, the place is no site at all."""
 
     def __init__(self, text: str = "", node: object = None, *, cause: Cause = "extra_check", advice: str = "") -> None:
-        self.refusal = Refusal(cause, text, advice, node.name if isinstance(node, fx.Node) else "")
+        self.refusal = names.Refusal(cause, text, advice, node.name if isinstance(node, fx.Node) else "")
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
     """What one pattern switch stands for."""
 
-    identity: Identity
+    identity: names.Identity
     entries: tuple[matcher.PatternEntry, ...]
     code: str = ""  # the source of the `Pattern` that it was traced from
     hook: str = config.POST_GRAD_HOOK  # in which a lab on Inductor runs it
@@ -62,25 +53,25 @@ def fusion(
                 near = (near for node in match.nodes for near in (node, *node.all_input_nodes))
                 if any(is_tensor(node) and shapes.same_size(val(node).numel(), 0) for node in near):
                     raise Decline
-                set_verdict(match, Verdict(edit=check(match)))
+                names.set_verdict(match, names.Verdict(edit=check(match)))
                 refuse_unread_keywords(match)
             except Decline as decline:
-                set_verdict(match, Verdict(decline.refusal))
+                names.set_verdict(match, names.Verdict(decline.refusal))
                 return False
             return True
 
-        identity = identity_of_function(check)
+        identity = names.identity_of_function(check)
         entries = [matcher.GraphPatternEntry(variant, guard, _make_edit) for variant in variants]
-        info = EntryInfo(identity, checks_keywords=True, is_anchor=anchor, essential=essential)
+        info = names.EntryInfo(identity, checks_keywords=True, is_anchor=anchor, essential=essential)
         for entry in entries:
-            set_info(entry, info)
+            names.set_info(entry, info)
         return Rule(identity, tuple(entries))
 
     return define
 
 
 def _make_edit(match: matcher.Match, *_: object, **__: object) -> None:
-    edit = verdict_of(match).edit
+    edit = names.verdict_of(match).edit
     assert edit, "the matcher calls a handler only after its guard"
     edit()
 
@@ -110,8 +101,8 @@ def either_order(targets: Targets, a: object, b: object, shared: bool = False) -
     return matcher.AnyOf(*both_orders(targets, a, b, shared))
 
 
-def inputs(names: str) -> list[matcher.PatternExpr]:
-    return [matcher.KeywordArg(name) for name in names.split()]
+def inputs(keywords: str) -> list[matcher.PatternExpr]:
+    return [matcher.KeywordArg(name) for name in keywords.split()]
 
 
 def anything(count: int) -> list[matcher.PatternExpr]:

@@ -11,8 +11,8 @@ from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import fused_op, wide
 from fxlab.graph.nodes import ADD, aten, reshapes_behind
 from fxlab.patterns import require
-from fxlab.patterns.add_rms_norm import read_residual_add, replace_with_pair
 from fxlab.patterns.fusion import Decline, Plan, both_orders, either_order, fusion, inputs, op
+from fxlab.patterns.rms_norm import read_residual_add, replace_with_pair
 
 
 def _layer_normalized(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

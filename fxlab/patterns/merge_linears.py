@@ -41,12 +41,9 @@ def _is_view_or_cast(node: fx.Node) -> bool:
 
 def _siblings(x: fx.Node) -> list[fx.Node]:
     """Matmuls of `x` with a parameter, in the graph's order."""
-    return sorted(
-        user
-        for given in _equal_inputs(x)
-        for user in given.users
-        if nodes.is_plain_linear(user) and user.args[-2] is given and all(map(_is_parameter, _parameters(user)))
-    )
+    linears = ((user, given) for given in _equal_inputs(x) for user in given.users if nodes.is_plain_linear(user))
+    readers = (linear for linear, given in linears if linear.args[-2] is given)
+    return sorted(linear for linear in readers if all(map(_is_parameter, _parameters(linear))))
 
 
 @fusion(op(aten.mm.default, *anything(2)), op(aten.addmm.default, *anything(3)), anchor=True)

@@ -256,15 +256,9 @@ class Pattern:
             tensors = [name for name, example in zip(names, examples, strict=True) if isinstance(example, torch.Tensor)]
             checks = SiteChecks(self.name, trace, replace, guard, tensors, list(scalars), parameters)
             with self._registering(patterns), hooks.unobserved(), graphs.unset_fake_temporarily(), mode:
+                plain = functools.partial(replace)  # make_fx would refuse parameters with defaults
                 matcher.register_replacement(
-                    search,
-                    functools.partial(replace),  # make_fx would refuse parameters with defaults
-                    examples,
-                    checks.trace,
-                    patterns,
-                    extra_check=checks.guard,
-                    scalar_workaround=dict(scalars),
-                    skip_duplicates=True,
+                    search, plain, examples, checks.trace, patterns, checks.guard, dict(scalars), skip_duplicates=True
                 )
 
     @contextlib.contextmanager

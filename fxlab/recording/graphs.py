@@ -10,8 +10,7 @@ from torch import fx
 from fxlab.graph._torch import dynamo
 from fxlab.graph._torch.origin import Origin
 from fxlab.graph.describe import Describer
-from fxlab.graph.history import History, Moment
-from fxlab.graph.state import GraphState
+from fxlab.graph.history import GraphState, History, Moment
 from fxlab.trace.records import BETWEEN_PASSES, CAPTURE, LOWERING, Snapshot, Step
 
 

@@ -16,9 +16,8 @@ from fxlab.errors import brief
 from fxlab.graph._torch import config, inductor
 from fxlab.graph._torch.matcher import PatternEntry
 from fxlab.graph._torch.watching import Watch, warn_if_untested, watching
-from fxlab.graph.history import History, Moment, Sweep
+from fxlab.graph.history import GraphState, History, Moment, Sweep
 from fxlab.graph.names import Identity, selects
-from fxlab.graph.state import GraphState
 from fxlab.recording.graphs import LiveGraph, LiveGraphs
 from fxlab.trace.paths import without_paths
 from fxlab.trace.records import BETWEEN_PASSES, CAPTURE, Rewrite, Snapshot, Step, SwitchKind

@@ -78,12 +78,6 @@ def switches_seen(histories: list[History]) -> tuple[Switch, ...]:
 
 def _info(history: History) -> GraphInfo:
     origin = history.state.describer.origin
-    return GraphInfo(
-        history.label,
-        function=origin.function_name,
-        source=origin.source,
-        graph_break=without_paths(origin.graph_break),
-        break_source=origin.break_source,
-        recompile=without_paths(origin.recompile),
-        part_of=history.part_of,
-    )
+    why = {"graph_break": without_paths(origin.graph_break), "recompile": without_paths(origin.recompile)}
+    where = {"function": origin.function_name, "source": origin.source, "break_source": origin.break_source}
+    return GraphInfo(history.label, part_of=history.part_of, **where, **why)

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fxlab.graph._torch import autograd, graphs, inductor
-from fxlab.graph._torch.any_size import AnySize
+from fxlab.graph._torch.shapes import AnySize
 from fxlab.graph._torch.watching import Watch, watching
 from fxlab.graph.fused_ops import inline_references, kernel_of
 from fxlab.graph.nodes import CASTS, aten, calls, op_name, tensors_of

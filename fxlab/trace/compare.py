@@ -81,10 +81,8 @@ class Comparison:
 
         ours, theirs = map(_configuration, self.traces)
         absent = {"pattern": "absent", "pass": "absent", "setting": "default", "version": "unknown"}
-        rows = [
-            (name, kind, *(side.get((kind, name), absent[kind]) for side in (ours, theirs)))
-            for kind, name in ours | theirs
-        ]
+        sides = (ours, theirs)
+        rows = [(name, kind, *(side.get((kind, name), absent[kind]) for side in sides)) for kind, name in ours | theirs]
         # Inductor registers hundreds of patterns as it meets a need, and their absence is no news.
         rows = [row for row in rows if row[2] != row[3] and (row[1] not in ("pattern", "pass") or "off" in row[2:])]
         table = Table(rows, columns=["name", "kind", "first", "second"]).set_index("name")
@@ -174,13 +172,9 @@ def compare_traces(first: Trace, second: Trace, paths: tuple[str, str] = ("", ""
         if diff := code_diff(graphs[0].get(label, Snapshot(())), graphs[1].get(label, Snapshot(()))):
             lines += [f"--- {names[0]}, {label}", f"+++ {names[1]}, {label}", *diff]
     first_ops, second_ops = (sum((graph.op_counts() for graph in side.values()), Counter[str]()) for side in graphs)
-    return Comparison(
-        patterns=_differing("pattern", first.rewrite_counts(), second.rewrite_counts(), names),
-        ops=_differing("op", first_ops, second_ops, names),
-        diff=Lines("\n".join(lines)),
-        names=names,
-        traces=(first, second),
-    )
+    patterns = _differing("pattern", first.rewrite_counts(), second.rewrite_counts(), names)
+    ops = _differing("op", first_ops, second_ops, names)
+    return Comparison(patterns=patterns, ops=ops, diff=Lines("\n".join(lines)), names=names, traces=(first, second))
 
 
 def aligned(ours: list[Step], theirs: list[Step]) -> Iterator[Pair]:

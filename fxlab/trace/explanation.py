@@ -13,35 +13,16 @@ _REPAIRER, _MAY_REPAIR = "_repairer", "_may_repair"
 
 # These strings are in saved traces, so none may change. A new one gets a row in docs/misses.md, and is found by the
 # file of `fxlab/explain/` that is named above its group.
-Cause = Literal[
-    # The site's structure differs: wording.py, from what aligner.py found.
-    "different_op",
-    "extra_node",
-    "missing_node",
-    "operand_order",
-    "constant",
-    "arguments",
-    "extra_user",
-    "repeated_input",
-    "graph_break",
-    # The source agrees, and tracing makes other ops of it: edits.py.
-    "input_layout",
-    "decompositions",
-    # The pattern is not what its author wrote: tracing.py.
-    "pattern_lost_op",
-    # The structure agrees, and the matcher stops at a later stage: diagnose.py.
-    "mutation",
-    "unsupported_dtype",
-    "retrace",
-    "extra_check",
-    "declined",
-    # The reason lies outside the site: circumstances.py, and no_site.py where there is none.
-    "consumed",
-    "earlier_pass",
-    "wrong_level",
-    "not_run",
-    "absent",
-]
+# The site's structure differs: wording.py, from what aligner.py found.
+_InOps = Literal["different_op", "extra_node", "missing_node", "operand_order", "constant", "arguments"]
+_InWiring = Literal["extra_user", "repeated_input", "graph_break"]
+# Tracing makes other ops of the same source (edits.py), or drops one from the pattern (tracing.py).
+_InTracing = Literal["input_layout", "decompositions", "pattern_lost_op"]
+# The structure agrees, and the matcher stops at a later stage: diagnose.py.
+_InMatcher = Literal["mutation", "unsupported_dtype", "retrace", "extra_check", "declined"]
+# The reason lies outside the site: circumstances.py, and no_site.py where there is none.
+_Outside = Literal["consumed", "earlier_pass", "wrong_level", "not_run", "absent"]
+Cause = Literal[_InOps, _InWiring, _InTracing, _InMatcher, _Outside]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from fxlab.trace.records import grouped
 
+Bytes = Mapping[str, int]  # by tensor
 KernelKind = Literal["generated", "library"]
 BoundaryCause = Literal[
     "library_call", "ranges", "indexing", "cycle", "mutation", "device", "limit", "heuristic", "unknown"
@@ -103,10 +104,7 @@ class Meeting:
 
 
 def meetings(
-    reads: Sequence[Mapping[str, int]],
-    writes: Sequence[Mapping[str, int]],
-    outputs: Collection[str],
-    generated: Collection[int] = (),
+    reads: Sequence[Bytes], writes: Sequence[Bytes], outputs: Collection[str], generated: Collection[int] = ()
 ) -> list[Meeting]:
     """`reads` and `writes` have each kernel's values with their bytes, in launch order. A value has one writer.
 

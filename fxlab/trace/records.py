@@ -19,18 +19,8 @@ BEFORE_AUTOGRAD = "before autograd"  # the stage of fxlab's passes on a forward 
 
 NodeKind = Literal["compute", "input", "constant", "output", "view", "scalar", "assert", "collective"]
 SwitchKind = Literal["pattern", "pass"]
-MeasurementKind = Literal[
-    "benchmark",
-    "sweep",
-    "ablate",
-    "verify",
-    "node_errors",
-    "profile",
-    "savings",
-    "kernels",
-    "forced_fusion",
-    "own_kernel",
-]
+_Timing = Literal["benchmark", "sweep", "ablate", "profile", "savings", "kernels", "forced_fusion", "own_kernel"]
+MeasurementKind = Literal[_Timing, "verify", "node_errors"]
 Cell = bool | int | float | str | None
 Record = Mapping[str, Cell]  # a row of a measurement
 Key = TypeVar("Key")

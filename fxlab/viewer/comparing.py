@@ -95,11 +95,9 @@ class ComparedScenes(Scenes):
             text = f"{len(lost)} {'pattern' if len(lost) == 1 else 'patterns'} rewrote less"
             outline["headline"] = Headline(text=text, tone="slow", setup=", ".join(lost))
         settings, patterns = comparison.settings, comparison.patterns.sort_values("change", kind="stable")
-        outline["compared"] = Compared(
-            names=comparison.names,
-            settings=[(str(name), row["first"], row["second"]) for name, row in settings.iterrows()],
-            rewrites=[(str(name), int(row["first"]), int(row["second"])) for name, row in patterns.iterrows()],
-        )
+        changed = [(str(name), row["first"], row["second"]) for name, row in settings.iterrows()]
+        rewrites = [(str(name), int(row["first"]), int(row["second"])) for name, row in patterns.iterrows()]
+        outline["compared"] = Compared(names=comparison.names, settings=changed, rewrites=rewrites)
         for listed in outline["steps"]:
             self._describe(self.rows[listed["id"]], listed)
         return outline

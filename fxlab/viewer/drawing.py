@@ -70,11 +70,9 @@ def _look(picture: Picture) -> Hashable:
 
 def _dot_source(picture: Picture) -> str:
     spacing = {"nodesep": "0.12", "ranksep": "0.3" if picture.arrow_names else "0.16"}
-    graph = graphviz.Digraph(
-        graph_attr={"nslimit": "4"} | (_INNER_SPACING if picture.is_inner else spacing),
-        node_attr={"shape": "box", "fixedsize": "true", "label": ""},
-        edge_attr={"arrowhead": "none"},
-    )
+    layout = {"nslimit": "4"} | (_INNER_SPACING if picture.is_inner else spacing)
+    as_box = {"shape": "box", "fixedsize": "true", "label": ""}
+    graph = graphviz.Digraph(graph_attr=layout, node_attr=as_box, edge_attr={"arrowhead": "none"})
     for place, box in enumerate(picture.boxes):
         width, height = (f"{points / _POINTS:.3f}" for points in box.size)
         graph.node(str(place), width=width, height=height)
@@ -118,11 +116,8 @@ def _drawing(picture: Picture, layout: str) -> Drawing:
         return round(float(x) * _POINTS, 1), round(height - float(y) * _POINTS, 1)
 
     centres = {keys[row[1]]: point(*row[2:4]) for row in rows if row[0] == "node"}
-    splines = {
-        (keys[row[1]], keys[row[2]]): [point(*row[4 + 2 * i : 6 + 2 * i]) for i in range(int(row[3]))]
-        for row in rows
-        if row[0] == "edge"
-    }
+    edges = {(keys[row[1]], keys[row[2]]): row[4 : 4 + 2 * int(row[3])] for row in rows if row[0] == "edge"}
+    splines = {ends: list(map(point, numbers[::2], numbers[1::2])) for ends, numbers in edges.items()}
     parts = [_arrow(points, centres[head]) for (_, head), points in splines.items()]
     parts += [_handle(splines[ends]) for ends in picture.arrow_names]
     parts += [_box(box, centres[box.key], "member" if picture.is_inner else "box") for box in picture.boxes]

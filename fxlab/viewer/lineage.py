@@ -104,10 +104,5 @@ def _link(name: str, row: Row, event: Event, address: Address) -> Link:
 def node_details(node: Node, story: list[Link]) -> NodeDetails:
     caller = f"called from {node.callers[0]}" if node.callers else ""
     facts = (node.type, node.module, node.partition, node.model_name, node.transfer, node.note, caller)
-    return NodeDetails(
-        call="" if node.op == "placeholder" else f"{node.target}({node.args})",
-        facts="  ·  ".join(filter(None, facts)),
-        source=node.source,
-        source_text=node.source_text,
-        story=story,
-    )
+    call, text = "" if node.op == "placeholder" else f"{node.target}({node.args})", "  ·  ".join(filter(None, facts))
+    return NodeDetails(call=call, facts=text, source=node.source, source_text=node.source_text, story=story)

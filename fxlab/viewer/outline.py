@@ -191,18 +191,17 @@ def _patterns(timeline: Timeline) -> list[PatternRow]:
     for switch in (switch for switch in trace.switches if switch.kind == "pattern"):
         name = switch.name
         why = Address("why", pattern=name) if trace._explainer else answers.get(name)
-        rows.append(
-            PatternRow(
-                name=name,
-                on=switch.on,
-                doc="\n\n".join(filter(None, (switch.doc, switch.source))),
-                file=_file_and_line(switch.source).partition(".py")[0],
-                count=counts[name],
-                notable=counts[name] > 0 or not switch.on or not switch.source.startswith(folded),
-                fired=fired[name].to_json() if name in fired else None,
-                why=why.to_json() if why else None,
-            )
+        row = PatternRow(
+            name=name,
+            on=switch.on,
+            doc="\n\n".join(filter(None, (switch.doc, switch.source))),
+            file=_file_and_line(switch.source).partition(".py")[0],
+            count=counts[name],
+            notable=counts[name] > 0 or not switch.on or not switch.source.startswith(folded),
+            fired=fired[name].to_json() if name in fired else None,
+            why=why.to_json() if why else None,
         )
+        rows.append(row)
     return rows
 
 

@@ -18,12 +18,8 @@ _LONG_TEXT = 200
 
 def page_data(trace: Trace) -> dict[str, object]:
     scenes = Scenes(Timeline(trace))
-    return {
-        "outline": scenes.outline(),
-        "first": scenes.first_address().to_json(),
-        "scenes": scenes.render(*scenes.every_address()),
-        "index": search_index(scenes.timeline),
-    }
+    outline, first, every = scenes.outline(), scenes.first_address().to_json(), scenes.render(*scenes.every_address())
+    return {"outline": outline, "first": first, "scenes": every, "index": search_index(scenes.timeline)}
 
 
 def page(trace: Trace) -> str:

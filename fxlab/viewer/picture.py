@@ -98,12 +98,8 @@ def draw_nodes(
 ) -> Picture:
     """A box per node, but one for a chain of views and one for the rest of a crowd of `context` nodes."""
     shown = {node.name: node for node in nodes if bookkeeping or node.kind not in BOOKKEEPING or node.name in roles}
-    edges = [
-        (used, node.name)
-        for node in shown.values()
-        for used in node.inputs
-        if used in shown and not (used in context and node.name in context)
-    ]
+    uses = ((used, node.name) for node in shown.values() for used in node.inputs if used in shown)
+    edges = [(used, user) for used, user in uses if not (used in context and user in context)]
     crowds = _crowds(edges, context)
     in_a_crowd = {name for crowd in crowds.values() for name in crowd}
     picture, box_of = Picture(), dict[str, str]()
@@ -134,12 +130,8 @@ def _chains(
     def can_join(name: str) -> bool:
         return shown[name].kind == "view" and name not in context and roles.get(name) != "differs"
 
-    following = {
-        name: user
-        for name, (user, *others) in readers.items()
-        if not others and can_join(name) and can_join(user)
-        if shown[user].inputs[0] == name and roles.get(name) == roles.get(user)
-    }
+    only = {name: user for name, (user, *others) in readers.items() if not others and can_join(name) and can_join(user)}
+    following = {a: b for a, b in only.items() if shown[b].inputs[0] == a and roles.get(a) == roles.get(b)}
     inner = set(following.values())
     chains = [[node] for name, node in shown.items() if name not in inner]
     for chain in chains:

@@ -75,15 +75,10 @@ class Scenes:
 
     def _finish(self, *drafts: SceneDraft) -> list[Scene]:
         drawings = iter(draw([pane.picture for draft in drafts for pane in draft.panes]))
+        panes = [[self._pane(pane, next(drawings)) for pane in draft.panes] for draft in drafts]
         return [
-            Scene(
-                address=draft.address.to_json(),
-                content=draft.content,
-                message=draft.message,
-                panes=[self._pane(pane, next(drawings)) for pane in draft.panes],
-                pairs=draft.pairs,
-            )
-            for draft in drafts
+            Scene(address=each.address.to_json(), content=each.content, message=each.message, panes=p, pairs=each.pairs)
+            for each, p in zip(drafts, panes, strict=True)
         ]
 
     def _pane(self, pane: PaneDraft, drawing: Drawing) -> Pane:

@@ -43,11 +43,8 @@ class Row:
 
     @cached_property
     def sites(self) -> dict[Address, Site]:
-        return {
-            Address("change", self.id, number, index): site
-            for number, change in enumerate(self.changes)
-            for index, site in enumerate(change.sites)
-        }
+        places = ((number, *place) for number, change in enumerate(self.changes) for place in enumerate(change.sites))
+        return {Address("change", self.id, number, index): site for number, index, site in places}
 
     @cached_property
     def events(self) -> dict[tuple[Event, str], Address]:
@@ -184,11 +181,8 @@ class Timeline:
     def kernel_graphs(self) -> dict[str, KernelGraph]:
         """For each graph that has kernels."""
         last = {label: self.alike[rows[-1].id] for label, rows in self.graphs.items()}
-        return {
-            schedule.graph: KernelGraph(schedule, names, row.step.after, row.id)
-            for schedule, names in with_names(self.trace.schedules)
-            if names and (row := last.get(schedule.graph))
-        }
+        shown = ((each, names, last.get(each.graph)) for each, names in with_names(self.trace.schedules) if names)
+        return {each.graph: KernelGraph(each, names, row.step.after, row.id) for each, names, row in shown if row}
 
     def kernels_of(self, row: Row, site: Site) -> list[str] | None:
         """The kernels that hold a change's new nodes. It is None where each op is a kernel."""

@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import gc
 import itertools
-import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,7 @@ import anywidget
 import ipywidgets
 import traitlets
 
-from fxlab.errors import FxlabError, UsageError, brief
+from fxlab.errors import FxlabError, UsageError, brief, log
 from fxlab.trace.compare import Comparison
 from fxlab.trace.trace import Trace
 from fxlab.viewer.assets import script, styles
@@ -25,7 +24,6 @@ from fxlab.viewer.payloads import Address, LabRow, Request, Scene, Status, Writt
 from fxlab.viewer.scenes import Scenes
 from fxlab.viewer.timeline import LabOutputs, Timeline
 
-_log = logging.getLogger(__name__)
 _FIRST_REPORTS = {"switch": "Running the passes", "repair": "Writing a repair", "make_pattern": "Making a pattern"}
 
 
@@ -136,7 +134,7 @@ class Workbench(anywidget.AnyWidget):
         except KeyboardInterrupt:
             self._publish(status=Status(notice="Stopped."))
         except Exception as error:
-            _log.debug("The workbench shows an error", exc_info=True)
+            log.debug("The workbench shows an error", exc_info=True)
             self._publish(status=Status(error=str(error) if isinstance(error, FxlabError) else brief(error)))
 
     def show(self, address: Address, before: Timeline | None = None) -> None:

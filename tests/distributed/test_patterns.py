@@ -25,12 +25,12 @@ import fxlab
 from fxlab.distributed import simulate
 from fxlab.errors import FxlabWarning
 from fxlab.graph.builder import Builder
-from fxlab.patterns.add_rms_norm import add_rms_norm_inplace_op, add_rms_norm_op
 from fxlab.patterns.collectives.all_gather_matmul import all_gather_matmul_op
 from fxlab.patterns.collectives.transfers import all_gather_op
 from fxlab.patterns.fusion import anything, fusion, op
 from fxlab.patterns.passes.base import Pass
 from fxlab.patterns.passes.fuse import fuse
+from fxlab.patterns.rms_norm import add_rms_norm_inplace_op, add_rms_norm_op
 
 
 def explore(function, *shapes, ranks=2, **options):

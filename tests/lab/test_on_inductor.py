@@ -208,12 +208,12 @@ def test_a_wrong_kernel_is_refused(gated, kernel, problem, reference_kernels):
         (lambda x, w, kept=X.clone(): torch.mul(x.tanh(), w, out=kept), "same memory in each call"),  # noqa: B008
         (lambda x, w: x.as_strided(x.shape, x.stride(), 0).tanh() * w, "on normally distributed values"),
         (lambda x, w: x.tanh() * w * (torch.arange(len(w)) < 128), "on normally distributed values"),
-        (lambda x, w: (x + (x == X[1, 1])).tanh() * w, "wrong on the model's own values"),
+        (lambda x, w: (x + (x == 1.37 * X[1, 1])).tanh() * w, "wrong on the model's own values"),
     ],
     ids=["one_buffer", "no_offset", "one_block", "one_value"],
 )
 def test_a_kernel_that_only_the_models_calls_would_show_wrong_is_refused(kernel, problem):
-    lab = fxlab.explore(lambda x, w: x.tanh() * w, (X, W), dynamic=True)
+    lab = fxlab.explore(lambda x, w: x.tanh() * w, (1.37 * X, W), dynamic=True)
     pattern = fxlab.Pattern(lambda x, w: x.tanh() * w, lambda x, w: w * x.tanh(), [X, W], name="gate")
     with pytest.raises(fxlab.FxlabError, match=problem):
         lab.try_kernel(pattern, kernel, seconds=0.01)

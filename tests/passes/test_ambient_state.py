@@ -14,10 +14,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fxlab.graph._torch import graphs
 from fxlab.graph.builder import fake_result
 from fxlab.graph.fused_ops import Kernel, reference_of
-from fxlab.patterns.add_rms_norm import add_rms_norm_inplace_op
 from fxlab.patterns.passes.base import Context
 from fxlab.patterns.passes.constants import fold_constants
 from fxlab.patterns.permute_matmul import permute_matmul_op
+from fxlab.patterns.rms_norm import add_rms_norm_inplace_op
 from fxlab.patterns.silu_mul import silu_mul_op
 
 

@@ -7,9 +7,9 @@ from support.graphs import aten, explored, final_ops, fired, traced
 from torch import nn
 
 import fxlab
-from fxlab.patterns.add_rms_norm import add_rms_norm_inplace_op, add_rms_norm_op
 from fxlab.patterns.passes.base import Context
 from fxlab.patterns.passes.reinplace import reinplace
+from fxlab.patterns.rms_norm import add_rms_norm_inplace_op, add_rms_norm_op
 
 pytestmark = pytest.mark.usefixtures("reference_kernels")
 KEPT = []

@@ -7,7 +7,7 @@ from torch import nn
 
 import fxlab
 from fxlab.examples import RMSNorm
-from fxlab.patterns.add_rms_norm import add_rms_norm_inplace_op
+from fxlab.patterns.rms_norm import add_rms_norm_inplace_op
 
 pytestmark = pytest.mark.usefixtures("reference_kernels")
 X = torch.randn(4, 8)

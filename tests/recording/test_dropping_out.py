@@ -23,7 +23,7 @@ from fxlab.graph._torch import inductor
 from fxlab.graph._torch.config import changed_settings
 from fxlab.graph._torch.scheduler import watch as scheduler_watch
 from fxlab.graph._torch.watching import NEWEST_TESTED
-from fxlab.graph.state import GraphState
+from fxlab.graph.history import GraphState
 from fxlab.recording.recorder import Recorder
 from fxlab.recording.watchers import everything
 

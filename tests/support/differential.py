@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import fxlab
 from fxlab.check.float64 import InFloat64
-from fxlab.check.observed import Cotangents, shared_memory
+from fxlab.check.judge import Cotangents, shared_memory
 from fxlab.check.peers import Peers
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import fxlab
 from fxlab.graph._torch import graphs, inductor, shapes
-from fxlab.graph._torch.any_size import AnySize
+from fxlab.graph._torch.shapes import AnySize
 
 pytestmark = pytest.mark.slow
 

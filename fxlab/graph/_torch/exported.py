@@ -188,10 +188,8 @@ def add_checks(program: ExportedProgram, assumptions: shapes.Assumptions) -> Non
         for node in inputs:
             if node.users and isinstance(value := graphs.value_of(node), torch.Tensor):
                 graph.call_function(aten._assert_tensor_metadata.default, (node,), {"dtype": value.dtype})
-        sizes = {
-            symbol: fx.Proxy(graph.call_function(aten.sym_size.int, (inputs[at], dim)), tracer)
-            for symbol, (at, dim, _) in places.items()
-        }
+        reads = {s: graph.call_function(aten.sym_size.int, (inputs[at], dim)) for s, (at, dim, _) in places.items()}
+        sizes = {symbol: fx.Proxy(node, tracer) for symbol, node in reads.items()}
         names = {symbol: sympy.Symbol(f"{inputs[at].name}.shape[{dim}]") for symbol, (at, dim, _) in places.items()}
         for condition in sorted(conditions, key=str):
             if condition.free_symbols and condition.free_symbols <= sizes.keys():  # the others depend on data

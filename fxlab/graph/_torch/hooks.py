@@ -99,14 +99,9 @@ def _swap_in(function: types.FunctionType) -> _Dispatcher:
     dispatcher, code = _Dispatcher(function), function.__code__
     vars(function)["__signature__"] = inspect.signature(function)
     forwarding = _forwarding_code(len(code.co_freevars))
-    function.__code__ = forwarding.replace(
-        co_consts=tuple(dispatcher if value is ... else value for value in forwarding.co_consts),
-        co_name=code.co_name,
-        co_qualname=code.co_qualname,
-        co_filename=code.co_filename,
-        co_firstlineno=code.co_firstlineno,
-        co_freevars=code.co_freevars,  # others read a closure's cells by these names
-    )
+    kept = ("co_name", "co_qualname", "co_filename", "co_firstlineno", "co_freevars")  # others find cells by the last
+    constants = tuple(dispatcher if value is ... else value for value in forwarding.co_consts)
+    function.__code__ = forwarding.replace(co_consts=constants, **{name: getattr(code, name) for name in kept})
     return dispatcher
 
 

@@ -44,11 +44,9 @@ class Whereabouts(NamedTuple):
 
 def whereabouts() -> Whereabouts:
     functions = [frame.f_code.co_name for frame in stack()]
-    return Whereabouts(
-        next((_STAGES[name] for name in functions if name in _STAGES), ""),
-        sum(name.startswith("_recursive_") and name.endswith("_passes") for name in functions) > 1,
-        "joint_fwd_bwd" in functions or "fwd_only" in functions,
-    )
+    stage = next((_STAGES[name] for name in functions if name in _STAGES), "")
+    depth = sum(name.startswith("_recursive_") and name.endswith("_passes") for name in functions)
+    return Whereabouts(stage, depth > 1, "joint_fwd_bwd" in functions or "fwd_only" in functions)
 
 
 @contextlib.contextmanager

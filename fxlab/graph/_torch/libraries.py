@@ -1,7 +1,6 @@
 """torch's library kernels: which one attention would run, and the settings and scratch memory of matmuls."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
+from fxlab.errors import log
 from fxlab.graph._torch import graphs
 
 _DISPATCH_KEYS = {"cpu": torch._C.DispatchKey.CPU, "cuda": torch._C.DispatchKey.CUDA}
@@ -39,7 +39,7 @@ def sdpa_kernel_for(
         choice = torch.ops.aten._fused_sdp_choice.default.redispatch
         return SDPBackend(choice(keys, q, k, v, mask, dropout, is_causal, enable_gqa=enable_gqa))
     except (RuntimeError, TypeError):
-        logging.getLogger(__name__).debug("Torch does not say which kernel SDPA runs", exc_info=True)
+        log.debug("Torch does not say which kernel SDPA runs", exc_info=True)
         return None
 
 

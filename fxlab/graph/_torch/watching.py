@@ -15,6 +15,7 @@ from fxlab.trace.paths import without_paths
 
 NEWEST_TESTED = (2, 16)  # release of torch
 Inner = Callable[..., object]  # the function proper, which a hook is given to call
+Start = Callable[["Watch"], None]
 OnFailure = Callable[[Exception], None]
 
 
@@ -102,10 +103,7 @@ class Watch:
 
 @contextlib.contextmanager
 def watching(
-    watchers: Mapping[str, Callable[[Watch], None]],
-    unseen: dict[str, str],
-    thread: int | None,
-    on_failure: OnFailure = lambda _: None,
+    watchers: Mapping[str, Start], unseen: dict[str, str], thread: int | None, on_failure: OnFailure = lambda _: None
 ) -> Iterator[None]:
     """Run watchers, keyed by what each sees, during the block. One warning at its end names those that dropped out."""
     known = len(unseen)

@@ -5,7 +5,6 @@ the 317 of a small Llama it needs 55 trials of 2,445 ops in all. This needs 3 tr
 is known, and 29 trials of 844 ops where it is not.
 """
 
-import logging
 import operator
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ from torch import fx
 from fxlab.check.sandbox import sandbox_for
 from fxlab.check.workload import Workload
 from fxlab.compiler.protocol import CompileFailed
-from fxlab.errors import FxlabError, brief
+from fxlab.errors import FxlabError, brief, log
 from fxlab.graph._torch import dynamo, graphs, origin
 from fxlab.graph.region import Region
 from fxlab.graph.source import Body, NotWritable, Script, fresh_name, known_expression
@@ -27,8 +26,6 @@ from fxlab.measure.culprit import Fault, StepSearch
 from fxlab.measure.reproducer.script import OWN_NAMES, Program, Reproducer, program_of, recipe, run_here
 from fxlab.measure.rerun import Reference, module_to_run
 from fxlab.progress import report, reporting_to
-
-_log = logging.getLogger(__name__)
 
 Ops = list[fx.Node]
 
@@ -175,7 +172,7 @@ class Search:
         try:
             failure = self._failure_of(self._parts.program(ops, with_modes, only_last_results), len(ops))
         except (NotWritable, FxlabError) as error:  # such as indices that, made up, are out of range
-            _log.debug("A part of %d ops cannot be tried: %s", len(ops), brief(error))
+            log.debug("A part of %d ops cannot be tried: %s", len(ops), brief(error))
             return False
         if failure is None or (failure.fault and failure.fault.culprit) != (self._fault and self._fault.culprit):
             return False  # another fault is another report

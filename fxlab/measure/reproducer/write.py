@@ -13,7 +13,7 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxlab.check.changes import Change
-from fxlab.check.observed import copies_of
+from fxlab.check.judge import copies_of
 from fxlab.check.pair import Disagreement
 from fxlab.check.sandbox import sandbox_for
 from fxlab.compiler.protocol import GraphCall
@@ -21,21 +21,12 @@ from fxlab.errors import FxlabWarning, PathError, RunError, UsageError
 from fxlab.files import PathLike, as_path
 from fxlab.graph._torch import config, dynamo, graphs, hooks, inductor
 from fxlab.graph.fused_ops import inline_references, reference_of
+from fxlab.graph.history import GraphState
 from fxlab.graph.source import Body, NotWritable, Script
-from fxlab.graph.state import GraphState
 from fxlab.measure.base import Setup
 from fxlab.measure.culprit import Fault
+from fxlab.measure.reproducer import script
 from fxlab.measure.reproducer.reduce import Failure, Parts, Search
-from fxlab.measure.reproducer.script import (
-    FILL_IN,
-    REPRODUCER,
-    Reproducer,
-    fails_alone,
-    program_of,
-    recipe,
-    recipe_from_pool,
-    run_here,
-)
 from fxlab.measure.rerun import Reference
 from fxlab.progress import report, showing_progress
 
@@ -51,9 +42,9 @@ def write_reproducer(
         raise UsageError(f"seconds is the time budget, and must be a positive number, not {seconds!r}.")
     if not path.parent.is_dir() or path.is_dir():
         raise PathError(f"Cannot write {path}. Name a file in a folder that exists.")
-    REPRODUCER.require_replaceable(path)  # before the search, which takes long
+    script.REPRODUCER.require_replaceable(path)  # before the search, which takes long
     if fault and fault.at_site:
-        return REPRODUCER.write(path, _text_of_site(*fault.at_site, summary).encode())
+        return script.REPRODUCER.write(path, _text_of_site(*fault.at_site, summary).encode())
     with hooks.unobserved(), showing_progress(), sandbox_for(setup.workload) as sandbox:
         deadline = time.monotonic() + seconds
         for call in [fault.call] if fault else calls:
@@ -69,62 +60,57 @@ def write_reproducer(
             )
         report("Running the reproducer")
         with sandbox.seeded():
-            return REPRODUCER.write(path, _text_that_fails(setup, failure, summary).encode())
+            return script.REPRODUCER.write(path, _text_that_fails(setup, failure, summary).encode())
 
 
 def _text_of_site(change: Change, found: Disagreement, summary: str) -> str:
     with contextlib.suppress(NotWritable):
-        if fails_alone(text := _site_form(change, found, summary).text()):
+        if script.fails_alone(text := _site_form(change, found, summary).text()):
             return text
     raise RunError(f"The site does not fail as a script on its own. Report it with this finding: {found}.")
 
 
 def _text_that_fails(setup: Setup, failure: Failure, summary: str) -> str:
     size = f"{failure.op_count} op{'s' * (failure.op_count > 1)}"
-    script = replace(failure.script, summary=f"{summary} This is the model cut down to {size}, with random inputs.")
-    for form in _standalone_forms(setup, script, failure.fault):
-        if fails_alone(text := form.text()):
+    case = replace(failure.script, summary=f"{summary} This is the model cut down to {size}, with random inputs.")
+    for form in _standalone_forms(setup, case, failure.fault):
+        if script.fails_alone(text := form.text()):
             return text
     off = f", without {', '.join(setup.off)}" if setup.off else ""
-    to_fill_in = f"backend = ...  {FILL_IN} the backend, {setup.compiler.name}{off}, set up as it was."
-    text, backend = _compiling(setup, script, [to_fill_in]).text(), setup.compiler.as_backend(setup.settings)
+    to_fill_in = f"backend = ...  {script.FILL_IN} the backend, {setup.compiler.name}{off}, set up as it was."
+    text, backend = _compiling(setup, case, [to_fill_in]).text(), setup.compiler.as_backend(setup.settings)
     try:
-        run_here(text, {"backend": backend})
+        script.run_here(text, {"backend": backend})
     except AssertionError:
         problem = "The script fails only with things that are set up in this process."
-        warnings.warn(f"{problem} Complete its lines marked '{FILL_IN}'.", FxlabWarning, stacklevel=4)
+        warnings.warn(f"{problem} Complete its lines marked '{script.FILL_IN}'.", FxlabWarning, stacklevel=4)
         return text
     raise RunError("The reduced program fails in a lab, but not as a script. Report the model with the lab's settings.")
 
 
-def _standalone_forms(setup: Setup, script: Reproducer, fault: Fault | None) -> Iterator[Reproducer]:
+def _standalone_forms(setup: Setup, case: script.Reproducer, fault: Fault | None) -> Iterator[script.Reproducer]:
     """The ways to show a fault, best first. A script that uses the backend itself passes once the fault is fixed."""
     backend = setup.compiler.as_backend(replace(setup.settings, off=frozenset()))  # a script can name only that
     with contextlib.suppress(NotWritable):
         binding = [f"backend = {backend!r}"] if isinstance(backend, str) else [_import_of(backend, "backend")]
-        yield _compiling(setup, script, [*_inductor_settings(), *binding])
+        yield _compiling(setup, case, [*_inductor_settings(), *binding])
     with contextlib.suppress(NotWritable):
         if fault and fault.reference and not fault.step.retraced and fault.step.changed:
-            yield _before_and_after(script, fault, fault.reference)
+            yield _before_and_after(case, fault, fault.reference)
 
 
-def _site_form(change: Change, found: Disagreement, summary: str) -> Reproducer:
+def _site_form(change: Change, found: Disagreement, summary: str) -> script.Reproducer:
     """One site as it was and as it has become, on values like those that told the two apart."""
-    make = recipe_from_pool if found.trial.edges else recipe
+    make = script.recipe_from_pool if found.trial.edges else script.recipe
     inputs, texts = _inputs_of({node.name: value for node, value in found.inputs.items()}, make)
     reads = {node: texts[node.name] for node in found.inputs}
     new_reads = {node: reads[old] for node, old in change.counterparts.items() if old in reads}
     before = Body(change.old.nodes, change.old.outputs[:1], reads)
     after = Body(change.new.nodes, change.new.outputs[:1], new_reads)
-    return Reproducer(
-        program_of({"before": before, "after": after}, inputs, {}),
-        f"{summary} The functions are the site before and after, and must agree.",
-        expected="before",
-        found="after",
-        error=found.finding.max_abs_error,
-        raises=found.finding.raised,
-        grad=found.finding.value.startswith("the gradient"),
-    )
+    finding, program = found.finding, script.program_of({"before": before, "after": after}, inputs, {})
+    text = f"{summary} The functions are the site before and after, and must agree."
+    case = script.Reproducer(program, text, expected="before", found="after", error=finding.max_abs_error)
+    return replace(case, raises=finding.raised, grad=finding.value.startswith("the gradient"))
 
 
 def _inputs_of(
@@ -135,9 +121,9 @@ def _inputs_of(
     return inputs, {name: name if name in inputs else Script().expression(value) for name, value in values.items()}
 
 
-def _compiling(setup: Setup, script: Reproducer, lines: list[str]) -> Reproducer:
+def _compiling(setup: Setup, case: script.Reproducer, lines: list[str]) -> script.Reproducer:
     dynamic = "" if setup.compiler.dynamic is False else f", dynamic={setup.compiler.dynamic}"
-    return replace(script, setup=lines, found=f"torch.compile(model, backend=backend{dynamic})")
+    return replace(case, setup=lines, found=f"torch.compile(model, backend=backend{dynamic})")
 
 
 def _inductor_settings() -> Iterator[str]:
@@ -159,9 +145,9 @@ def _import_of(value: object, name: str) -> str:
     raise NotWritable(f"no module holds the {name}")
 
 
-def _before_and_after(script: Reproducer, fault: Fault, reference: Reference) -> Reproducer:
+def _before_and_after(case: script.Reproducer, fault: Fault, reference: Reference) -> script.Reproducer:
     """The graph on both sides of the step at fault, which needs nothing but torch."""
-    inputs, texts = _inputs_of(reference.inputs, recipe)
+    inputs, texts = _inputs_of(reference.inputs, script.recipe)
 
     def body_of(state: GraphState) -> Body:
         gm = state.module()
@@ -177,13 +163,13 @@ def _before_and_after(script: Reproducer, fault: Fault, reference: Reference) ->
 
     before, after = map(body_of, fault.states)
     return replace(
-        script,
-        program=program_of({"before": before, "after": after}, inputs, {}),
-        summary=f"{script.summary} The functions are the graph before and after {fault.step.name}, and must agree. "
+        case,
+        program=script.program_of({"before": before, "after": after}, inputs, {}),
+        summary=f"{case.summary} The functions are the graph before and after {fault.step.name}, and must agree. "
         "To try the compiler itself, compile `before` with it.",
         expected="before",
         found="after",
-        raises=script.raises or fault.raises,
+        raises=case.raises or fault.raises,
         grad=False,
-        autocast=script.autocast if dynamo.is_at_torch_level(reference.state.module().graph) else (),
+        autocast=case.autocast if dynamo.is_at_torch_level(reference.state.module().graph) else (),
     )

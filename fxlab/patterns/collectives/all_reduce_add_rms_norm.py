@@ -11,12 +11,10 @@ from fxlab.graph._torch import distributed, matcher, shapes
 from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, calls, node_arg
-from fxlab.patterns import require
-from fxlab.patterns.add_rms_norm import add_rms_norm_inplace_op, read_residual_add, replace_with_pair
+from fxlab.patterns import require, rms_norm
 from fxlab.patterns.collectives import sites, transfers
 from fxlab.patterns.collectives.sites import add_collective, bytes_of
 from fxlab.patterns.fusion import Decline, Plan, Rule, either_order, fusion, inputs, op
-from fxlab.patterns.rms_norm import ANY_FORM, Norm, read_norm, rms_norm_op
 
 # Each chunk costs a collective's latency, so small tensors go whole.
 _CHUNK_BYTES, _MOST_CHUNKS = 2**20, 4
@@ -49,7 +47,9 @@ def all_reduce_add_rms_norm_op(
             chunk /= size
         if bias is not None:
             chunk += bias
-        normed.append(add_rms_norm_inplace_op(its_residual, chunk, None if weight is None else weight.flatten(), eps))
+        normed.append(
+            rms_norm.add_rms_norm_inplace_op(its_residual, chunk, None if weight is None else weight.flatten(), eps)
+        )
     return (torch.cat(normed) if count > 1 else normed[0]).reshape(x.shape).contiguous(), total
 
 
@@ -86,7 +86,7 @@ _all_reduced = op(distributed.WAIT, op(distributed.ALL_REDUCE, _x, _reduce_op, _
 _total = either_order(aten.add.Tensor, _all_reduced, _residual, shared=True)
 _mean_square = op(aten.mean.dim, op(aten.pow.Tensor_Scalar, _total, 2), _dims, True)
 _USUAL_FORMS = [
-    op(rms_norm_op, _total, _weight, _eps, shared=True),
+    op(rms_norm.rms_norm_op, _total, _weight, _eps, shared=True),
     op(aten.mul.Tensor, _total, op(aten.rsqrt.default, op(nodes.ADD, _mean_square, _eps))),
 ]
 
@@ -94,11 +94,11 @@ _USUAL_FORMS = [
 def _behind_any_norm(check: Callable[[matcher.Match], Plan]) -> Rule:
     """The check looks behind every norm. The usual forms add no site: they show `explain` what a near miss is."""
     described = fusion(*_USUAL_FORMS, essential=[distributed.ALL_REDUCE])(check)
-    return Rule(described.identity, described.entries + fusion(*ANY_FORM, anchor=True)(check).entries)
+    return Rule(described.identity, described.entries + fusion(*rms_norm.ANY_FORM, anchor=True)(check).entries)
 
 
 def _as_any_form(root: fx.Node) -> matcher.Match:
-    for form in ANY_FORM:
+    for form in rms_norm.ANY_FORM:
         if isinstance(match := form.match(root), matcher.Match):
             return match
     raise Decline
@@ -116,12 +116,12 @@ def all_reduce_add_rms_norm(match: matcher.Match) -> Plan:
         match = _as_any_form(root)
     if not _comes_near_all_reduce(nodes.before_upcasts(match.kwargs["x"]), steps=2):
         raise Decline
-    norm = read_norm(match)
+    norm = rms_norm.read_norm(match)
     if _reduced(norm.x):
         raise Decline(f"no residual is added between the all-reduce and {root.name}", norm.x, cause="missing_node")
     if not calls(norm.x, aten.add.Tensor):
         raise sites.in_the_way(norm.x, "the all-reduce", "the norm")
-    addends = read_residual_add(norm.x, norm.result, norm.weight)
+    addends = rms_norm.read_residual_add(norm.x, norm.result, norm.weight)
     # If both come from an all-reduce, the later one is the layer's output.
     for branch, residual in sorted((addends, addends[::-1]), reverse=True):
         path, bias = _read_branch(branch)
@@ -133,7 +133,7 @@ def all_reduce_add_rms_norm(match: matcher.Match) -> Plan:
     raise sites.in_the_way(between, "the all-reduce", "the residual add")
 
 
-def _plan(norm: Norm, path: list[fx.Node], bias: fx.Node | None, residual: fx.Node) -> Plan:
+def _plan(norm: rms_norm.Norm, path: list[fx.Node], bias: fx.Node | None, residual: fx.Node) -> Plan:
     collective = path[-1]
     sites.require_group(collective)
     reduce_op = sites.require_sum_or_average(collective)
@@ -149,7 +149,7 @@ def _plan(norm: Norm, path: list[fx.Node], bias: fx.Node | None, residual: fx.No
         build = Builder(norm.result)
         arguments = (build.reshape(x, build.sizes(residual)), bias, residual, norm.weight, norm.eps, reduce_op)
         pair = add_collective(build, all_reduce_add_rms_norm_op, *arguments, like=collective, moved=bytes_of(x))
-        replace_with_pair(norm.result, norm.x, pair)
+        rms_norm.replace_with_pair(norm.result, norm.x, pair)
         build.finish(*path)
 
     return rewrite

@@ -1,11 +1,10 @@
 """Applying the patterns until nothing changes."""
 
 import operator
-import warnings
 
 from torch import fx
 
-from fxlab.errors import FxlabWarning
+from fxlab.errors import warn
 from fxlab.graph._torch import graphs, matcher
 from fxlab.patterns.passes.base import Context
 
@@ -27,12 +26,8 @@ def fuse(gm: fx.GraphModule, context: Context) -> None:
         now = graphs.fingerprint(gm.graph)
         if len(now) == len(before) and all(map(operator.is_, now, before)):
             return
-    warnings.warn(
-        f"Fusing stopped after {MOST_ROUNDS} rounds with the graph still changing: a pattern matches its own "
-        "replacement. trace.matches() shows which.",
-        FxlabWarning,
-        stacklevel=1,
-    )
+    text = f"Fusing stopped after {MOST_ROUNDS} rounds with the graph still changing"
+    warn(f"{text}: a pattern matches its own replacement. trace.matches() shows which.")
 
 
 def fuse_frozen(gm: fx.GraphModule, context: Context) -> None:

@@ -59,21 +59,16 @@ class Pipeline:
             >>> fxlab.Pipeline.default().names[:3]
             ('recover', 'clean_up', 'fuse')
         """
-        return cls(
-            [
-                describe_pass(recover, before_autograd=True),
-                describe_pass(clean_up, before_autograd=True),
-                describe_pass(fuse, applies_patterns=True, before_autograd=True),
-                describe_pass(freeze),
-                describe_pass(fold_constants),
-                describe_pass(cse, before_autograd=True),
-                describe_pass(fuse_frozen, applies_patterns=True, needs="freeze"),
-                describe_pass(clean_up, "clean_up_again"),
-                describe_pass(dead_code),
-                describe_pass(decompose_auto_functionalized),
-                describe_pass(reinplace),
-            ]
-        )
+        passes = [
+            *(describe_pass(each, before_autograd=True) for each in (recover, clean_up)),
+            describe_pass(fuse, applies_patterns=True, before_autograd=True),
+            *map(describe_pass, (freeze, fold_constants)),
+            describe_pass(cse, before_autograd=True),
+            describe_pass(fuse_frozen, applies_patterns=True, needs="freeze"),
+            describe_pass(clean_up, "clean_up_again"),
+            *map(describe_pass, (dead_code, decompose_auto_functionalized, reinplace)),
+        ]
+        return cls(passes)
 
     @property
     def names(self) -> tuple[str, ...]:

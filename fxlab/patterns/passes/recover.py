@@ -13,9 +13,8 @@ from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import working_dtype
 from fxlab.graph.nodes import aten, calls
-from fxlab.patterns.add_rms_norm import add_rms_norm_inplace_op, add_rms_norm_op
 from fxlab.patterns.passes.base import Context
-from fxlab.patterns.rms_norm import rms_norm_op
+from fxlab.patterns.rms_norm import add_rms_norm_inplace_op, add_rms_norm_op, rms_norm_op
 
 
 def recover(gm: fx.GraphModule, context: Context) -> None:

@@ -10,8 +10,8 @@ from fxlab.graph._torch import hooks, inductor, shapes
 from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.builder import Builder
 from fxlab.graph.nodes import aten, node_arg
-from fxlab.patterns.add_rms_norm import add_rms_norm_inplace_op, add_rms_norm_op
 from fxlab.patterns.passes.base import Context
+from fxlab.patterns.rms_norm import add_rms_norm_inplace_op, add_rms_norm_op
 
 _IN_PLACE = {
     aten.index_put.default: aten.index_put_.default,

@@ -5,8 +5,7 @@ from torch import fx
 from fxlab.explain.kernels import schedule_of
 from fxlab.graph._torch.inductor import graph_caches_bypassed
 from fxlab.graph._torch.scheduler.origins import tag_with_own_names
-from fxlab.graph._torch.scheduler.reading import ScheduleFacts
-from fxlab.graph._torch.scheduler.watch import watch_scheduler
+from fxlab.graph._torch.scheduler.watch import ScheduleFacts, watch_scheduler
 from fxlab.graph._torch.watching import Watch
 from fxlab.recording.recorder import Recorder
 from fxlab.trace.kernels import Schedule

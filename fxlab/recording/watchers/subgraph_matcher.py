@@ -17,21 +17,11 @@ from torch.fx.passes.utils.fuser_utils import validate_partition
 from torch.fx.passes.utils.matcher_utils import InternalMatch, SubgraphMatcher
 from torch.fx.subgraph_rewriter import ReplacedPatterns
 
+from fxlab.graph import names
 from fxlab.graph._torch import graphs, matcher, passes, watching
 from fxlab.graph.describe import argument_text
 from fxlab.graph.edit import rewrite_between
 from fxlab.graph.history import Event, Sweep
-from fxlab.graph.names import (
-    EntryInfo,
-    Identity,
-    Refusal,
-    Verdict,
-    identity_of_function,
-    name_of,
-    set_info,
-    set_verdict,
-    source_of,
-)
 from fxlab.recording.calls import callers, module_in
 from fxlab.recording.recorder import OpenStep, Recorder
 from fxlab.trace.paths import relative_path
@@ -58,7 +48,7 @@ class _Constant(matcher.Ignored):
 class _Replacement:
     """A running `replace_pattern`. Its sweep begins when it has traced its pattern, and ends with its last edit."""
 
-    identity: Identity
+    identity: names.Identity
     filters: Sequence[MatchFilter]
     until_the_end: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     sweep: Sweep | None = None
@@ -112,15 +102,15 @@ def start(recorder: Recorder, watch: watching.Watch) -> None:
         with recorder.step(gm, type(subgraph).__name__) as step, recorder.sweep(step, [(identity, entry)]) as sweep:
             matches = [] if sweep.off else search()
             for found in matches:
-                root, names = found.returning_nodes[0].name, frozenset(_matched(found.nodes_map))
-                sweep.events.append(Event(identity.name, entry, root, names, "found", Refusal("extra_check", "")))
+                root, nodes = found.returning_nodes[0].name, frozenset(_matched(found.nodes_map))
+                sweep.events.append(Event(identity.name, entry, root, nodes, "found", names.Refusal("extra_check", "")))
             return matches
 
     watch.hook(passes.REPLACE_PATTERN, replace_pattern)
     watch.hook(SubgraphMatcher.match, match)
 
 
-def _literal_warning(identity: Identity, match: InternalMatch) -> str:
+def _literal_warning(identity: names.Identity, match: InternalMatch) -> str:
     """About the first literal that differs from the pattern's, and that `ignore_literals` let pass."""
     for ours, theirs in match.nodes_map.items():
         wanted, found = (_by_name(ours), _by_name(theirs)) if ours.op.startswith("call") else ({}, {})
@@ -153,19 +143,21 @@ def _forget_patterns(recorder: Recorder, gm: fx.GraphModule, *patterns: object) 
             recorder.graphs.drop(live)
 
 
-def _identity(pattern: object) -> Identity:
+def _identity(pattern: object) -> names.Identity:
     """A traced pattern has its function's name, if that says anything. Otherwise it takes its caller's."""
     if not isinstance(pattern, fx.GraphModule | fx.Graph):
-        return identity_of_function(pattern)
+        return names.identity_of_function(pattern)
     caller = next(callers())
     module = module_in(pattern)
     traced = "GraphModule" if module is None else type(module).__name__
     name = caller.f_code.co_name if traced in _NAMELESS else traced
-    return Identity(name, f"{relative_path(caller.f_code.co_filename)}:{caller.f_lineno}", aliases=frozenset({name}))
+    return names.Identity(
+        name, f"{relative_path(caller.f_code.co_filename)}:{caller.f_lineno}", aliases=frozenset({name})
+    )
 
 
 def _entry_for(
-    subgraph: SubgraphMatcher, identity: Identity, filters: Sequence[MatchFilter] = ()
+    subgraph: SubgraphMatcher, identity: names.Identity, filters: Sequence[MatchFilter] = ()
 ) -> matcher.PatternEntry:
     everywhere = copy.copy(subgraph)
     everywhere.remove_overlapping_matches = False
@@ -175,18 +167,20 @@ def _entry_for(
         here = _at(match, everywhere)
         if here and not _at(match, subgraph):
             text = "the site overlaps one that SubgraphMatcher found earlier"
-            set_verdict(match, Verdict(Refusal("consumed", text, "Give it remove_overlapping_matches=False.")))
+            names.set_verdict(
+                match, names.Verdict(names.Refusal("consumed", text, "Give it remove_overlapping_matches=False."))
+            )
             return False
         refusing = [next((f for f in filters if not f(found, match.graph, subgraph.pattern)), None) for found in here]
         if None in refusing:
             return True
         if not (refusing and only_filter):
-            set_verdict(match, Verdict(_filtered(refusing[0]) if refusing else _why_not(match, everywhere)))
+            names.set_verdict(match, names.Verdict(_filtered(refusing[0]) if refusing else _why_not(match, everywhere)))
         return False
 
     entry = matcher.GraphPatternEntry(_expression(subgraph), guard, lambda *_, **__: None)
     vars(entry)["handler"] = None  # a search has none, so a trial ends at the guard
-    set_info(entry, EntryInfo(identity, checks_keywords=True, users_guard=only_filter))
+    names.set_info(entry, names.EntryInfo(identity, checks_keywords=True, users_guard=only_filter))
     return entry
 
 
@@ -218,38 +212,40 @@ def _expression(subgraph: SubgraphMatcher) -> matcher.PatternExpr:
     return outputs[0] if len(outputs) == 1 else matcher.MultiOutputPattern(outputs)
 
 
-def _filtered(match_filter: MatchFilter | None) -> Refusal:
-    text = f"the match filter {name_of(match_filter)} ({source_of(match_filter)}) refuses this site"
-    return Refusal("extra_check", text, "Change the filter, if the site should be replaced.")
+def _filtered(match_filter: MatchFilter | None) -> names.Refusal:
+    text = f"the match filter {names.name_of(match_filter)} ({names.source_of(match_filter)}) refuses this site"
+    return names.Refusal("extra_check", text, "Change the filter, if the site should be replaced.")
 
 
-def _why_not(match: matcher.Match, subgraph: SubgraphMatcher) -> Refusal:
+def _why_not(match: matcher.Match, subgraph: SubgraphMatcher) -> names.Refusal:
     """Where `SubgraphMatcher` is stricter than Inductor's matcher."""
     for node, keyword in matcher.ignored_keywords(match):
         text = f"{node.name} has {keyword}={argument_text(node.kwargs[keyword])}, and the pattern has no {keyword}"
-        return Refusal("arguments", text, f"Give the pattern that {keyword}.", node.name)
+        return names.Refusal("arguments", text, f"Give the pattern that {keyword}.", node.name)
     by_node = dict.fromkeys(match.nodes, "a part of the site")
     for name, node in match.kwargs.items():
         if isinstance(node, fx.Node) and by_node.setdefault(node, name) != name:
             text = f"{node.name} would be both {by_node[node]} and {name}, and SubgraphMatcher wants a node for each"
-            return Refusal("repeated_input", text, f"Add a pattern that uses {name} in both places.", node.name)
+            return names.Refusal("repeated_input", text, f"Add a pattern that uses {name} in both places.", node.name)
     for wanted, met in match.ctx.pattern_to_node.items():
         kind = type(graphs.attribute_of(met)) if met and getattr(met, "op", "") == "get_attr" else None
         if isinstance(wanted, _Constant) and kind is not wanted.kind:
             found = f"a {kind.__name__}" if kind else "an input or a computed value"
             text = f"the pattern holds a constant {wanted.kind.__name__} where your model has {found}"
-            return Refusal("constant", text, "Make that tensor an input of the pattern.")
+            return names.Refusal("constant", text, "Make that tensor an input of the pattern.")
         for ours, theirs in zip(getattr(wanted, "args", ()), getattr(met, "args", ()), strict=False):
             if isinstance(ours, int | float) and type(ours) is not type(theirs):
                 text = (
                     f"the pattern has {ours!r} where your model has {theirs!r}, and SubgraphMatcher compares types too"
                 )
-                return Refusal("constant", text, f"Write {theirs!r} in the pattern.")
+                return names.Refusal("constant", text, f"Write {theirs!r} in the pattern.")
     for option, (value, reason) in _OPTIONS.items():
         options = {name: value if name == option else getattr(subgraph, name) for name in _OPTIONS}
         if _at(match, SubgraphMatcher(subgraph.pattern, remove_overlapping_matches=False, **options)):
-            return Refusal("extra_check", f"SubgraphMatcher {reason}", f"Give it {option}={value}.")
+            return names.Refusal("extra_check", f"SubgraphMatcher {reason}", f"Give it {option}={value}.")
     if not validate_partition(list(match.nodes)):
         text = "one of the site's results leads to one of its inputs, so one op in its place would form a cycle"
-        return Refusal("extra_check", text, "Match a smaller part.")
-    return Refusal("extra_check", "SubgraphMatcher refuses the site, and none of its checks that fxlab knows says why")
+        return names.Refusal("extra_check", text, "Match a smaller part.")
+    return names.Refusal(
+        "extra_check", "SubgraphMatcher refuses the site, and none of its checks that fxlab knows says why"
+    )

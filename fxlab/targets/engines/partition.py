@@ -179,10 +179,8 @@ def plan(graph: fx.Graph, reasons: dict[fx.Node, str], weights: Collection[int],
         stage = stages.of[owner(node)]
         return stage if stage in in_engine else None
 
-    return [
-        Block(stage is not None, {node: stages.reasons.get(owner(node), "") for node in run})
-        for stage, run in itertools.groupby(calls, engine_stage)
-    ]
+    runs = itertools.groupby(calls, engine_stage)
+    return [Block(stage is not None, {n: stages.reasons.get(owner(n), "") for n in run}) for stage, run in runs]
 
 
 class _Stages:

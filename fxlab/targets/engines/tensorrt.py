@@ -4,13 +4,12 @@ import functools
 import importlib
 import importlib.util
 import json
-import logging
 import os
 from collections import deque
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, SupportsInt
 
-from fxlab.errors import RunError, brief
+from fxlab.errors import RunError, brief, log
 from fxlab.targets.engines.interface import Run, Spec
 
 if TYPE_CHECKING:
@@ -126,7 +125,7 @@ class TensorRT:
         try:
             return _parsed(importlib.import_module(installed_module()), onnx)[-1]
         except RunError as error:  # no verdict on this op, and the build will say the same
-            logging.getLogger(__name__).warning("The parser was not asked: %s", error)
+            log.warning("The parser was not asked: %s", error)
             return ""
 
     def build(self, onnx: bytes, spec: Spec) -> bytes:

@@ -81,10 +81,8 @@ def kernels(timeline: Timeline, address: Address) -> SceneDraft:
 
 def _kernel(graph: KernelGraph, key: str, timed: Record | None) -> KernelDetails:
     kernel = graph.kernels[key]
-    facts = [
-        f"loops {kernel.loops}" if kernel.loops else kernel.kind,
-        f"reads {format_bytes(kernel.bytes_read)}, writes {format_bytes(kernel.bytes_written)}",
-    ]
+    traffic = f"reads {format_bytes(kernel.bytes_read)}, writes {format_bytes(kernel.bytes_written)}"
+    facts = [f"loops {kernel.loops}" if kernel.loops else kernel.kind, traffic]
     if timed and timed["calls"]:
         facts.append(f"{number(timed, 'ms'):.3g} ms")
     if timed and timed["gb_s"]:

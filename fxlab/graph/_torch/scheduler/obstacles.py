@@ -188,13 +188,8 @@ NO_BACKEND_LIMITS = {
 
 def obstacle_between(scheduler: Scheduler, first: Node, second: Node, refusals: Refusals) -> Obstacle:
     """For two generated kernels on one device, with no kernel that must run between them."""
-    return (
-        _special_kernel(scheduler, first, second)
-        or _mutation(scheduler, first, second)
-        or _other_indices(scheduler, first, second)
-        or _other_loops(scheduler, first, second)
-        or _rule_of_thumb(scheduler, first, second, refusals)
-    )
+    reasons = (find(scheduler, first, second) for find in (_special_kernel, _mutation, _other_indices, _other_loops))
+    return next(filter(None, reasons), None) or _rule_of_thumb(scheduler, first, second, refusals)
 
 
 def _special_kernel(scheduler: Scheduler, first: Node, second: Node) -> Obstacle | None:
