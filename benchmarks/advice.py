@@ -183,7 +183,24 @@ WAYS: dict[str, Way] = {
     "extra_op": written(".sigmoid()", ".tanh().sigmoid()", ".softmax(-1)", ".abs().softmax(-1)", has_cure=False),
 }
 # These were written after the code that they try was finished.
-HELD_OUT: dict[str, Way] = {}
+HELD_OUT: dict[str, Way] = {
+    "dim_from_the_front": written(".softmax(-1)", ".softmax(x.dim() - 1)", ".mean(-1,", ".mean(x.dim() - 1,"),
+    "sum_for_mean": written(".mean(-1, keepdim=True)", ".sum(-1, keepdim=True).div(8)"),
+    "sqrt_for_rsqrt": written(".rsqrt()", ".sqrt().reciprocal()"),
+    "other_clamps": written(".relu()", ".clamp(min=0)", ".clamp(-3.0, 3.0)", ".clamp(max=3.0).clamp(min=-3.0)"),
+    "einsum": written(
+        "F.linear(x, w)", "torch.einsum('...i,oi->...o', x, w)", "x @ w", "torch.einsum('...i,io->...o', x, w)"
+    ),
+    "subtracts_the_negative": written(" + y", " - (-y)"),
+    "in_place": written(".sigmoid() * y", ".sigmoid_().mul_(y)", ".relu()", ".relu_()", ".tanh()", ".tanh_()"),
+    "softmax_by_its_log": written(".softmax(-1)", ".log_softmax(-1).exp()"),
+    "other_numbers": written("x / 4.0", "x / 3.0", "x * 0.5", "x * 0.3", "(-3.0, 3.0)", "(-2.0, 1.0)"),
+    "double_model": lambda case: replace(case, inputs=typed(case.inputs, torch.float64)),
+    "vectors": lambda case: replace(case, inputs={n: (s[s[0] == 6 :], d, t) for n, (s, d, t) in case.inputs.items()}),
+    "column_major": lambda case: replace(case, inputs=case.inputs | {"x": ((6, 8), torch.float32, (1, 6))}),
+    "pass_off": lambda case: replace(case, off=(*case.off, "fuse" if case.compiler == "fxlab" else case.hook)),
+    "other_reduction": written(".mean(", ".amax(", ".softmax(-1)", ".cumsum(-1)", has_cure=False),
+}
 
 
 def made(inputs: dict[str, Input]) -> list[torch.Tensor]:
@@ -266,7 +283,8 @@ SENTENCES: dict[str, Callable[..., Case]] = {
     r"Move what breaks the graph": lambda case: replace(
         case, site=tuple(s for s in case.site if "graph_break" not in s)
     ),
-    r"Switch (?:mine|it) on": lambda case: replace(case, off=tuple(name for name in case.off if name != "mine")),
+    r"Switch it on": lambda case: replace(case, off=tuple(name for name in case.off if name != "mine")),
+    r"Switch (\w+) on": lambda case, on: replace(case, off=tuple(name for name in case.off if name != on)),
     r"Switch (\w+) off": lambda case, name: replace(case, off=(*case.off, name)),
 }
 
