@@ -123,6 +123,12 @@ def batched(case: Case) -> Case:
     return replace(case, inputs=inputs)
 
 
+def one_row(case: Case) -> Case | None:
+    if "flatten" in case.replacement:  # which raises for a vector
+        return None
+    return replace(case, inputs={n: (s[1:] if s[0] == 6 else s, d, t) for n, (s, d, t) in case.inputs.items()})
+
+
 def transposed(case: Case) -> Case | None:
     """Pattern and model both take batches, and the model's are stored in another order."""
     if "F.linear" not in case.search:
@@ -196,7 +202,7 @@ HELD_OUT: dict[str, Way] = {
     "softmax_by_its_log": written(".softmax(-1)", ".log_softmax(-1).exp()"),
     "other_numbers": written("x / 4.0", "x / 3.0", "x * 0.5", "x * 0.3", "(-3.0, 3.0)", "(-2.0, 1.0)"),
     "double_model": lambda case: replace(case, inputs=typed(case.inputs, torch.float64)),
-    "vectors": lambda case: replace(case, inputs={n: (s[s[0] == 6 :], d, t) for n, (s, d, t) in case.inputs.items()}),
+    "vectors": one_row,
     "column_major": lambda case: replace(case, inputs=case.inputs | {"x": ((6, 8), torch.float32, (1, 6))}),
     "pass_off": lambda case: replace(case, off=(*case.off, "fuse" if case.compiler == "fxlab" else case.hook)),
     "other_reduction": written(".mean(", ".amax(", ".softmax(-1)", ".cumsum(-1)", has_cure=False),

@@ -21,7 +21,7 @@ from fxlab.explain.wiring import Wiring
 from fxlab.graph import ops
 from fxlab.graph._torch import config, graphs, inductor, matcher, shapes
 from fxlab.graph.names import name_of
-from fxlab.graph.nodes import is_pure, is_tensor, tensor_of
+from fxlab.graph.nodes import is_pure, is_tensor, tensor_of, written_by
 from fxlab.graph.region import Region, Values
 from fxlab.graph.source import Function, graph_text
 from fxlab.patterns.from_nodes import GraphWriter
@@ -121,7 +121,8 @@ class Experiment:
             origin = f"Inductor's own passes change these ops before {self._hook}{self._consequence(Form(hook=hook))}"
             yield Edit(Form(hook=hook), "earlier_pass", origin, f"Apply the pattern in {hook}.")
         computes_twice = len(self._region.outputs) > len(self._wiring.after)
-        if not (computes_twice and self._hook and self._met.history.part_of):  # which autograd's partitioner would undo
+        is_undone = self._hook and self._met.history.part_of  # by autograd's partitioner
+        if not (computes_twice and (is_undone or any(map(written_by, self._region.nodes)))):
             yield Edit(Form(as_pattern=True), None, "", self._rewriting())
 
     def _probes(self, edits: Sequence[Edit]) -> list[Probe]:

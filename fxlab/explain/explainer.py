@@ -56,7 +56,7 @@ class Explainer:
                 if tried := search.tried_on(self._histories, name, self._subjects):
                     self._answers[name] = no_site.with_unseen_searches(self._about(tried, name or ""), self._histories)
                 else:
-                    self._answers[name] = no_site.never_tried(name, self._histories, self._idle)
+                    self._answers[name] = no_site.never_tried(name, self._histories, self._idle, self._try_switch)
         return self._answers[name]
 
     def worth_saving(self) -> list[Explanation]:

@@ -13,10 +13,10 @@ from fxlab.explain.search import Pairing, Subjects
 from fxlab.explain.tree import ops_in
 from fxlab.graph import ops
 from fxlab.graph._torch import inductor, matcher
-from fxlab.graph.history import WHAT_IS_RECORDED, History
+from fxlab.graph.history import WHAT_IS_RECORDED, History, TrySwitch
 from fxlab.graph.names import identify, selects, source_of
 from fxlab.trace.explanation import NOT_TRIED, Difference, Explanation, Miss
-from fxlab.trace.records import Step
+from fxlab.trace.records import Step, Switch
 
 _SPLIT_IN_TRACING = {"linear", "matmul", "einsum", "layer_norm", "batch_norm", "rms_norm", "dropout"}
 _NEEDS_FREEZING = (
@@ -75,7 +75,7 @@ def _may_be_there(pairing: Pairing) -> bool:
     return {ops.stem(op.target) for op in variant.ops} <= stems | large
 
 
-def never_tried(name: str | None, histories: list[History], idle: set[str]) -> Explanation:
+def never_tried(name: str | None, histories: list[History], idle: set[str], trial: TrySwitch | None) -> Explanation:
     """For a name that selects no pattern which met a graph. `idle` names the patterns whose pass did not run."""
     steps = [step for history in histories for step in history.steps]
     passes = {step.name for step in steps if step.switchable}
@@ -105,8 +105,12 @@ def never_tried(name: str | None, histories: list[History], idle: set[str]) -> E
         )
         return _not_run(name, text, f"Check the condition under which {empty[0]} registers its patterns.")
     if selects(name, idle, ""):
-        off = ", ".join(dict.fromkeys(step.name for step in steps if step.skipped))
-        advice = f"Switch that on. These are off: {off}." if off else "Switch that on."
+        off = list(dict.fromkeys(step.name for step in steps if step.skipped))
+        if holder := next((each for each in off if trial and trial(Switch("pass", each, True))[name]), None):
+            reason = Difference("not_run", f"the pass {holder} is off", f"Switch {holder} on.")
+            proof = f"with that, this lab's passes ran again, and {name} fired."
+            return Explanation(name, (Miss(name, "not_run", (reason,), verified=True, proof=proof, keeps_values=True),))
+        advice = f"Switch that on. These are off: {', '.join(off)}." if off else "Switch that on."
         return _not_run(name, "the pass that holds it did not run", advice)
     if reason := _in_unseen_pass(name):
         return _not_run(name, *reason)

@@ -26,6 +26,8 @@ BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "advic
         ("gate", "fxlab", "graph_break reciprocal", "`(x / 4.0).sigmoid() * y`"),
         ("swiglu", "fxlab", "taken_by_another silu_written_out", "rival would take the site first"),
         ("norm", "fxlab", "other_epsilon square", "Repairable"),
+        ("gate", "inductor", "pass_off", "Switch post_grad_custom_post_pass on"),
+        ("dense", "inductor", "in_place outside_user", "Add miss.repair()"),
         ("scores", "fxlab", "guard switched_off", "Have the guard accept"),
     ],
 )

@@ -12,6 +12,7 @@ from fxlab.cli.commands import _parser
 from fxlab.compiler.backend import Backend
 from fxlab.lab.switches import Switches
 from fxlab.measure.opportunities import Opportunities
+from fxlab.measure.own_kernel import KernelTrial
 from fxlab.measure.results import Profile, Result, Verification
 from fxlab.trace.compare import Comparison
 from fxlab.trace.explanation import Difference
@@ -19,11 +20,23 @@ from fxlab.trace.records import Node, Rewrite
 
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 # Public, although users get them from a call and never by name.
-RETURNED = (Switches, Result, Verification, Profile, Opportunities, Comparison, Backend, Difference, Rewrite, Node)
+RETURNED = (
+    Switches,
+    Result,
+    Verification,
+    Profile,
+    Opportunities,
+    KernelTrial,
+    Comparison,
+    Backend,
+    Difference,
+    Rewrite,
+    Node,
+)
 CALLED_BY_FXLAB = (fxlab.Pattern.rule, fxlab.Lowering.adapt, fxlab.Lowering.build, Result.measurements)
 CHAPTERS = {
     "Labs": "explore Lab Switches",
-    "Measurements": "Result Verification Profile Opportunities",
+    "Measurements": "Result Verification Profile Opportunities KernelTrial",
     "Traces": "record load compare Trace Step Rewrite Snapshot Node Comparison",
     "Explanations": "Explanation Miss Difference",
     "Patterns, pipelines and backends": "Pattern Pipeline backend Backend Lowering",

@@ -92,7 +92,7 @@ ORDER = Obstacle(
     "indexing",
     "{value} is written in one order [{first_loops}] and {second} reads it in another [{second_loops}], as "
     "after a transpose or a reduction over an outer dimension.",
-    "Lay the graph's input out so that both run along its last dimension: Inductor sees through a copy inside.",
+    "Lay the graph's input out so that both run along its last dimension. Inductor skips a copy in the model.",
 )
 JOINED = Obstacle(
     "indexing",
