@@ -21,7 +21,8 @@ from fxlab.graph import ops
 from fxlab.graph._torch import graphs, matcher
 from fxlab.graph._torch.origin import Origin
 from fxlab.graph.history import GraphState
-from fxlab.graph.nodes import arguments, module_of, tensor_of
+from fxlab.graph.meta import NEEDS_GRADIENT
+from fxlab.graph.nodes import arguments, module_of, tensor_of, tensors_of
 from fxlab.graph.region import Values
 from fxlab.trace.records import Node
 
@@ -138,8 +139,10 @@ class Subject:
         except Exception:
             log.debug("%s cannot be lowered to ATen ops", self.label, exc_info=True)
             return None
+        in_training = any(tensor.requires_grad for tensor in tensors_of(*(n for n in gm.graph.nodes if n.args)))
         for old, new in zip(inputs, aten.graph.find_nodes(op="placeholder"), strict=True):
             graphs.rename(new, old.name)  # by which it has its name in the model
+            new.meta[NEEDS_GRADIENT] = in_training and trace is trace_calls  # so that gradients are compared too
         return Subject(self.label, GraphState.of(aten.graph, self.state.describer), self.layers, self.state)
 
 

@@ -82,7 +82,7 @@ class _Waiting:
 
 def order_of_events():
     """The real ops, with a note made of each transfer that starts, each matmul or norm, and each wait."""
-    from fxlab.patterns.collectives import all_reduce_add_rms_norm as fused
+    from fxlab.patterns import rms_norm as fused
 
     events, size = [], dist.get_world_size()
     exchange, all_reduce = dist.batch_isend_irecv, dist.all_reduce

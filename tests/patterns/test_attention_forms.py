@@ -191,7 +191,7 @@ def test_real_architectures_get_tiled_kernels_with_left_padding(name, dtype, sit
 def test_merge_linears_asks_for_frozen_weights_under_autocast():
     with torch.autocast("cpu"):
         lab = fxlab.explore(Gated(plain), torch.randn(2, 6, 64))
-    assert "freeze=True" in str(lab.explain("merge_linears"))
+    assert "Switch freeze on" in str(lab.explain("merge_linears"))
 
 
 @pytest.mark.slow

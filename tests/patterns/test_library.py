@@ -173,7 +173,7 @@ class Projections(nn.Module):
 def test_merge_linears_needs_frozen_weights_and_keeps_output_layouts():
     model, x = Projections(), inputs()[0]
     lab = explored(model, x)
-    assert not fired(lab) and "freeze=True" in str(lab.explain("merge_linears"))
+    assert not fired(lab) and "Switch freeze on" in str(lab.explain("merge_linears"))
     lab.passes["freeze"] = True
     assert fired(lab) == {"merge_linears": 1} and final_ops(lab).count("addmm") == 1 and "mm" not in final_ops(lab)
     torch.testing.assert_close(lab(x), model(x), check_stride=True)
