@@ -41,8 +41,13 @@ def account_of(candidate: Candidate, try_switch: TrySwitch | None) -> Account | 
     if try_switch and len({mismatch.advice for mismatch in account.mismatches} - {""}) == 1:
         _try_switches(account, try_switch)
     if not account.verified and account.keeps_values is not False:
-        account.mismatches = [replace(m, advice=m.advice and NOT_TRIED + m.advice) for m in account.mismatches]
+        account.mismatches = list(map(_untried, account.mismatches))
     return account if account.mismatches else None
+
+
+def _untried(mismatch: Mismatch) -> Mismatch:
+    proposes_edit = mismatch.advice and not mismatch.advice.startswith("The pattern is only for")
+    return replace(mismatch, advice=NOT_TRIED + mismatch.advice) if proposes_edit else mismatch
 
 
 def _is_beyond_edits(mismatch: Mismatch) -> bool:
