@@ -107,9 +107,9 @@ def never_tried(name: str | None, histories: list[History], idle: set[str], tria
     if selects(name, idle, ""):
         off = list(dict.fromkeys(step.name for step in steps if step.skipped))
         if holder := next((each for each in off if trial and trial(Switch("pass", each, True))[name]), None):
-            reason = Difference("not_run", f"the pass {holder} is off", f"Switch {holder} on.")
+            is_off = Difference("not_run", f"the pass {holder} is off", f"Switch {holder} on.")
             proof = f"with that, this lab's passes ran again, and {name} fired."
-            return Explanation(name, (Miss(name, "not_run", (reason,), verified=True, proof=proof, keeps_values=True),))
+            return Explanation(name, (Miss(name, "not_run", (is_off,), verified=True, proof=proof, keeps_values=True),))
         advice = f"Switch that on. These are off: {', '.join(off)}." if off else "Switch that on."
         return _not_run(name, "the pass that holds it did not run", advice)
     if reason := _in_unseen_pass(name):
