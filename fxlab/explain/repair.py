@@ -227,7 +227,7 @@ class _Proof:
             facts.append("dtype")
         if self._guard is None or (draft.passes_tensors_on and draft.variant.identity.is_users):
             yield draft.guard(proven, facts, self._guard)
-        elif self._miss.verified:  # then it accepted the site in the pattern's own form
+        elif self._miss.verified or draft.variant.identity.is_torchs:  # one that refused is among the differences
             # Inductor's guards ask about types and devices. What another one asks is not known.
             layout = ["ndim"] if draft.variant.identity.is_torchs and not needs_shapes else ["shape", "strides"]
             if draft.variant.identity.is_torchs or not draft.numbers:

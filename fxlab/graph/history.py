@@ -44,6 +44,7 @@ class _Entry(NamedTuple):
     value: Any
     attribute: Any
     record: Node
+    example: Any  # Dynamo's fake value, which torch 2.16 takes off the live node after the compile
 
     def describes(self, node: fx.Node) -> bool:
         return (
@@ -162,8 +163,8 @@ class GraphState:
             if copy.name != entry.name:
                 graphs.rename(copy, entry.name)
             copy.meta = {key: value for key, value in old.meta.items() if key not in _STALE_META}
-            if entry.value is not None:
-                copy.meta["val"] = entry.value
+            values = {"val": entry.value, "example_value": old.meta.get("example_value", entry.example)}
+            copy.meta |= {key: value for key, value in values.items() if value is not None}
         made = list(copies.values())
         if stand_ins:
             by_name = {copy.name: copy for copy in made}
@@ -180,7 +181,8 @@ class GraphState:
 
 def _entry(node: fx.Node, record: Node) -> _Entry:
     attribute = graphs.attribute_of(node) if node.op in ("get_attr", "call_module") else None
-    return _Entry(node, node.name, node.target, node.args, node.kwargs, node.meta.get("val"), attribute, record)
+    value, example = node.meta.get("val"), node.meta.get("example_value")
+    return _Entry(node, node.name, node.target, node.args, node.kwargs, value, attribute, record, example)
 
 
 class Event(NamedTuple):
