@@ -16,6 +16,7 @@ A, B = (torch.randn(4, 8, generator=torch.Generator().manual_seed(seed)) for see
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "advice.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pair", "compiler", "ways", "words"),
     [

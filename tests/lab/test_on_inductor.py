@@ -73,6 +73,7 @@ def test_a_repair_and_an_opportunity_run_in_a_script_without_fxlab():
     subprocess.run([sys.executable, "-c", "\n".join(script)], check=True, timeout=200)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -91,6 +92,7 @@ def test_plain_code_refuses_what_the_matcher_alone_would_get_wrong(model):
         assert through_inductor(program, X, X + 1, post_grad_custom_post_pass=p.apply).rewrite_counts()["mine"] == count
 
 
+@pytest.mark.slow
 def test_a_pattern_on_fxlabs_ops_is_handed_over_in_torchs_own():
     def model(x, y):
         return (F.silu(x) * y).tanh()
@@ -186,6 +188,7 @@ def test_a_kernel_of_ones_own_is_timed_at_each_layout_and_runs_only_at_those(gat
     assert calls == [X.shape]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "problem"),
     [
