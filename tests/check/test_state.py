@@ -259,6 +259,7 @@ def test_an_input_with_a_history_that_the_model_writes_in_place():
     assert (leaf.grad == 2).all()
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_any_line_leaves_the_model_as_it_was():
     model = nn.Sequential(Writer(WRITES["assigned"]), nn.BatchNorm1d(8), nn.Dropout())
     workload, before, generator = Workload.of(model, X, None, False), as_it_is(model), torch.get_rng_state()

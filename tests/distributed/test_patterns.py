@@ -86,6 +86,7 @@ def test_the_residual_is_not_gathered_between_layers(shard, batch):
     assert lab.trace.rewrite_counts()["add_rms_norm"] == 4
 
 
+@pytest.mark.slow
 def test_the_residual_stays_sharded_with_a_symbolic_length():
     with simulate(2):
         x = torch.randn(2, 7, 16)

@@ -164,6 +164,7 @@ def test_grad_traces_both_directions_and_leaves_no_gradients():
     assert lab.explain("attention").rewrote == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("target", ["aten", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_the_backend_gives_eagers_gradients(target, dynamic, monkeypatch):
@@ -225,6 +226,7 @@ def test_another_backend_gets_switches_that_hold_after_a_reset():
         lab.add(patterns)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", [lambda: torch.device("meta"), FakeTensorMode])
 def test_a_model_without_weights_is_explored_but_not_run(context):
     real, inputs = zoo.llama()

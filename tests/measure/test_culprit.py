@@ -100,6 +100,7 @@ def add_twice(a, b, c):
     return first, first + c
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lints", [True, False])
 def test_the_rewrite_that_broke_the_order_gets_the_error(lints, tmp_path):
     patterns = PatternMatcherPass(pass_name="fusions")

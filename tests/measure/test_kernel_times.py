@@ -62,6 +62,7 @@ def test_the_inductor_target_has_kernels_once_it_ran_and_loses_them_on_a_toggle(
     assert lab.trace.kernels().empty
 
 
+@pytest.mark.slow
 def test_an_engine_is_one_kernel_between_the_ops_left_in_torch():
     pytest.importorskip("onnxruntime")
     target = fxlab.Lowering("onnxruntime", min_block_size=1)

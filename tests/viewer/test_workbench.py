@@ -194,6 +194,7 @@ def test_a_failed_verification_leads_to_the_first_wrong_node():
     assert "cos" in pane["nodes"][link["picks"][0][1]]["call"] and "✗" in pane["body"]
 
 
+@pytest.mark.slow
 def test_the_reproducer_gets_a_name_that_is_free(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "repro.py").write_text("mine")

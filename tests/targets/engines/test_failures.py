@@ -114,6 +114,7 @@ class Reference:
         ]
 
 
+@pytest.mark.slow
 def test_an_engine_of_ones_own(cache_folder):
     lab = lab_of(two_chains, X, Reference(), on_failure="raise")
     assert_close(lab(X), two_chains(X))
