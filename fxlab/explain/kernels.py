@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from torch import fx
 
+from fxlab.graph._torch import config
 from fxlab.trace.cost import format_bytes
-from fxlab.trace.explanation import NOT_TRIED
-from fxlab.trace.kernels import Boundary, Meeting, Schedule, ScheduledKernel
+from fxlab.trace.kernels import Boundary, Meeting, Schedule, ScheduledKernel, with_advice
 from fxlab.trace.paths import without_paths
 from fxlab.trace.records import Node, Snapshot, with_inputs_named
 
@@ -122,10 +122,13 @@ def schedule_of(
     terms = Terms(snapshot, label)
     placed = {node.name for nodes in members for node in nodes}
     kernels = tuple(_kernel(kernel, nodes, snapshot) for kernel, nodes in zip(facts.kernels, members, strict=True))
-    boundaries = []
+    boundaries, adviser = [], _Adviser(terms, snapshot, name)
     for pair, obstacle in facts.pairs:
         node = facts.lowered.node_of(obstacle.buffer or pair.main_value)
         boundaries.append(_boundary(pair, obstacle, name(node) if node else "", facts.kernels, members, terms))
+        if obstacle.way_out and node:
+            sides = facts.kernels[pair.first].nodes, facts.kernels[pair.second].nodes
+            with_advice(boundaries[-1], functools.partial(adviser.advice, obstacle, *sides, node))
     optimised_away = tuple(node.name for node in working_nodes(snapshot.nodes) if node.name not in placed)
     return Schedule(label, "inductor", kernels, tuple(boundaries), optimised_away, facts.digest, facts.serial)
 
@@ -178,7 +181,6 @@ def _boundary(
     one, other, between = kernels[pair.first], kernels[pair.second], obstacle.between
     earlier = terms.writer if pair.passed else terms.reader
     ends = earlier(members[pair.first], value), terms.reader(members[pair.second], value, "reducing" in one.loops)
-    last = _last_op(members[pair.second])
     first, second, tensor = op(pair.first, ends[0]), op(pair.second, ends[1]), terms.value(value)
     if pair.passed:
         meeting = f"{second} reads {tensor}"
@@ -186,10 +188,9 @@ def _boundary(
         meeting = f"two kernels each compute a part or a copy of {first} from {tensor}"
     else:
         meeting = f"{first} and {second} both read {tensor}"
-    reason = f"{obstacle.sentence} {_advice(obstacle, other, ends[0], last)}".strip().format(
+    reason = obstacle.sentence.format(
         meeting=meeting,
         value=tensor,
-        last=terms.op(last),
         first=first,
         second=second,
         size=format_bytes(pair.nbytes),
@@ -198,7 +199,6 @@ def _boundary(
         first_device=one.device,
         second_device=other.device,
         figure=obstacle.figure,
-        setting=f"`torch._inductor.config.{obstacle.setting}`",
         between="" if between is None else op(between, _last_op(members[between])),
         library=_library_clause([node for k, node in zip((one, other), ends, strict=True) if k.kind == "library"]),
     )
@@ -206,11 +206,24 @@ def _boundary(
     return Boundary(pair.first, pair.second, pair.nbytes, obstacle.cause, reason, value, passes, obstacle.can_force)
 
 
-def _advice(obstacle: Obstacle, second: KernelFacts, writer: Node | None, last: Node | None) -> str:
-    """Only where it can be followed. No graph is compiled with it, and the sentence says so."""
-    rewrites_a_reduction = "concatenate" in obstacle.advice and "reducing" in second.loops
-    is_inside_one_line = "{last}" in obstacle.advice and writer and last and writer.where == last.where
-    return "" if rewrites_a_reduction or is_inside_one_line or not obstacle.advice else NOT_TRIED + obstacle.advice
+class _Adviser:
+    """Words the way out that works. Trials take a compile each, so they wait until someone reads a reason."""
+
+    def __init__(self, terms: Terms, snapshot: Snapshot, name: Callable[[fx.Node], str]) -> None:
+        self._terms, self._snapshot, self._name = terms, snapshot, name
+        self._settings, self._known = config.changed_values(), dict[object, tuple[int, str]]()
+
+    def advice(self, obstacle: Obstacle, first: list[fx.Node], second: list[fx.Node], value: fx.Node) -> str:
+        from fxlab.explain.ways_out import Trial
+
+        if not (found := Trial(obstacle, first, second, value, self._settings).first_that_works(self._known)):
+            return ""
+        way, gain = found
+        name = self._name(way.node or value)
+        op, writer = (self._snapshot.by_name.get(each) for each in (name, self._name(value)))
+        if obstacle.way_out == "blocks" and op and writer and op.where == writer.where:
+            return ""  # both lie inside one call, such as a group norm, which the user cannot rewrite
+        return f"{way.advice.format(op=self._terms.op(op), value=self._terms.value(name))} {gain}"
 
 
 def _library_clause(called: Sequence[Node | None]) -> str:

@@ -1,8 +1,8 @@
 """What runs a graph in the end: its kernels in launch order, and why each two that meet are not one."""
 
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from fxlab.trace.records import grouped
@@ -14,6 +14,7 @@ BoundaryCause = Literal[
 ]
 # A mask that every layer reads would otherwise make the number of pairs grow with the square of the layers.
 MOST_EARLIER_READERS = 8
+_REASON = "_finish_reason"
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,22 @@ class Boundary:
     value: str = ""  # the node whose value it is, or the largest if there are several
     passes_value: bool = True
     can_force: bool = False  # whether the two would be correct as one kernel
+
+    def __getattr__(self, name: str) -> str:
+        """Called only for the `reason` that `with_advice` has put off."""
+        if name != "reason":
+            raise AttributeError(name)
+        vars(self)["reason"] = vars(self)[_REASON]()
+        return self.reason
+
+    def __getstate__(self) -> dict[str, object]:
+        return asdict(self)
+
+
+def with_advice(boundary: Boundary, advice: Callable[[], str]) -> None:
+    """Have a live boundary's reason end in advice that is worked out when the reason is first read."""
+    reason = vars(boundary).pop("reason")
+    vars(boundary)[_REASON] = lambda: f"{reason} {advice()}".strip()
 
 
 @dataclass(frozen=True, repr=False)

@@ -128,6 +128,8 @@ def test_each_obstacle_is_named_and_its_way_out_saves_a_kernel(case):
     assert any(re.search(case.says, reason) for reason in reasons), boundaries.reason.tolist()
     assert not faults_of(trace, own) and "unknown" not in set(boundaries.cause)
     assert not boundaries.reason.str.contains(r"\b(?:op|buf|arg)\d|deps").any()
+    is_advised = any("Tried on these ops alone" in reason for reason in reasons)
+    assert is_advised == (case.has_fix and case.program is not scattered), reasons.tolist()
     if case.has_fix:
         fixed, _ = scheduled(case.program, torch.randn(64, 128), True, settings=case.fixed_settings)
         assert len(fixed.kernels()) < len(trace.kernels())
@@ -151,7 +153,7 @@ def test_the_op_that_reads_is_named_and_the_advice_ends_once_it_is_followed():
         return result.flatten(1)
 
     (reason,) = scheduled(model, torch.randn(64, 128), True)[0].boundaries().reason
-    assert re.search(r"so `sub` .* Not tried: .* until after `sin`", reason)
+    assert re.search(r"so `sub` .* until after `sin` .* makes 1 kernel of 2, with the same values", reason)
     assert scheduled(model, torch.randn(64, 128), False)[0].boundaries().empty
 
 

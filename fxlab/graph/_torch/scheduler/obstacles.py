@@ -6,9 +6,8 @@ own tests, and turns to the logged refusal only if nothing would.
 """
 
 import math
-import operator
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import sympy
 from torch._inductor import config
@@ -18,7 +17,7 @@ from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from fxlab.graph._torch.scheduler.nodes import ranges_of
+from fxlab.graph._torch.scheduler.nodes import hint, ranges_of
 from fxlab.trace.kernels import BoundaryCause
 
 Node = BaseSchedulerNode
@@ -29,38 +28,31 @@ class Obstacle(NamedTuple):
 
     cause: BoundaryCause
     sentence: str
-    advice: str = ""
+    way_out: Literal["", "raise", "lower", "new tensor", "layout", "blocks", "parts", "index first"] = ""  # to try
     setting: str = ""  # the limit in Inductor's config that the pair has met
     buffer: str = ""  # that it is about, if not the largest at which the two meet
-    figure: object = None  # the block's size, the shift, or the setting's value
+    figure: int = 0  # the block's size, the shift, or the setting's value
     between: int | None = None  # a kernel that must run after the one and before the other
     can_force: bool = False
 
-    def at(self, buffer: str, figure: object = None) -> "Obstacle":
+    def at(self, buffer: str, figure: int = 0) -> "Obstacle":
         return self._replace(buffer=buffer, figure=figure)
 
 
 LIBRARY = Obstacle("library_call", "{meeting}, but {library}, so {size} go through memory.")
-DEVICE = Obstacle(
-    "device",
-    "{meeting}, but one kernel runs on {first_device} and the other on {second_device}.",
-    "Keep both tensors on one device.",
-)
+DEVICE = Obstacle("device", "{meeting}, but one kernel runs on {first_device} and the other on {second_device}.")
 STREAM = Obstacle("device", "{meeting}, but the two run on different streams.")
 BETWEEN = Obstacle(
     "cycle",
     "{meeting}, but {between} needs the earlier kernel's result and feeds the later one, so it must run between them.",
 )
 OVERWRITES = Obstacle(
-    "mutation",
-    "{second} writes into {value} in place, so {first} must be done with all of it first.",
-    "Write the result to a new tensor.",
+    "mutation", "{second} writes into {value} in place, so {first} must be done with all of it first.", "new tensor"
 )
 SCATTERS = Obstacle(
     "mutation",
     "{first} writes in place at positions that are known only at run time, so {second} waits until every "
     "write is done.",
-    "Where a mask can say which positions change, `torch.where` fuses.",
 )
 SIZES = Obstacle("ranges", "{meeting}, but the loops differ in size: [{first_loops}] and then [{second_loops}].")
 NESTING = Obstacle(
@@ -76,12 +68,12 @@ WHOLE_REDUCTION = Obstacle(
 GATHER = Obstacle(
     "indexing",
     "{second} reads {value} at positions that are known only at run time, so all of it must be written first.",
-    "Index the inputs, and compute afterwards.",
+    "index first",
 )
 BLOCKS = Obstacle(
     "indexing",
     "{value} is written once per block of {figure} and read once per element, so {second} waits for a second loop.",
-    "Keep the blocks as a dimension of their own until after {last}, and flatten afterwards.",
+    "blocks",
 )
 SHIFT = Obstacle(
     "indexing",
@@ -92,12 +84,12 @@ ORDER = Obstacle(
     "indexing",
     "{value} is written in one order [{first_loops}] and {second} reads it in another [{second_loops}], as "
     "after a transpose or a reduction over an outer dimension.",
-    "Lay the graph's input out so that both run along its last dimension. Inductor skips a copy in the model.",
+    "layout",
 )
 JOINED = Obstacle(
     "indexing",
     "{value} is written as one part of a concatenation, and {second} reads the whole, so it waits for all the parts.",
-    "Apply it to each part and concatenate last.",
+    "parts",
 )
 OTHER_INDEX = Obstacle(
     "indexing",
@@ -115,24 +107,24 @@ FOREACH = Obstacle(
 )
 UNFUSABLE = Obstacle("limit", "{meeting}, but the lowering of one of them forbids fusing it.")
 TOO_MANY_OPS = Obstacle(
-    "limit", "{meeting}, but one kernel may hold at most {figure} operations.", "Raise {setting}.", "max_fusion_size"
+    "limit", "{meeting}, but one kernel may hold at most {figure} operations.", "raise", "max_fusion_size"
 )
 TOO_MANY_SIDE_BY_SIDE = Obstacle(
     "limit",
     "{meeting}, but a C++ loop takes at most {figure} operations side by side.",
-    "Raise {setting}.",
+    "raise",
     "cpp.max_horizontal_fusion_size",
 )
 TOO_MANY_BUFFERS = Obstacle(
     "limit",
     "{meeting}, but one kernel may read and write at most {figure} tensors.",
-    "Raise {setting}.",
+    "raise",
     "max_fusion_unique_io_buffers",
 )
 UNTRIED = Obstacle(
     "limit",
     "{meeting}, but the scheduler tries each user of a tensor only with the next {figure}.",
-    "Raise {setting}.",
+    "raise",
     "max_fusion_buffer_group_pairwise_attempts",
 )
 ROUNDS = Obstacle(
@@ -145,7 +137,7 @@ DIFFERENT_PARTS = Obstacle(
 LITTLE_SHARED = Obstacle(
     "heuristic",
     "{meeting}, but they share under {figure} bytes, which the scheduler holds not worth a fusion.",
-    "Lower {setting}.",
+    "lower",
     "score_fusion_memory_threshold",
 )
 FAR_APART = Obstacle(
@@ -254,10 +246,10 @@ def _index_difference(read: MemoryDep, write: MemoryDep) -> Obstacle:
     divisors = {term.args[1] for term in read.index.atoms(FloorDiv, ModularIndexing)} - {1}
     for divisor in divisors:
         if sympy.expand(divisor * math.prod(write.size) - math.prod(read.size)) == 0:
-            return BLOCKS.at(read.name, divisor)
+            return BLOCKS.at(read.name, hint(divisor))
     shift = read.index - write.index
     if shift.is_number and shift != 0:
-        return SHIFT.at(read.name, abs(shift))
+        return SHIFT.at(read.name, int(abs(shift)))
     is_linear = not read.index.has(FloorDiv, ModularIndexing)
     reads_all = sympy.expand(read.get_numel() - write.get_numel()) == 0
     return (ORDER if is_linear and reads_all else OTHER_INDEX).at(read.name)
@@ -310,4 +302,4 @@ def _rule_of_thumb(scheduler: Scheduler, first: Node, second: Node, refusals: Re
 
 def _forceable(obstacle: Obstacle) -> Obstacle:
     """Mark an obstacle without which the two would be correct as one kernel, and read its setting."""
-    return obstacle._replace(can_force=True, figure=obstacle.setting and operator.attrgetter(obstacle.setting)(config))
+    return obstacle._replace(can_force=True, figure=getattr(config, obstacle.setting) if obstacle.setting else 0)
