@@ -41,6 +41,8 @@ class Samples:
     Custom ops read indices and run on a GPU only if `runs_custom_ops`: a bad address there would end the process.
     """
 
+    takes_gradients = True  # where the graph is still to be differentiated
+
     def __init__(
         self,
         region: Region,
@@ -130,7 +132,8 @@ class Samples:
         """
         with self._isolated():
             first = self._inputs(REAL if only_real else NORMAL)
-            pair = Pair(reference or self._site, other, first, self._differentiated(), has_rounded_constants)
+            leaves = self._differentiated() if self.takes_gradients else []
+            pair = Pair(reference or self._site, other, first, leaves, has_rounded_constants)
             for trial in [REAL] if only_real else self._trials(pair):
                 if found := pair.disagreement(trial, self._inputs(trial)):
                     return found

@@ -11,9 +11,9 @@ from fxlab.explain.search import Candidate
 from fxlab.explain.wiring import Meaning, Wiring, meaning_of, replacement_is_right
 from fxlab.explain.wording import Mismatch
 from fxlab.graph._torch import inductor
-from fxlab.graph.history import TrySwitch
 from fxlab.trace.explanation import NOT_TRIED
 from fxlab.trace.records import Switch
+from fxlab.trace.trace import TrySwitch
 
 _TRIED = {"consumed": "alone on the graph", "wrong_level": "on the graph at its own level"}
 _BEYOND_EDITS = ("pattern_lost_op", "unsupported_dtype", "declined")
@@ -26,6 +26,7 @@ class Account(Diagnosis):
     candidate: Candidate = field(kw_only=True)  # whose nodes the differences name
     keeps_values: bool | None = True
     wrong_replacement: bool = False
+    wiring: Wiring | None = None  # of the search function at the site, if that has been looked for
 
 
 def account_of(candidate: Candidate, try_switch: TrySwitch | None) -> Account | None:
@@ -40,6 +41,8 @@ def account_of(candidate: Candidate, try_switch: TrySwitch | None) -> Account | 
     _lead_with_circumstances(account, candidate)
     if try_switch and len({mismatch.advice for mismatch in account.mismatches} - {""}) == 1:
         _try_switches(account, try_switch)
+    if account.verified and account.keeps_values is not False and candidate.variant.can_be_traced_anew:
+        account = _with_replacement_judged(account)
     if not account.verified and account.keeps_values is not False:
         account.mismatches = list(map(_untried, account.mismatches))
     return account if account.mismatches else None
@@ -136,8 +139,8 @@ def _from_edits(met: Account) -> Account:
         mismatches.append(Mismatch("consumed", f"{name} would take the site first", f"Switch {name} off."))
     these = "this edit" if len({mismatch.advice for mismatch in mismatches}) == 1 else "these edits"
     proof = f"traced again with {these}, torch's matcher matches the site. {meaning.sentence}"
-    account = replace(shown if rewrites_site else met, mismatches=mismatches, proof=proof, verified=not probe.refusal)
-    return _with_replacement_judged(account, meaning.wiring)
+    account = shown if rewrites_site else met
+    return replace(account, mismatches=mismatches, proof=proof, verified=not probe.refusal, wiring=meaning.wiring)
 
 
 def _origin(edit: Edit, site: Candidate, in_graph: list[Mismatch], accounts_for_all: bool) -> Mismatch:
@@ -159,9 +162,10 @@ def _tried(candidate: Candidate, meaning: Meaning) -> tuple[list[Edit], Probe | 
     return [], None, []
 
 
-def _with_replacement_judged(account: Account, wiring: Wiring | None) -> Account:
+def _with_replacement_judged(account: Account) -> Account:
     """A match is no gain if the replacement is wrong there, and a guard may be just what keeps it away."""
-    is_right = replacement_is_right(account.candidate.variant, wiring) if wiring and account.verified else None
+    wiring = account.wiring or meaning_of(account.candidate).wiring
+    is_right = replacement_is_right(account.candidate, wiring) if wiring else None
     if is_right is False:
         proof = f"{account.proof} But the pattern's replacement gives other results here than its search function."
         return replace(account, proof=proof, wrong_replacement=True)
@@ -176,7 +180,8 @@ def _try_switches(account: Account, try_switch: TrySwitch) -> None:
     """In a lab, a switch that makes the pattern fire is the easiest advice to follow."""
     first, name = account.mismatches[0], account.candidate.variant.identity.name
     for switch in (*first.switches, *[_FREEZE] * ("freez" in first.advice)):
-        if gained := try_switch(switch)[name]:
+        now, then = try_switch(()), try_switch([switch])
+        if now and then and (gained := (then.rewrite_counts() - now.rewrite_counts())[name]):
             advice = f"Switch {switch.name} {'on' if switch.on else 'off'}."
             account.mismatches[0], account.verified = replace(first, advice=advice), True
             account.proof = f"with that, this lab's passes ran again, and {name} rewrote {gained} more."

@@ -215,7 +215,7 @@ class Aligner:
 
     def _ways_with_other_op(self, op: Op, node: fx.Node) -> Iterator[Way]:
         target = matcher.extract_target(node)
-        values: list[object] = list(node.args)
+        values: list[object] = list(node.all_input_nodes if ops.stem(target) == "einsum" else node.args)
         # `-x` is a form of `x * -1`, and of no multiplication by a tensor.
         lacks_operand = ops.stem(target) == "neg" and not any(isinstance(part, Constant) for part in op.children)
         is_kin = ops.kinship(op.target, target) >= 0.5 and not lacks_operand

@@ -14,6 +14,8 @@ from fxlab.graph.describe import target_text
 from fxlab.graph.history import GraphState, Moment
 from fxlab.trace.records import BETWEEN_PASSES, CAPTURE, Switch, with_inputs_named
 
+PATTERN_IS_OFF = "the pattern was switched off"
+
 
 def sites_at_other_times(pairings: list[Pairing], is_named: bool, subjects: Subjects) -> Iterator[Candidate]:
     """Sites that matched before the pattern first met the graph, or only afterwards."""
@@ -99,7 +101,7 @@ def circumstance(candidate: Candidate) -> Mismatch | None:
 
 def switched_off(pairing: Pairing) -> Mismatch:
     on = (Switch("pattern", pairing.variant.identity.name, True),)
-    return Mismatch("not_run", f"the pattern was switched off in {pairing.sweep.step}", "Switch it on.", switches=on)
+    return Mismatch("not_run", f"{PATTERN_IS_OFF} in {pairing.sweep.step}", "Switch it on.", switches=on)
 
 
 def _off(patterns: list[str], step: str) -> tuple[Switch, ...]:

@@ -21,12 +21,13 @@ from fxlab.explain.tree import Wildcard
 from fxlab.graph import ops
 from fxlab.graph._torch import graphs, matcher, shapes
 from fxlab.graph.describe import argument_text, target_text
-from fxlab.graph.history import History, TrySwitch
+from fxlab.graph.history import History
 from fxlab.graph.nodes import is_tensor, tensor_of
 from fxlab.patterns.user import numbered
 from fxlab.trace.explanation import Difference, Explanation, Miss, set_repairer
 from fxlab.trace.paths import without_paths
 from fxlab.trace.records import Node, NodeKind
+from fxlab.trace.trace import TrySwitch
 
 _MOST_SAVED = 24
 # How far past the nearest site the search goes. A family is large, so it goes on only if nothing keeps the values.

@@ -13,10 +13,11 @@ from fxlab.explain.search import Pairing, Subjects
 from fxlab.explain.tree import ops_in
 from fxlab.graph import ops
 from fxlab.graph._torch import inductor, matcher
-from fxlab.graph.history import WHAT_IS_RECORDED, History, TrySwitch
+from fxlab.graph.history import WHAT_IS_RECORDED, History
 from fxlab.graph.names import identify, selects, source_of
-from fxlab.trace.explanation import NOT_TRIED, Difference, Explanation, Miss
+from fxlab.trace.explanation import NOT_TRIED, Difference, Explanation, Miss, may_repair, set_repairer
 from fxlab.trace.records import Step, Switch
+from fxlab.trace.trace import TrySwitch
 
 _SPLIT_IN_TRACING = {"linear", "matmul", "einsum", "layer_norm", "batch_norm", "rms_norm", "dropout"}
 _NEEDS_FREEZING = (
@@ -106,10 +107,9 @@ def never_tried(name: str | None, histories: list[History], idle: set[str], tria
         return _not_run(name, text, f"Check the condition under which {empty[0]} registers its patterns.")
     if selects(name, idle, ""):
         off = list(dict.fromkeys(step.name for step in steps if step.skipped))
-        if holder := next((each for each in off if trial and trial(Switch("pass", each, True))[name]), None):
-            is_off = Difference("not_run", f"the pass {holder} is off", f"Switch {holder} on.")
-            proof = f"with that, this lab's passes ran again, and {name} fired."
-            return Explanation(name, (Miss(name, "not_run", (is_off,), verified=True, proof=proof, keeps_values=True),))
+        found = (_behind_pass(name, each, trial) for each in off if trial)
+        if explanation := next(filter(None, found), None):
+            return explanation
         advice = f"Switch that on. These are off: {', '.join(off)}." if off else "Switch that on."
         return _not_run(name, "the pass that holds it did not run", advice)
     if reason := _in_unseen_pass(name):
@@ -119,6 +119,28 @@ def never_tried(name: str | None, histories: list[History], idle: set[str], tria
         advice = "Registration skips duplicates, and training patterns under inference mode: check its result."
         return _not_run(name, f"no pass that was seen holds {name} ({source_of(function)}): {guess}", advice)
     raise unknown_name("pattern or pass that fxlab saw", name, known | passes)
+
+
+def _behind_pass(name: str, holder: str, trial: TrySwitch) -> Explanation | None:
+    """If this pass, which is off, holds the pattern: what would stand in its way with the pass on.
+
+    The pattern is off in that trial, so that the sites which it would rewrite are judged as misses are.
+    """
+    if not (now := trial(())):
+        return None
+    own = [s for s in now.switches if s.kind == "pattern" and s.on and selects(name, {s.name}, "")]
+    other = trial([Switch("pass", holder, True), *(replace(switch, on=False) for switch in own)])
+    misses = [miss for miss in other.explain(name).misses if miss.node] if other else []
+    is_off = Difference("not_run", f"the pass {holder} is off", f"Switch {holder} on.")
+
+    def with_the_pass(miss: Miss) -> Miss:
+        is_on = any(switch.name == miss.pattern for switch in own)
+        kept = [each for each in miss.differences if not (is_on and each.text.startswith(circumstances.PATTERN_IS_OFF))]
+        told = replace(miss, cause="not_run", differences=(is_off, *kept))
+        set_repairer(told, miss.repair, may_succeed=may_repair(miss))
+        return told
+
+    return Explanation(name, tuple(map(with_the_pass, misses))) if misses else None
 
 
 def _is_empty_matcher(step: Step) -> bool:

@@ -21,13 +21,14 @@ from fxlab.explain.search import Candidate
 from fxlab.explain.tree import Constant, Op, Variant, Wildcard
 from fxlab.graph import ops
 from fxlab.graph._torch import graphs, shapes
-from fxlab.graph.nodes import is_number, is_tensor, only_user, permutation, tensor_of
+from fxlab.graph.nodes import is_before_autograd, is_number, is_tensor, only_user, permutation, tensor_of
 from fxlab.graph.region import Evaluate, Region, Values, evaluate
 from fxlab.graph.source import Function
 from fxlab.patterns.from_nodes import GraphWriter
 
 _MOST_NODES_REWIRED = 14  # in a larger site the alignment is trusted
 _MOST_ORDERS = 24
+_MOST_GROWTH = 5  # in ops behind the site's inputs
 
 ConversionKind = Literal["reciprocal", "negative", "flatten", "unflatten", "reshape", "permute", "to", "contiguous"]
 Size = Callable[[int], int]  # from a size in the graph to that size where the function runs
@@ -163,6 +164,10 @@ def wirings(function: Function, site: Alignment, wires: dict[str, Wire], outputs
     if len(nodes) <= _MOST_NODES_REWIRED:
         for inside in _grown(nodes):
             yield from _reordered(function, Region.of(inside, results), wires)
+        # What the pattern's last op does, the model may take one more op to do.
+        last = only_user(results[0]) if site.outputs[0].kind == "different" and len(results) == 1 else None
+        if last and is_call(last) and last.all_input_nodes == results:
+            yield from _reordered(function, Region.of({*nodes, last}, [last]), wires)
 
 
 def _site_nodes(site: Alignment, outputs: int) -> set[fx.Node]:
@@ -228,7 +233,7 @@ def _with_extras_moved(wiring: Wiring, extras: list[Fit]) -> Iterator[Wiring]:
 def _grown(nodes: set[fx.Node]) -> Iterator[set[fx.Node]]:
     """The site, and then with more of what only it reads: `a * (b * c)` can hide a part of it in a wildcard."""
     yield nodes
-    for _ in range(2):
+    for _ in range(_MOST_GROWTH):
         read = filter(is_call, Region.of(nodes).inputs)
         private = [node for node in read if not ops.is_heavy(node.target) and nodes.issuperset(node.users)]
         yield from (nodes | {node} for node in private)
@@ -328,12 +333,13 @@ def meaning_of(candidate: Candidate) -> Meaning:
     return Meaning(None, f"The results were not compared, as {obstacle}.", likeliest)
 
 
-def replacement_is_right(variant: Variant, wiring: Wiring) -> bool | None:
+def replacement_is_right(candidate: Candidate, wiring: Wiring) -> bool | None:
     """Whether it gives the site's results where the search function does. None if it is unsafe or too slow to run."""
-    function = variant.replacement
+    function = candidate.variant.replacement
 
     def samples_for(region: Region) -> Samples:
         samples = Samples(region, _SHRINK_TO)
+        samples.takes_gradients = is_before_autograd(candidate.met.subject.graph)
         samples.require_runnable([function])  # which may call any custom op
         return samples
 

@@ -6,8 +6,7 @@ A graph's states share the entries of nodes that did not change, so a pass that 
 from __future__ import annotations
 
 import operator
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -22,7 +21,7 @@ from fxlab.graph.meta import PARTITION
 from fxlab.graph.names import Identity, Refusal, selects
 from fxlab.graph.nodes import module_of
 from fxlab.trace.kernels import Schedule
-from fxlab.trace.records import Node, Rewrite, Snapshot, Step, Switch
+from fxlab.trace.records import Node, Rewrite, Snapshot, Step
 
 _STALE_META = ("mutation_region_id",)
 _SHARE_KEPT_IN_A_COPY = 0.75  # of the calls that have the same name in both graphs, those with the same target
@@ -31,7 +30,6 @@ WHAT_IS_RECORDED = (
     "PatternMatcherPass, replace_pattern, Transformer, PassBase and CustomGraphPass. Name any other pass with "
     "passes=[my_pass], or with `fxlab record --pass NAME`."
 )
-TrySwitch = Callable[[Switch], Counter[str]]  # how many more sites each pattern rewrites in a lab, with that switch set
 Outcome = Literal["refused", "raised", "declined", "rewrote", "found"]  # the last by a search that edits nothing
 
 

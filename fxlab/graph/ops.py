@@ -36,7 +36,7 @@ CASTS = _stems(nodes.CASTS, "to", "float", "half", "bfloat16", "type_as")
 RESHAPES = _stems(nodes.RESHAPES, "flatten", "unflatten", "unsqueeze", "squeeze", "expand")
 PERMUTES = _stems(nodes.PERMUTES)
 COPIES = frozenset({"clone", "contiguous", "alias", "detach"})
-MATMULS = frozenset({"mm", "addmm", "bmm", "baddbmm", "matmul", "linear"})
+MATMULS = frozenset({"mm", "addmm", "bmm", "baddbmm", "matmul", "linear", "einsum", "tensordot", "mv"})
 COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "eq", "ne", "logical_and", "logical_or"})
 _VIEWS_AND_CASTS = CASTS | RESHAPES | COPIES | PERMUTES | {"getitem", "wait_tensor"}
 

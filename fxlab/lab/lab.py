@@ -21,6 +21,7 @@ from fxlab.compiler.replay import users_code
 from fxlab.compiler.settings import OnePattern, Settings
 from fxlab.errors import FxlabError, FxlabWarning, NoSuchAttributeError, RunError, UsageError
 from fxlab.graph._torch import config, distributed, dynamo
+from fxlab.graph.history import History
 from fxlab.lab.cells import between_cells
 from fxlab.lab.switches import Switches
 from fxlab.measure.base import Setup
@@ -69,7 +70,7 @@ class Lab:
         self._schedules: dict[Hashable, tuple[Schedule, ...]] = {}  # the latest that were measured, by that key
         self._peers, self._config = Peers(), config.ConfigWatch()
         self._configure(settings)
-        self._peers = Peers.of(m.state for history in compiler.histories(self._settings) for m in history.moments)
+        self._peers = Peers.of(m.state for history in self._histories() for m in history.moments)
         _warn_of_recompiles(self._trace)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -419,11 +420,14 @@ class Lab:
         """
         return dynamo.lookup_backend(self._compiler.as_backend(self._settings))
 
+    def _histories(self) -> list[History]:
+        return self._compiler.histories(self._settings)
+
     def _require_values(self, call: str) -> None:
         if self._simulated:
             raise RunError(distributed.NOT_REAL)
         if self._peers:  # at every call, since any one rank may have toggled since the last
-            graphs = [history.state for history in self._compiler.histories(self._settings)]
+            graphs = [history.state for history in self._histories()]
             self._peers.require_same_program(call, self._trace.switches, graphs)
         if self._weightless:
             raise RunError(
@@ -483,7 +487,7 @@ class Lab:
         trace.measurements = tuple(replace(m, stale=key != self._settings.key) for key, m in self._measured)
         trace.schedules = trace.schedules or self._schedules.get(self._settings.key, ())
         if trace._explainer:
-            trace._explainer.try_switch = functools.partial(_gained_by, weakref.ref(self), self._settings)
+            trace._explainer.try_switch = functools.partial(_trace_with, weakref.ref(self), self._settings)
         self._trace = trace
         self._listeners = [reference for reference in self._listeners if reference()]
         for reference in self._listeners:
@@ -535,14 +539,15 @@ class Lab:
         CellOutput(self.trace, Controls(self), repr(self)).display()
 
 
-def _gained_by(reference: weakref.ref[Lab], settings: Settings, switch: Switch) -> Counter[str]:
+def _trace_with(reference: weakref.ref[Lab], settings: Settings, switches: Iterable[Switch]) -> Trace | None:
     """A `TrySwitch`. A trace does not keep its lab alive, and on several ranks one alone must not compile."""
     if (lab := reference()) is None or (lab._peers and lab._compiler.toggle_runs_model):
-        return Counter()
+        return None
+    for switch in switches:
+        settings = settings.switched(switch.kind, switch.name, switch.on)
     with keeping_grad_mode(), lab._lock, only_lab_switches(), contextlib.suppress(FxlabError):
-        other = settings.switched(switch.kind, switch.name, switch.on)
-        return lab._compiler.trace(other).rewrite_counts() - lab._compiler.trace(settings).rewrite_counts()
-    return Counter()
+        return lab._compiler.trace(settings)
+    return None
 
 
 def _warn_of_recompiles(trace: Trace) -> None:

@@ -6,12 +6,12 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from fxlab.graph.history import History, TrySwitch
+from fxlab.graph.history import History
 from fxlab.recording.recorder import Recorder
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.paths import without_paths
 from fxlab.trace.records import GraphInfo, Switch
-from fxlab.trace.trace import Trace
+from fxlab.trace.trace import Trace, TrySwitch
 from fxlab.trace.version import VERSION
 
 

@@ -22,11 +22,13 @@ from fxlab.trace.records import GraphInfo, Measurement, Snapshot, Step, Switch, 
 if TYPE_CHECKING:
     import pandas as pd
 
+TrySwitch = Callable[[Iterable[Switch]], "Trace | None"]  # a lab's trace as it would be with these set, if it compiles
+
 
 class Explains(Protocol):
     """What a live trace has and a loaded one lacks."""
 
-    try_switch: Callable[[Switch], Counter[str]] | None
+    try_switch: TrySwitch | None
 
     def explain(self, name: str | None) -> Explanation: ...
 
