@@ -10,7 +10,7 @@ from fxlab.explain.probe import Probe
 from fxlab.explain.search import Candidate
 from fxlab.explain.wiring import Meaning, Wiring, meaning_of, replacement_is_right
 from fxlab.explain.wording import Mismatch
-from fxlab.graph._torch import inductor
+from fxlab.graph._torch import inductor, matcher
 from fxlab.trace.explanation import NOT_TRIED
 from fxlab.trace.records import Switch
 from fxlab.trace.trace import TrySwitch
@@ -139,8 +139,11 @@ def _from_edits(met: Account) -> Account:
         mismatches.append(Mismatch("consumed", f"{name} would take the site first", f"Switch {name} off."))
     these = "this edit" if len({mismatch.advice for mismatch in mismatches}) == 1 else "these edits"
     proof = f"traced again with {these}, torch's matcher matches the site. {meaning.sentence}"
-    account = shown if rewrites_site else met
-    return replace(account, mismatches=mismatches, proof=proof, verified=not probe.refusal, wiring=meaning.wiring)
+    # What the graph shows of the backward pass holds only for the ops that it has.
+    lacks_backward = rewrites_site and not is_met and matcher.is_for_training(site.met.subject.graph)
+    proof += " That trace had no backward pass, which may need one of these values." * lacks_backward
+    account, verified = shown if rewrites_site else met, not (probe.refusal or lacks_backward)
+    return replace(account, mismatches=mismatches, proof=proof, verified=verified, wiring=meaning.wiring)
 
 
 def _origin(edit: Edit, site: Candidate, in_graph: list[Mismatch], accounts_for_all: bool) -> Mismatch:

@@ -234,6 +234,8 @@ def _is_plausible(candidate: Candidate) -> bool:
         return False
     if any(fit.kind == "extra" and "attention" in fit.stem for fit in site.findings):
         return False
+    if site.findings and len(candidate.places) > 1 and _is_a_replacement(candidate):
+        return False
     if info.essential and not any(node.target in info.essential for node in site.nodes):
         return False
     if site.is_exact and pairing.was_no_site(site.root):
@@ -243,6 +245,14 @@ def _is_plausible(candidate: Candidate) -> bool:
         if not ends_in_last_part or all(fit.kind != "bridge" for fit in site.fits):
             return False
     return not _loses_main_op(candidate)
+
+
+def _is_a_replacement(candidate: Candidate) -> bool:
+    """Whether one rewrite made the whole site, so that the model has no such ops to write differently."""
+    names = {name for _, name in candidate.places}
+    rewrites = (rewrite for step in candidate.met.history.steps for rewrite in step.rewrites)
+    is_met = not candidate.pairing.is_of_calls
+    return is_met and any(names <= {node.name for node in rewrite.added} for rewrite in rewrites)
 
 
 def _loses_main_op(candidate: Candidate) -> bool:
