@@ -1,10 +1,10 @@
 """Fused ops. One PyTorch reference gives an op its meaning, its fake kernel, its gradient and its real kernel."""
 
 import contextlib
+import functools
 import inspect
-import math
 import operator
-import time
+import timeit
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -176,13 +176,9 @@ def wide(x: torch.Tensor) -> torch.Tensor:
 
 def least_seconds(kernels: Sequence[Callable[..., object]], args: Sequence[object]) -> list[float]:
     """Each kernel's best time of a few runs in turns."""
-    least = [math.inf] * len(kernels)
-    for _ in range(_TIMED_RUNS):
-        for index, kernel in enumerate(kernels):
-            started = time.perf_counter()
-            kernel(*args)
-            least[index] = min(least[index], time.perf_counter() - started)
-    return least
+    runs = [functools.partial(kernel, *args) for kernel in kernels]
+    rounds = [[timeit.timeit(run, number=1) for run in runs] for _ in range(_TIMED_RUNS)]
+    return [min(seconds) for seconds in zip(*rounds, strict=True)]
 
 
 def fused_op(

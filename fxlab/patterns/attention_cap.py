@@ -37,6 +37,9 @@ def _written_out(
     return (scores.softmax(-1) @ v).to(q.dtype)
 
 
+_GENERATED = Kernel(_written_out)
+
+
 def _tiled(queries: int, keys: int, scale: float, cap: float, causal: bool) -> Callable[..., Tensor]:
     blocks = create_block_mask(lambda _, __, row, key: row >= key, 1, 1, queries, keys, "cpu") if causal else None
 
@@ -58,10 +61,10 @@ def _tiled(queries: int, keys: int, scale: float, cap: float, causal: bool) -> C
 @functools.lru_cache(maxsize=64)
 def _faster_kernel(
     layouts: tuple[TensorLayout | None, ...], scale: float, cap: float, causal: bool, settings: Hashable
-) -> Callable[..., Tensor] | None:
-    """FlexAttention's, or None if the written-out ops are as fast. `settings` is only part of the cache's key."""
+) -> Callable[..., Tensor]:
+    """FlexAttention's kernel, unless the written-out ops are as fast. `settings` is only part of the cache's key."""
     with graphs.real_tensors(), inductor.stock_passes():
-        q, k, v, mask = (layout and _zeros(layout) for layout in layouts)
+        q, k, v, mask = (layout and layout.empty().zero_() for layout in layouts)
         assert q is not None and k is not None
         args = (q, k, v, mask, scale, cap, causal)
         try:
@@ -69,33 +72,21 @@ def _faster_kernel(
             seconds = least_seconds([tiled, _GENERATED], args)
         except Exception:  # it needs a C++ compiler, and a CPU with AVX2
             log.info("FlexAttention cannot be built here", exc_info=True)
-            return None
-    return tiled if seconds[0] < seconds[1] else None
+            return _GENERATED
+    return tiled if seconds[0] < seconds[1] else _GENERATED
 
 
-def _zeros(layout: TensorLayout) -> Tensor:
-    """Made from its storage, as an expanded mask cannot be written to element by element."""
-    size = layout.empty().untyped_storage().nbytes() // layout.dtype.itemsize
-    return torch.zeros(size, dtype=layout.dtype).as_strided(layout.shape, layout.strides)
-
-
-def tiled_kernel_for(
+def _kernel_for(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, cap: float, causal: bool
-) -> Callable[..., Tensor] | None:
+) -> Callable[..., Tensor]:
     """The first call with these layouts builds both kernels, and times them."""
     if not q.is_cpu or inductor.missing_compiler(q.device):
-        return None
+        return _GENERATED
     layouts = tuple(None if x is None else graphs.layout_of(x) for x in (q, k, v, mask))
     return _faster_kernel(layouts, scale, cap, causal, (torch.get_num_threads(), graphs.cpu_matmul_precision()))
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, cap: float, causal: bool) -> Tensor:
-    args = (q, k, v, mask, scale, cap, causal)
-    return (tiled_kernel_for(*args) or _GENERATED)(*args)
-
-
-_GENERATED = Kernel(_written_out)
-capped_attention_op = fused_op("capped_attention", native=_run)(_written_out)
+capped_attention_op = fused_op("capped_attention", native=lambda *args: _kernel_for(*args)(*args))(_written_out)
 
 
 def require_flex_may_pay(cap: Cap, scores: Scores, has_dropout: bool) -> None:
@@ -128,4 +119,4 @@ def attend_with_cap(build: Builder, call: SdpaCall, cap: float) -> fx.Node:
 
 def runs_tiled(node: fx.Node) -> bool:
     """This runs the timing. Where FlexAttention gains nothing, Inductor should get the plain ops."""
-    return calls(node, capped_attention_op) and tiled_kernel_for(*map(val, node.args)) is not None
+    return calls(node, capped_attention_op) and _kernel_for(*map(val, node.args)) is not _GENERATED

@@ -1,7 +1,7 @@
 """RMSNorm, alone and with the residual add before it, and how the patterns that build on it read one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -9,7 +9,6 @@ from torch import Tensor, fx
 from fxlab.graph import nodes
 from fxlab.graph._torch import matcher, shapes
 from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph._torch.matcher import Match
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import fused_op, wide, working_dtype
 from fxlab.graph.nodes import ADD, DIV, aten
@@ -28,14 +27,12 @@ _inverse_root = matcher.AnyOf(
 )
 
 
-def rms_normalized(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+def _rms_normalized(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     result = wide(x) * torch.rsqrt(wide(x).square().mean(-1, keepdim=True) + eps)
     return (result if weight is None else result * wide(weight)).to(x.dtype)
 
 
-@fused_op("rms_norm")
-def rms_norm_op(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    return rms_normalized(x, weight, eps)
+rms_norm_op = fused_op("rms_norm")(_rms_normalized)
 
 
 def _past_casts(node: fx.Node) -> Sequence[object]:
@@ -49,8 +46,7 @@ WRITTEN_OUT = [
 ANY_FORM = [op(rms_norm_op, _x, _weight, _eps), *WRITTEN_OUT]
 
 
-@dataclass(frozen=True)
-class Norm:
+class Norm(NamedTuple):
     x: fx.Node
     weight: fx.Node | None
     eps: float
@@ -144,7 +140,7 @@ def rms_norm(match: matcher.Match) -> Plan:
 @fused_op("add_rms_norm")
 def add_rms_norm_op(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
     total = x + residual
-    return rms_normalized(total, weight, eps), total
+    return _rms_normalized(total, weight, eps), total
 
 
 # Writing the norm over `x` as well makes Inductor's C++ backend fail or add a pass over memory.
@@ -152,7 +148,7 @@ def add_rms_norm_op(x: Tensor, residual: Tensor, weight: Tensor | None, eps: flo
 def add_rms_norm_inplace_op(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     total = x + residual
     residual.copy_(total)
-    return rms_normalized(total, weight, eps)
+    return _rms_normalized(total, weight, eps)
 
 
 def read_residual_add(total: fx.Node, norm: fx.Node, *parameters: fx.Node | None) -> tuple[fx.Node, fx.Node]:
@@ -185,7 +181,7 @@ def replace_with_pair(normed: fx.Node, total: fx.Node, pair: fx.Node, like: fx.N
 
 
 @fusion(*ANY_FORM, essential=[rms_norm_op, aten.mean.dim])
-def add_rms_norm(match: Match) -> Plan:
+def add_rms_norm(match: matcher.Match) -> Plan:
     """Finds `h = x + residual` followed by an RMSNorm of `h`, usually the one that `rms_norm` made a round earlier.
 
     It becomes one generated kernel that returns both, so the sum is normalised before it leaves the cache.
