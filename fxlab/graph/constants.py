@@ -25,12 +25,9 @@ def is_constant_given_inputs(node: fx.Node) -> bool:
     return node.op == "call_function" and nodes.is_pure(node) and nodes.namespace_of(node.target) != "fxlab"
 
 
-def constant_cone(node: object) -> list[fx.Node] | None:
-    """All that `node` is computed from, in order, or None if an input of the graph is among it."""
-    if not isinstance(node, fx.Node):
-        return None
-    cone = nodes.reachable([node], lambda user: user.all_input_nodes)
-    return sorted(nodes.ancestors_of([node])) if all(map(is_constant_given_inputs, cone)) else None
+def is_constant(node: fx.Node) -> bool:
+    """Whether no input of the graph is among all that `node` is computed from."""
+    return all(map(is_constant_given_inputs, nodes.reachable([node], lambda user: user.all_input_nodes)))
 
 
 def evaluate(constants: list[fx.Node]) -> dict[fx.Node, Any]:
@@ -54,10 +51,9 @@ def _run(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     return nodes.function_of(node)(*widened, **kwargs)
 
 
-def constant_value(node: object) -> Any:
+def constant_value(node: fx.Node) -> Any:
     """The node's real value, or None if it is not a constant."""
-    cone = constant_cone(node)
-    return evaluate(cone)[cone[-1]] if cone else None
+    return evaluate(sorted(nodes.ancestors_of([node])))[node] if is_constant(node) else None
 
 
 def number_in(value: fx.node.Argument) -> float | None:

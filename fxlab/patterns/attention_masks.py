@@ -19,7 +19,7 @@ from fxlab.graph import nodes
 from fxlab.graph._torch import graphs, shapes
 from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.builder import Builder
-from fxlab.graph.constants import constant_cone, constant_value, number_in
+from fxlab.graph.constants import constant_value, is_constant, number_in
 from fxlab.graph.fused_ops import stop_gradient, working_dtype
 from fxlab.graph.nodes import ADD, aten, calls
 from fxlab.patterns.attention_call import Heads, SdpaCall, repeated_heads, unexpanded, with_repeated_heads
@@ -255,7 +255,7 @@ def is_causal(scores: Scores) -> bool:
 
 def _holds_lower_triangle(mask: Bias | Fill, hides: Callable[[float], bool]) -> bool:
     size = val(mask.at).shape[-1]
-    if not isinstance(size, int) or not constant_cone(mask.tensor):
+    if not isinstance(size, int) or not is_constant(mask.tensor):
         return False
     values = constant_value(mask.tensor)
     with graphs.real_tensors():

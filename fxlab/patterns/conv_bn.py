@@ -7,7 +7,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from fxlab.graph._torch import graphs, matcher
 from fxlab.graph.builder import Builder
-from fxlab.graph.constants import constant_cone, constant_value
+from fxlab.graph.constants import constant_value, is_constant
 from fxlab.graph.nodes import arguments, aten, node_arg
 from fxlab.patterns.fusion import Decline, Plan, anything, fusion, inputs, op
 from fxlab.patterns.merge_linears import FREEZE_ADVICE
@@ -38,11 +38,11 @@ def conv_bn(match: matcher.Match) -> Plan:
         raise Decline("a grouped transposed convolution does not keep its output channels along one dim", conv)
     names = ("filters", "bias", "mean", "variance", "gain", "shift")
     for name in names:
-        if found[name] is not None and not constant_cone(found[name]):
+        if found[name] is not None and not is_constant(found[name]):
             raise Decline(f"the {name} are an input of the graph, not a constant", found[name], advice=FREEZE_ADVICE)
 
     def rewrite() -> None:
-        values = [constant_value(found[name]) for name in names]
+        values = [found[name] and constant_value(found[name]) for name in names]
         with graphs.real_tensors():
             filters, bias, mean, variance, gain, shift = graphs.pytree.tree_map_only(Tensor, Tensor.double, values)
             exact = fuse_conv_bn_weights(filters, bias, mean, variance, found["eps"], gain, shift, transposed)

@@ -8,7 +8,7 @@ from fxlab.graph._torch import graphs, matcher
 from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.shapes import same_shape
 from fxlab.graph.builder import Builder
-from fxlab.graph.constants import constant_cone, constant_value
+from fxlab.graph.constants import constant_value, is_constant
 from fxlab.graph.nodes import aten, calls
 from fxlab.patterns import require
 from fxlab.patterns.attention_call import GPU_ALIGNMENT
@@ -55,7 +55,7 @@ def merge_linears(match: matcher.Match) -> Plan:
     """
     root = match.output_node()
     linears = _siblings(nodes.node_arg(root, -2))
-    frozen = [linear for linear in linears if all(map(constant_cone, _parameters(linear)))]
+    frozen = [linear for linear in linears if all(map(is_constant, _parameters(linear)))]
     if len(frozen) < 2 or root not in frozen:
         if len(linears) < 2 or root is not linears[-1]:
             raise Decline
