@@ -50,16 +50,13 @@ _FAMILIES = (
     {"sin", "cos"},
     {"softmax", "log_softmax"},
     {"auto_functionalized", "auto_functionalized_v2"},
-)
-# Across families: `x * x` is `x.pow(2)`, and so on.
-_FORMS_OF_ONE_ANOTHER = (
+    # Forms of one another: `x * x` is `x.pow(2)`, and so on.
     {"pow", "square", "mul"},
     {"pow", "sqrt", "rsqrt", "reciprocal"},
     {"relu", "clamp", "clamp_min", "maximum"},
     {"neg", "mul"},
 )
-_FORMS = frozenset((a, b) for forms in _FORMS_OF_ONE_ANOTHER for a in forms for b in forms)
-_FAMILY_OF = {name: index for index, family in enumerate(_FAMILIES) for name in family}
+_RELATED = frozenset((a, b) for family in _FAMILIES for a in family for b in family)
 
 
 def is_view_or_cast(target: object) -> bool:
@@ -100,7 +97,7 @@ def kinship(a: object, b: object) -> float:
     first, second = stem(a), stem(b)
     if first == second:
         return 0.75
-    if (first in _FAMILY_OF and _FAMILY_OF[first] == _FAMILY_OF.get(second)) or (first, second) in _FORMS:
+    if (first, second) in _RELATED:
         return 0.5
     namespace = getattr(a, "namespace", None)
     return 0.25 if namespace == getattr(b, "namespace", "") and namespace not in ("aten", "prims") else 0.0
