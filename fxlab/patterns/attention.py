@@ -87,14 +87,14 @@ def attention(match: Match) -> Plan:
             # The backward kernel must get the very scores of the forward one, or large ones overflow in its exp. The
             # two apply the scale at different points, so it has to be a power of two.
             q, scale = build(aten.mul.Tensor, q, factor), scale / factor
-        call, sees_nan = SdpaCall(q, k, v, None, scale, causal, dropout), None
         sink = scores.sink and sdpa.with_four_dims(build, heads.queries(build, scores.sink))
+        call, sees_nan = SdpaCall(q, k, v, None, scale, causal, dropout, sink), None
         if not causal or _would_show_nan(build, call, scores):
-            call, sink, sees_nan = with_masks(build, call, sink, scores, heads)
+            call, sees_nan = with_masks(build, call, scores, heads)
         if scores.cap:
             attended = attend_with_cap(build, call, scores.scale)
         else:
-            attended = sdpa.attend_with_sink(build, call, sink) if sink else sdpa.attend(build, call)
+            attended = sdpa.attend_with_sink(build, call, call.sink) if call.sink else sdpa.attend(build, call)
         if sees_nan:
             attended = filled(build, attended, sees_nan, math.nan)
         _replace_result(build, result, attended)

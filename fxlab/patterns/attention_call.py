@@ -209,7 +209,8 @@ class SdpaCall:
     mask: fx.Node | None
     scale: float
     is_causal: bool
-    dropout: float = 0.0
+    dropout: float
+    sink: fx.Node | None
 
     @property
     def is_grouped(self) -> bool:

@@ -43,18 +43,16 @@ def needs_blank_keys(scores: Scores) -> ScoreOp | None:
     return None
 
 
-def with_masks(
-    build: Builder, call: SdpaCall, sink: fx.Node | None, scores: Scores, heads: Heads
-) -> tuple[SdpaCall, fx.Node | None, fx.Node | None]:
-    """The new call and sink, and a mask of the queries that see a key whose NaN or infinity the call lacks."""
+def with_masks(build: Builder, call: SdpaCall, scores: Scores, heads: Heads) -> tuple[SdpaCall, fx.Node | None]:
+    """The new call, and a mask of the queries that see a key whose NaN or infinity the call lacks."""
     kept = sees_nan = None
     if fills := [_kept_by(build, op, heads) for op in scores.ops if isinstance(op, Fill)]:
         kept = _for_every_key(build, functools.reduce(functools.partial(build, aten.logical_and.default), fills), heads)
         call, sees_nan = _without_filled_operands(build, call, kept, scores)
     if call.is_causal or not scores.masks:
-        return call, sink, sees_nan
+        return call, sees_nan
     if not scores.has_bias and not any(map(_has_finite_value, scores.ops)):
-        return replace(call, mask=kept), sink, sees_nan
+        return replace(call, mask=kept), sees_nan
 
     totals: list[fx.Node] = []  # after each op
     for op in scores.ops:
@@ -65,16 +63,16 @@ def with_masks(
         top = build(aten.amax.default, _detached(build, mask), [-1], True)
         top = build(aten.clamp_min.default, top, torch.finfo(val(top).dtype).min)  # -inf less -inf would be NaN
         mask, limit = build(aten.sub.Tensor, mask, top), _limit_of_scores(build, call, scores)
-        if sink:  # A sink further up than this takes no more weight, and could overflow.
+        if call.sink:  # A sink further up than this takes no more weight, and could overflow.
             highest = build(aten.add.Tensor, build(aten.mul.Tensor, limit, 2), NO_WEIGHT)
-            lowered = build(aten.sub.Tensor, build.cast(sink, val(limit).dtype), top)
-            sink = build(aten.minimum.default, lowered, highest)
+            lowered = build(aten.sub.Tensor, build.cast(call.sink, val(limit).dtype), top)
+            call = replace(call, sink=build(aten.minimum.default, lowered, highest))
         if scores.has_bias and (lost_below := _lost_below(build, scores, totals)):
             call = _without_lost_scores(build, call, build(aten.lt.Tensor, limit, lost_below))
     call = replace(call, mask=build.cast(mask, val(call.q).dtype))
     if needs_blank_keys(scores):
         call = _with_blank_keys(build, call, kept, scores, totals)
-    return call, sink, sees_nan
+    return call, sees_nan
 
 
 def filled(build: Builder, node: fx.Node, where: fx.Node, number: float) -> fx.Node:
