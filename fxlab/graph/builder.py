@@ -14,10 +14,9 @@ from torch.fx.node import Argument, Target
 from fxlab.graph import nodes
 from fxlab.graph._torch import graphs, shapes
 from fxlab.graph._torch.graphs import FakeTensorMode, TensorLayout
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.constants import add_constant, shared_constant
 from fxlab.graph.memory import sees_memory
-from fxlab.graph.nodes import RESHAPES, aten, calls, is_pure, is_tensor, reachable, reshapes_behind, same_layout
+from fxlab.graph.nodes import RESHAPES, aten, calls, is_pure, is_tensor, reachable, reshapes_behind, same_layout, val
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "custom")
 _CHECKPOINTING = ("recompute", "ac_graph_id")

@@ -9,11 +9,11 @@ from torch import fx
 from torch.fx.node import Argument, Target
 
 from fxlab.graph._torch import graphs
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.shapes import same_shape, same_size
 from fxlab.graph.meta import NEEDS_GRADIENT
 
 aten = torch.ops.aten
+val = graphs.value_of  # the fake tensor or the symbol that a node stands for
 
 CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)

@@ -11,11 +11,10 @@ from torch.nn.attention import SDPBackend
 
 from fxlab.graph import nodes
 from fxlab.graph._torch import graphs, shapes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.matcher import AnyOf, Ignored, Match, Through
 from fxlab.graph.builder import Builder
 from fxlab.graph.history import GraphState
-from fxlab.graph.nodes import aten, calls
+from fxlab.graph.nodes import aten, calls, val
 from fxlab.patterns import attention_call as sdpa
 from fxlab.patterns import require
 from fxlab.patterns.attention_call import Heads, SdpaCall

@@ -12,11 +12,10 @@ from fxlab.errors import log
 from fxlab.graph import nodes
 from fxlab.graph._torch import dynamo, graphs, inductor
 from fxlab.graph._torch.graphs import TensorLayout
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import Kernel, compiled_inside_op, fused_op, least_seconds, wide
 from fxlab.graph.meta import NOTE
-from fxlab.graph.nodes import aten, calls
+from fxlab.graph.nodes import aten, calls, val
 from fxlab.patterns.attention_call import SdpaCall
 from fxlab.patterns.attention_scores import Cap, Scores
 from fxlab.patterns.fusion import Decline

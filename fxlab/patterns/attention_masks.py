@@ -17,11 +17,10 @@ from torch.fx.node import Argument
 
 from fxlab.graph import nodes
 from fxlab.graph._torch import graphs, shapes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.builder import Builder
 from fxlab.graph.constants import constant_value, is_constant, number_in
 from fxlab.graph.fused_ops import stop_gradient, working_dtype
-from fxlab.graph.nodes import ADD, aten, calls
+from fxlab.graph.nodes import ADD, aten, calls, val
 from fxlab.patterns.attention_call import Heads, SdpaCall, repeated_heads, unexpanded, with_repeated_heads
 from fxlab.patterns.attention_scores import NO_WEIGHT, Bias, Fill, Floor, Scale, ScoreOp, Scores, rounded_away
 

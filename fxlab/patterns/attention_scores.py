@@ -11,9 +11,8 @@ from torch.fx.node import Argument
 
 from fxlab.graph import nodes
 from fxlab.graph._torch import graphs, shapes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.constants import number_in
-from fxlab.graph.nodes import ADD, DIV, MUL, aten, calls
+from fxlab.graph.nodes import ADD, DIV, MUL, aten, calls, val
 from fxlab.patterns import require
 from fxlab.patterns.fusion import Decline
 

@@ -8,9 +8,8 @@ from torch.fx.node import Target
 
 from fxlab.graph import names
 from fxlab.graph._torch import config, matcher, shapes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.describe import argument_text
-from fxlab.graph.nodes import is_tensor
+from fxlab.graph.nodes import is_tensor, val
 from fxlab.trace.explanation import Cause
 
 Plan = Callable[[], None]

@@ -9,10 +9,9 @@ from torch import fx
 from torch.fx.node import Argument
 
 from fxlab.graph import nodes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.matcher import Match, Through
 from fxlab.graph.builder import Builder
-from fxlab.graph.nodes import ADD, DIV, MUL, aten, calls
+from fxlab.graph.nodes import ADD, DIV, MUL, aten, calls, val
 from fxlab.patterns import require
 from fxlab.patterns.fusion import Decline, Plan, both_orders, fusion, inputs, op
 

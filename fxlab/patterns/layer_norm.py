@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, fx
 
 from fxlab.graph._torch import matcher, shapes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import fused_op, wide
-from fxlab.graph.nodes import ADD, aten, reshapes_behind
+from fxlab.graph.nodes import ADD, aten, reshapes_behind, val
 from fxlab.patterns import require
 from fxlab.patterns.fusion import Decline, Plan, both_orders, either_order, fusion, inputs, op
 from fxlab.patterns.rms_norm import read_residual_add, replace_with_pair

@@ -5,11 +5,10 @@ from torch import fx
 
 from fxlab.graph import nodes
 from fxlab.graph._torch import graphs, matcher
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.shapes import same_shape
 from fxlab.graph.builder import Builder
 from fxlab.graph.constants import constant_value, is_constant
-from fxlab.graph.nodes import aten, calls
+from fxlab.graph.nodes import aten, calls, val
 from fxlab.patterns import require
 from fxlab.patterns.attention_call import GPU_ALIGNMENT
 from fxlab.patterns.fusion import Decline, Plan, anything, fusion, op

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.matcher import Match
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import fused_op
-from fxlab.graph.nodes import MUL, aten, is_number
+from fxlab.graph.nodes import MUL, aten, is_number, val
 from fxlab.patterns import require
 from fxlab.patterns.fusion import Decline, Plan, both_orders, fusion, inputs, op
 

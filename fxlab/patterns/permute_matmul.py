@@ -5,10 +5,9 @@ from torch import Tensor, fx
 
 from fxlab.graph import nodes
 from fxlab.graph._torch import matcher, shapes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import fused_op
-from fxlab.graph.nodes import aten, calls
+from fxlab.graph.nodes import aten, calls, val
 from fxlab.patterns.fusion import Decline, Plan, fusion, inputs, op
 
 

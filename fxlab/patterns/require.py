@@ -3,10 +3,9 @@
 from torch import fx
 from torch.fx.node import Argument
 
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.matcher import Match
 from fxlab.graph._torch.shapes import same_shape
-from fxlab.graph.nodes import holds, is_cast, is_tensor, written_by
+from fxlab.graph.nodes import holds, is_cast, is_tensor, val, written_by
 from fxlab.patterns.fusion import Decline, dropped_keyword
 
 

@@ -8,10 +8,9 @@ from torch import Tensor, fx
 
 from fxlab.graph import nodes
 from fxlab.graph._torch import matcher, shapes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import fused_op, wide, working_dtype
-from fxlab.graph.nodes import ADD, DIV, aten
+from fxlab.graph.nodes import ADD, DIV, aten, val
 from fxlab.patterns import require
 from fxlab.patterns.fusion import Decline, Plan, both_orders, either_order, fusion, inputs, op
 

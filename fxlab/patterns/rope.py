@@ -9,12 +9,11 @@ from torch import Tensor, fx
 from torch.fx.node import Argument
 
 from fxlab.graph import nodes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.matcher import AnyOf, Ignored, Match, PatternExpr, Through
 from fxlab.graph._torch.shapes import assume_same_size, same_shape, same_size
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import fused_op, wide
-from fxlab.graph.nodes import aten, calls
+from fxlab.graph.nodes import aten, calls, val
 from fxlab.patterns import require
 from fxlab.patterns.fusion import Decline, Plan, both_orders, either_order, fusion, inputs, op
 

@@ -9,11 +9,10 @@ from torch import fx
 
 from fxlab.graph import memory, nodes
 from fxlab.graph._torch.graphs import retarget
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.shapes import same_shape, size_terms
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import stop_gradient
-from fxlab.graph.nodes import as_node, aten, calls, node_arg
+from fxlab.graph.nodes import as_node, aten, calls, node_arg, val
 from fxlab.patterns.passes.base import Context
 
 _VIEWS = (*nodes.RESHAPES, aten.expand.default, aten.slice.Tensor, aten.alias.default, aten.detach.default)

@@ -9,10 +9,9 @@ from torch.fx.node import Argument
 
 from fxlab.graph import nodes
 from fxlab.graph._torch import matcher, shapes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import working_dtype
-from fxlab.graph.nodes import aten, calls
+from fxlab.graph.nodes import aten, calls, val
 from fxlab.patterns.passes.base import Context
 from fxlab.patterns.rms_norm import add_rms_norm_inplace_op, add_rms_norm_op, rms_norm_op
 

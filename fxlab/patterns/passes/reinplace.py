@@ -7,9 +7,8 @@ from torch import fx
 
 from fxlab.graph import memory, nodes
 from fxlab.graph._torch import hooks, inductor, shapes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.builder import Builder
-from fxlab.graph.nodes import aten, node_arg
+from fxlab.graph.nodes import aten, node_arg, val
 from fxlab.patterns.passes.base import Context
 from fxlab.patterns.rms_norm import add_rms_norm_inplace_op, add_rms_norm_op
 

@@ -9,10 +9,9 @@ from torch import Tensor, fx
 
 from fxlab.graph._torch import graphs, inductor
 from fxlab.graph._torch.graphs import TensorLayout
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import fused_op, least_seconds
-from fxlab.graph.nodes import aten, calls, is_plain_linear, linear_operands
+from fxlab.graph.nodes import aten, calls, is_plain_linear, linear_operands, val
 from fxlab.patterns.passes.base import Context
 
 _CLEARLY_FASTER = 0.8
