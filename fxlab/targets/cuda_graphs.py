@@ -6,7 +6,7 @@ A replay repeats the kernels with the addresses and scalars that they had. No Py
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,15 +28,15 @@ _MOST_CAPTURES = 128  # in all, since layers that share a graph need one for eac
 _MOST_NUMBERS = 4  # sets of Python numbers that get a capture, for one set of shapes
 _MOST_ADDRESSES = 4  # the same for the places of the inputs that are written to
 
+_Numbers = tuple[tuple[int, str], ...]  # the position and the text of each Python number in a call
+
 
 def with_cuda_graphs(program: Program, graph: fx.Graph, build: Build, weights: Collection[int]) -> Program:
     """`program` was built from `graph`, and `weights` are the positions of the inputs that stay where they are.
 
     What stands in a capture's way is read off the nodes, since a capture that fails names none.
     """
-    label, snapshot, bases = build.label, build.snapshot, nodes.written_bases(graph)
-    names = {node: snapshot.by_name[node.name].model_name or node.name for node in graph.find_nodes(op="placeholder")}
-    device = _only_gpu(graph, names, label)
+    label, snapshot, device = build.label, build.snapshot, _only_gpu(graph, build)
     if node := next(filter(_waits_for_gpu, graph.nodes), None):
         raise RunError(
             f"{label} cannot be captured, as {_named(node, snapshot)} makes the CPU wait for a value on "
@@ -45,24 +45,19 @@ def with_cuda_graphs(program: Program, graph: fx.Graph, build: Build, weights: C
     if obstacle := _work_on_cpu(graph, snapshot):
         warn_and_note(program.notes, f"{label} runs without a CUDA graph, as {obstacle}")
         return program
-
-    def warn(reason: str) -> None:
-        warn_and_note(program.notes, f"{label} runs without a CUDA graph at new values, as {reason}")
-
-    written = [position for position, node in enumerate(names) if node in bases]
-    replayer = CudaGraphs(program.run, device, weights, written, list(names.values()), warn)
+    replayer = CudaGraphs(program, graph, build, weights, device)
     return replace(program, run=replayer, cuda_graphs=[replayer])
 
 
-def _only_gpu(graph: fx.Graph, names: Mapping[fx.Node, str], label: str) -> torch.device:
-    """The GPU that the whole graph is on. `names` has the model's name for each input."""
+def _only_gpu(graph: fx.Graph, build: Build) -> torch.device:
+    """The GPU that the whole graph is on."""
     gpus = {tensor.device for tensor in tensors_of(*graph.nodes) if tensor.is_cuda}
     # A 0-d tensor on the CPU is a number: that is how Dynamo passes a Python float that changes.
-    inputs = [node for node in names if nodes.is_tensor(node) and node.users]
+    inputs = [node for node in graph.find_nodes(op="placeholder") if nodes.is_tensor(node) and node.users]
     if stray := [node for node in inputs if not val(node).is_cuda and (val(node).dim() or not gpus)]:
-        place = f"{names[stray[0]]} is on {val(stray[0]).device}"
+        place = f"{build.snapshot.by_name[stray[0].name].model_name or stray[0].name} is on {val(stray[0]).device}"
     elif len(gpus) != 1:
-        place = f"{label} uses {', '.join(sorted(map(str, gpus))) or 'none'}"
+        place = f"{build.label} uses {', '.join(sorted(map(str, gpus))) or 'none'}"
     else:
         return gpus.pop()
     raise UsageError(f"cuda_graphs=True needs all inputs on one GPU, and {place}. Move them there.")
@@ -118,25 +113,12 @@ def in_turn(stream: torch.cuda.Stream) -> Iterator[None]:
         caller.wait_stream(stream)
 
 
-class _ViewOfInput(NamedTuple):
-    """An output that shares memory with an input, so that each call gives a view of its own input."""
-
-    position: int
-    shape: torch.Size
-    stride: tuple[int, ...]
-    offset: int
-
-    def of(self, args: Sequence[Any]) -> torch.Tensor:
-        base: torch.Tensor = args[self.position]
-        return base.as_strided(self.shape, self.stride, base.storage_offset() + self.offset)
-
-
 class CudaCapture(NamedTuple):
     """One CUDA graph. It keeps none of the user's tensors alive."""
 
     graph: torch.cuda.CUDAGraph
     inputs: dict[int, torch.Tensor]  # by position: the graph's own copies of the inputs that it does not use in place
-    outputs: list[object]
+    outputs: list[object]  # a view of an input is here as a function of the inputs
 
     def replay(self, args: Sequence[Any], written: Collection[int]) -> list[object]:
         for position, own in self.inputs.items():
@@ -149,8 +131,8 @@ class CudaCapture(NamedTuple):
         copies: dict[int, torch.UntypedStorage] = {}
 
         def fresh(output: object) -> object:
-            if isinstance(output, _ViewOfInput):
-                return output.of(args)
+            if callable(output):
+                return output(args)
             if not isinstance(output, torch.Tensor):
                 return output
             key = graphs.storage_key(output)
@@ -170,20 +152,15 @@ class CudaGraphs:
     """
 
     def __init__(
-        self,
-        run: Callable[..., Sequence[Any]],
-        device: torch.device,
-        weights: Collection[int],
-        written: Collection[int],
-        names: Sequence[str],
-        warn: Callable[[str], None],
+        self, program: Program, graph: fx.Graph, build: Build, weights: Collection[int], device: torch.device
     ) -> None:
-        self._run, self._device, self._names, self._warn = run, device, names, warn
-        self._written, self._weights = frozenset(written), frozenset(weights) - frozenset(written)
-        self._captures: dict[Hashable, CudaCapture] = {}
+        self._run, self._notes, self._label, self._device = program.run, program.notes, build.label, device
+        inputs, bases = graph.find_nodes(op="placeholder"), nodes.written_bases(graph)
+        self._names = [build.snapshot.by_name[node.name].model_name or node.name for node in inputs]
+        self._written = frozenset(position for position, node in enumerate(inputs) if node in bases)
+        self._weights = frozenset(weights) - self._written
+        self._captures: dict[tuple[Hashable, _Numbers, Hashable], CudaCapture] = {}  # by layout, numbers and addresses
         self._shapes: set[Hashable] = set()
-        self._numbers: dict[Hashable, list[tuple[tuple[int, str], ...]]] = {}  # those seen, by layout
-        self._addresses = Counter[Hashable]()
         self._stream = torch.cuda.Stream(device)  # for all captures, as a pool reuses memory only within a stream
         self._sharing: torch.cuda.CUDAGraph | None = None  # the graph whose pool the next capture uses
         self._turn, self._last_caller = threading.Lock(), torch.cuda.current_stream(device)
@@ -212,11 +189,10 @@ class CudaGraphs:
         capture = self._captures.get((layout, numbers, addresses)) or self._captures.get((layout, numbers, None))
         if capture is None:
             if reason := self._why_no_capture(shapes, layout, numbers):
-                self._warn(reason)
+                warn_and_note(self._notes, f"{self._label} runs without a CUDA graph at new values, as {reason}")
                 return self._run(*args)
             # An input that is somewhere else at each call is copied in and out, or each call would capture again.
-            self._addresses[layout, numbers] += 1
-            stays = self._addresses[layout, numbers] <= _MOST_ADDRESSES
+            stays = sum(key[:2] == (layout, numbers) for key in self._captures) < _MOST_ADDRESSES
             in_place = self._weights | self._written if stays else self._weights
             with torch.inference_mode(False), torch.no_grad():  # calls in any mode will write to these
                 own = {at: _copy(tensor) for at, tensor in tensors.items() if at not in in_place}
@@ -226,15 +202,13 @@ class CudaGraphs:
         self.replays += 1
         return capture.replay(args, self._written)
 
-    def _why_no_capture(self, shapes: Hashable, layout: Hashable, numbers: tuple[tuple[int, str], ...]) -> str:
+    def _why_no_capture(self, shapes: Hashable, layout: Hashable, numbers: _Numbers) -> str:
         if shapes not in self._shapes and len(self._shapes) >= _MOST_SHAPES:
             return f"its inputs took more than {_MOST_SHAPES} shapes, and each needs a capture. Pad them to fewer."
         if len(self._captures) >= _MOST_CAPTURES:
             return f"it has {_MOST_CAPTURES} captures already. Use fewer shapes, and keep the weights where they are."
-        seen = self._numbers.setdefault(layout, [])
-        if numbers not in seen and len(seen) < _MOST_NUMBERS:
-            seen.append(numbers)
-        if numbers in seen:
+        seen = {its_numbers for its_layout, its_numbers, _ in self._captures if its_layout == layout}
+        if numbers in seen or len(seen) < _MOST_NUMBERS:
             return ""
         changing = [self._names[at] for at, text in numbers if any((at, text) not in other for other in seen)]
         return (
@@ -275,14 +249,14 @@ def _number_text(value: object) -> str:
     return repr(value)
 
 
-def _as_view_of(inputs: Sequence[object], output: object) -> object:
-    if not isinstance(output, torch.Tensor):
+def _as_view_of(inputs: Sequence[Any], output: object) -> object:
+    """An output that shares memory with an input becomes a function, which gives that view of a call's own input."""
+    storages = [graphs.storage_key(value) if isinstance(value, torch.Tensor) else None for value in inputs]
+    if not isinstance(output, torch.Tensor) or graphs.storage_key(output) not in storages:
         return output
-    for position, base in enumerate(inputs):
-        if isinstance(base, torch.Tensor) and graphs.storage_key(base) == graphs.storage_key(output):
-            offset = int(output.storage_offset() - base.storage_offset())
-            return _ViewOfInput(position, output.shape, output.stride(), offset)
-    return output
+    at = storages.index(graphs.storage_key(output))
+    shape, stride, offset = output.shape, output.stride(), output.storage_offset() - inputs[at].storage_offset()
+    return lambda args: args[at].as_strided(shape, stride, args[at].storage_offset() + offset)
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
