@@ -1,10 +1,9 @@
 """Handing the rewritten graph to Inductor."""
 
-import contextlib
 import copy
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,35 +51,32 @@ class Inductor:
 def _compiled(module: fx.GraphModule, build: Build, keeps_casts: bool) -> Program:
     label, snapshot, sources = build.label, build.snapshot, list[str]()
     program = Program(module.forward, code=lambda args: {f"Inductor, {label}": "\n".join(sources)})
+    compile_graph = inductor.compile_for_fakes if build.dynamic else inductor.compile_graph
 
-    @contextlib.contextmanager
-    def compiling(gm: fx.GraphModule) -> Iterator[None]:
+    def compile_for(inputs: Sequence[object]) -> Callable[..., Sequence[object]]:
+        gm, missed = fx.GraphModule(module, copy.deepcopy(module.graph)), dict[str, str]()
+
         def start(watch: Watch) -> None:
             from fxlab.recording.watchers.scheduler import collect_schedules  # which binds many private names
 
             collect_schedules(watch, gm, label, snapshot, program.schedules)
 
-        missed: dict[str, str] = {}
         with (
+            graphs.real_tensors(),
             inductor.collecting_code(sources),
             inductor.eager_random_numbers(),
             inductor.rounding_at_casts(keeps_casts),
             watching({"Inductor's kernels": start}, missed, threading.get_ident()),
         ):
-            yield
+            run = compile_graph(gm, inputs)
         program.unseen += missed.values()
-
-    def compile_for(fakes: Sequence[object]) -> Callable[..., object]:
-        own = fx.GraphModule(module, copy.deepcopy(module.graph))
-        with graphs.real_tensors(), compiling(own):
-            return inductor.compile_for_fakes(own, fakes)
+        return run
 
     if build.dynamic:
         program.run = AnySize(list(map(graphs.value_of, module.graph.find_nodes(op="placeholder"))), compile_for)
         program.run.compile(build.args)
     else:
-        with compiling(module):
-            program.run = inductor.compile_graph(module, build.args)
+        program.run = compile_for(build.args)
     return program
 
 
