@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
 from fxlab.graph import nodes
 from fxlab.graph._torch import graphs, shapes
 from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.nodes import aten
 
-Form = Callable[..., Any]  # takes the op and its arguments by name, and computes the same from other ops
-Given = dict[str, Any]
+Call = tuple[Callable[..., object], tuple[Argument, ...]]  # a function, and its arguments
 
 _ALWAYS_WRONG = {
     "atan2": "gives the wrong sign where an operand is zero",
@@ -50,31 +49,31 @@ def exporter_fault(node: fx.Node) -> str:
     return ""
 
 
-def exact_form(node: fx.Node) -> Form | None:
+def exact_form(node: fx.Node) -> Call | None:
     """What to export in a call's place, if its own translation differs from torch for some values."""
     if nodes.namespace_of(node.target) != "aten":
         return None
     given, name = nodes.arguments(node), nodes.op_name(node)
-    first = val(given.get("self"))
-    if not isinstance(first, Tensor):
+    if not nodes.is_tensor(x := given.get("self")):
         return None
+    reduction = (x, given.get("dim"), given.get("keepdim", False), name.endswith("max"))
     if name == "div" and given.get("rounding_mode"):
-        return _divide_integers
+        return _divide_integers, (x, given["other"], given["rounding_mode"])
     if name in ("argmax", "argmin"):
-        return _place_of_extreme
-    if not first.is_floating_point():
+        return _place_of_extreme, reduction
+    if not val(x).is_floating_point():
         return None
     if name in ("amax", "amin", "max", "min") and "other" not in given:
-        return _extreme_and_place if isinstance(val(node), tuple | list) else _extreme
+        return _extreme_and_place if isinstance(val(node), tuple | list) else _extreme, reduction
     if node.target in (aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default):
-        return _clamp
-    if name in ("addmm", "baddbmm") and given["beta"] == 0:
-        return _matmul_alone
-    if name == "pow" and given["exponent"] in (0.5, -0.5):
-        return _root
-    if name in ("add", "sub", "mul", "div") and first.dtype == torch.float16 and _is_beyond_half(given["other"]):
-        return _in_float32
-    return _sign if name == "sign" else None
+        return _clamp, (x, given.get("min"), given.get("max"))
+    if name in ("addmm", "baddbmm") and given["beta"] == 0:  # the addend is not read, and may be uninitialised
+        return _scaled_product, (*list(given.values())[1:3], given["alpha"])
+    if name == "pow" and given["exponent"] in (0.5, -0.5):  # unlike a power, a root of -inf is NaN
+        return aten.sqrt.default if given["exponent"] > 0 else aten.rsqrt.default, (x,)
+    if name in ("add", "sub", "mul", "div") and val(x).dtype == torch.float16 and _is_beyond_half(given["other"]):
+        return _in_float32, (nodes.op_of(node), x, given["other"], given.get("alpha"))
+    return (_sign, (x,)) if name == "sign" else None
 
 
 def _is_beyond_half(number: object) -> bool:
@@ -82,68 +81,55 @@ def _is_beyond_half(number: object) -> bool:
     return nodes.is_number(number) and number != 0 and not half.tiny <= abs(number) <= half.max
 
 
-def _divide_integers(op: graphs.OpOverload, given: Given) -> Tensor:
+def _divide_integers(x: Tensor, y: Tensor | int, rounding_mode: str) -> Tensor:
     """The exporter's goes through float32."""
-    x, y = given["self"], given["other"]
-    multiple = x if given["rounding_mode"] == "floor" else x - torch.fmod(x, y)
-    return torch.floor_divide(multiple, y)
+    return torch.floor_divide(x if rounding_mode == "floor" else x - torch.fmod(x, y), y)
 
 
-def _extreme(op: graphs.OpOverload, given: Given) -> Tensor:
+def _extreme(x: Tensor, dim: int | list[int] | None, keepdim: bool, largest: bool) -> Tensor:
     """ONNX's reductions may pass over a NaN."""
-    x, dims, keepdim = given["self"], given.get("dim"), given.get("keepdim", False)
-    dims = [dims] if isinstance(dims, int) else dims or list(range(x.dim()))
     if not x.dim():
         return x.clone()
-    reduce = torch.amax if op.overloadpacket in (aten.amax, aten.max) else torch.amin
+    dims = [dim] if isinstance(dim, int) else dim or list(range(x.dim()))
+    reduce = torch.amax if largest else torch.amin
     return torch.where(x.isnan().float().amax(dims, keepdim) > 0, math.nan, reduce(x, dims, keepdim))
 
 
-def _place_of_extreme(op: graphs.OpOverload, given: Given) -> Tensor:
+def _place_of_extreme(x: Tensor, dim: int | None, keepdim: bool, largest: bool) -> Tensor:
     """In torch, the first NaN is both the largest and the smallest."""
-    x, dim, keepdim = given["self"], given["dim"], given["keepdim"]
     if dim is None or not x.dim():
-        place = _place_of_extreme(op, {"self": x.reshape(-1), "dim": 0, "keepdim": False})
+        place = _place_of_extreme(x.reshape(-1), 0, False, largest)
         return place.reshape([1] * x.dim()) if keepdim and x.dim() else place
-    find = torch.argmax if op.overloadpacket in (aten.argmax, aten.max) else torch.argmin
+    find = torch.argmax if largest else torch.argmin
     if not x.is_floating_point():
         return find(x, dim, keepdim)
     nans = x.isnan().float()
     return torch.where(nans.amax(dim, keepdim) > 0, nans.argmax(dim, keepdim), find(x, dim, keepdim))
 
 
-def _extreme_and_place(op: graphs.OpOverload, given: Given) -> tuple[Tensor, Tensor]:
-    return _extreme(op, given), _place_of_extreme(op, given)
+def _extreme_and_place(x: Tensor, dim: int, keepdim: bool, largest: bool) -> tuple[Tensor, Tensor]:
+    return _extreme(x, dim, keepdim, largest), _place_of_extreme(x, dim, keepdim, largest)
 
 
-def _clamp(op: graphs.OpOverload, given: Given) -> Tensor:
+def _clamp(x: Tensor, low: float | None, high: float | None) -> Tensor:
     """To ONNX, an absent bound is the largest finite number."""
-    low = -math.inf if given.get("min") is None else torch.sym_float(given["min"])
-    high = math.inf if given.get("max") is None else torch.sym_float(given["max"])
-    return torch.clamp(given["self"], low, high)
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    return torch.clamp(x, torch.sym_float(low), torch.sym_float(high))
 
 
-def _matmul_alone(op: graphs.OpOverload, given: Given) -> Tensor:
-    """With beta=0 the addend is not read, and may be uninitialised."""
-    if op.overloadpacket is aten.addmm:
-        return torch.mm(given["mat1"], given["mat2"]) * given["alpha"]
-    return torch.bmm(given["batch1"], given["batch2"]) * given["alpha"]
+def _scaled_product(a: Tensor, b: Tensor, alpha: float) -> Tensor:
+    return (torch.mm(a, b) if a.dim() == 2 else torch.bmm(a, b)) * alpha
 
 
-def _root(op: graphs.OpOverload, given: Given) -> Tensor:
-    """Unlike a power, a root of -inf is NaN."""
-    return torch.sqrt(given["self"]) if given["exponent"] > 0 else torch.rsqrt(given["self"])
-
-
-def _in_float32(op: graphs.OpOverload, given: Given) -> Tensor:
+def _in_float32(op: graphs.OpOverload, x: Tensor, number: float, alpha: float | None) -> Tensor:
     """As torch computes it. The exporter would first round the number to 0 or to infinity."""
-    scale = {"alpha": given["alpha"]} if "alpha" in given else {}
-    return op(given["self"].float(), given["other"], **scale).half()
+    scale = {} if alpha is None else {"alpha": alpha}
+    return op(x.float(), number, **scale).half()
 
 
-def _sign(op: graphs.OpOverload, given: Given) -> Tensor:
+def _sign(x: Tensor) -> Tensor:
     """In torch, the sign of NaN is 0."""
-    return torch.where(given["self"].isnan(), 0.0, given["self"].sign())
+    return torch.where(x.isnan(), 0.0, x.sign())
 
 
 def _widened(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

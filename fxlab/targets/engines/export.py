@@ -110,10 +110,10 @@ class _Writer:
                 copies[node] = self._add(function_of(node), _given(node, copies), size)
         for index, node in enumerate(part.nodes):
             self._tag = f"fx{index}_"
-            target, (args, kwargs) = function_of(node), _given(node, copies)
+            target, given = function_of(node), _given(node, copies)
             if form := exact_form(node):
-                target, args, kwargs = form, (target, graphs.named_arguments(target, args, kwargs)), {}
-            copies[node] = self._lower(target, (args, kwargs), self._value(node))
+                target, given = form[0], (fx.map_arg(form[1], copies.__getitem__), {})
+            copies[node] = self._lower(target, given, self._value(node))
         self.graph.output(tuple(copies[node] for node in part.outputs))
 
     def _value(self, node: fx.Node) -> Any:
