@@ -51,10 +51,7 @@ def _size_source(size: Size, before: fx.Node, survivors: list[fx.Node]) -> _Size
     if isinstance(size, int):
         return size
     holders = (n for n in before.graph.nodes if n < before and isinstance(val(n), SymInt) and same_size(val(n), size))
-    source: _SizeSource | None = next(holders, None) or sites.size_source(size, survivors)
-    if source is None:
-        raise sites.lost_size(size, before)
-    return source
+    return next(holders, None) or sites.size_source(size, survivors, before)
 
 
 @fusion(

@@ -87,30 +87,26 @@ def require_private(path: Sequence[fx.Node], last_user: fx.Node, what: str) -> N
                 raise Decline(text, node, cause="extra_user", advice="Remove that second use.")
 
 
-def size_source(size: Size, tensors: Iterable[fx.Node]) -> tuple[fx.Node, int] | None:
-    """One of these tensors that has this size, and in which dim."""
-    return next(((t, dim) for t in tensors for dim, length in enumerate(val(t).shape) if same_size(length, size)), None)
+def size_source(size: Size, survivors: Iterable[fx.Node], doomed: fx.Node) -> tuple[fx.Node, int]:
+    """One of `survivors` that has this size, and in which dim. The size is that of `doomed`, which the fusion drops."""
+    for tensor in survivors:
+        for dim, length in enumerate(val(tensor).shape):
+            if same_size(length, size):
+                return tensor, dim
+    text = f"the symbolic size {size} can be read only from {doomed.name}, which the fused op never makes"
+    raise Decline(text, doomed, cause="extra_user", advice="Capture with dynamic=False.")
 
 
 def plan_size_reads(path: Iterable[fx.Node], survivors: Sequence[fx.Node]) -> Plan:
     """Have symbolic sizes read from `survivors`, so that no node of `path` stays only to be asked for its shape."""
-    sources = {}
-    for asker in (user for node in path for user in node.users if calls(user, aten.sym_size.int)):
-        source = size_source(val(asker), survivors)
-        if source is None:
-            raise lost_size(val(asker), node_arg(asker))
-        sources[asker] = source
+    askers = [user for node in path for user in node.users if calls(user, aten.sym_size.int)]
+    sources = {asker: size_source(val(asker), survivors, node_arg(asker)) for asker in askers}
 
     def redirect() -> None:
         for asker, source in sources.items():
             asker.args = source
 
     return redirect
-
-
-def lost_size(size: Size, node: fx.Node) -> Decline:
-    text = f"the symbolic size {size} can be read only from {node.name}, which the fused op never makes"
-    return Decline(text, node, cause="extra_user", advice="Capture with dynamic=False.")
 
 
 def in_the_way(node: fx.Node, first: str, second: str) -> Decline:
