@@ -63,8 +63,7 @@ def main(folder_name: str, backend: str, timeout: str) -> None:
         write_atomically(mailbox.result, pack_result(function(rank)))
     except BaseException as error:
         lines = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
-        summary = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
-        write_atomically(mailbox.error, pickle.dumps((time.time(), summary, "".join(lines))))
+        write_atomically(mailbox.error, pickle.dumps((time.time(), brief(error), "".join(lines))))
         # Leaving would make the other ranks fail too, and bury the cause. The launcher ends them all.
         threading.Event().wait()
     # The others may still be reading what this rank sent. But one that waits for more must get an error, not hang.

@@ -113,6 +113,12 @@ def test_a_rank_that_raises(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_syntax_error_on_a_rank_is_named():
+    with pytest.raises(RankError, match=r"^Rank 0 raised SyntaxError: "):
+        run(lambda rank: compile("1 +", "cell.py", "eval"), 1)
+
+
+@pytest.mark.slow
 def test_a_rank_that_dies(tmp_path):
     def crash():
         import resource
