@@ -1,6 +1,6 @@
 """The kernels of a target that fuses nothing itself: one for each op, and one for each engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from fxlab.errors import RunError
 from fxlab.explain.kernels import Terms, library_code, title_of, working_nodes
@@ -9,7 +9,7 @@ from fxlab.graph.history import History
 from fxlab.targets.base import Program, Target
 from fxlab.trace.cost import format_bytes
 from fxlab.trace.kernels import Boundary, KernelKind, Meeting, Schedule, ScheduledKernel, meetings
-from fxlab.trace.records import Node, Snapshot, engine_of
+from fxlab.trace.records import Node, Snapshot, engine_of, grouped
 
 
 def schedule_of_program(
@@ -21,19 +21,10 @@ def schedule_of_program(
     if program.unseen:
         raise RunError(f"With this torch, fxlab could not see {program.unseen[0]}. Use generated_code() to read them.")
     snapshot = program.steps[-1].after if program.steps else history.state.snapshot
-    sources = program.node_code(args)
     made_by = "aten" if target.name == "inductor" else target.name  # Inductor did not run, as the program's notes say
-    return _unfused_schedule(label, snapshot, made_by, {name: kernels_in(text) for name, text in sources.items()})
-
-
-def _unfused_schedule(label: str, snapshot: Snapshot, target: str, generated: Mapping[str, str]) -> Schedule:
-    groups: dict[str, list[Node]] = {}
-    for node in snapshot.nodes:
-        if engine_of(node.partition):
-            groups.setdefault(node.partition, []).append(node)
-        elif working_nodes([node]):
-            groups[node.name] = [node]
-    members, terms = list(groups.values()), Terms(snapshot, label)
+    sources, terms = program.node_code(args), Terms(snapshot, label)
+    working = [node for node in snapshot.nodes if engine_of(node.partition) or working_nodes([node])]
+    members = list(grouped((n.partition if engine_of(n.partition) else n.name, n) for n in working).values())
     reads = [_reads(nodes, snapshot) for nodes in members]
     outputs = set(_reads(snapshot.nodes[-1:], snapshot))
     needed = outputs.union(*reads)
@@ -41,14 +32,14 @@ def _unfused_schedule(label: str, snapshot: Snapshot, target: str, generated: Ma
     kernels = []
     for nodes, read, written in zip(members, reads, writes, strict=True):
         engine = engine_of(nodes[0].partition)
-        code = "" if engine else generated.get(nodes[0].name, "")
+        code = kernels_in(sources[nodes[0].name]) if nodes[0].name in sources else ""
         title, operation = (nodes[0].partition,) * 2 if engine else (title_of(nodes), nodes[0].name)
         kind: KernelKind = "generated" if code else "library"
         code = code or "\n".join(library_code("", node, snapshot) for node in working_nodes(nodes))
         names, nbytes = tuple(node.name for node in nodes), (sum(read.values()), sum(written.values()))
         kernels.append(ScheduledKernel(title, kind, names, *nbytes, code=code, operations=(operation,)))
-    boundaries = (_boundary(meeting, members, terms, target) for meeting in meetings(reads, writes, outputs))
-    return Schedule(label, target, tuple(kernels), tuple(boundaries))
+    boundaries = (_boundary(meeting, members, terms, made_by) for meeting in meetings(reads, writes, outputs))
+    return Schedule(label, made_by, tuple(kernels), tuple(boundaries))
 
 
 def _stored(node: Node, snapshot: Snapshot) -> Node:

@@ -26,7 +26,7 @@ from fxlab.targets.engines.interface import Adapter, Binding, Run, Spec
 from fxlab.targets.engines.part import Part, Ranges, Sizes, Values, evaluate, symbols_in
 from fxlab.targets.engines.partition import EMPTY
 from fxlab.trace.cost import format_bytes
-from fxlab.trace.records import Node, Snapshot, Step, engine_of
+from fxlab.trace.records import Node, Snapshot, Step, engine_of, grouped
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class GraphFacts:
 
 
 class Built(NamedTuple):
-    run: Run | None  # None if this machine can build the engine, but not run it
+    run: Run
     layers: list[str]
     summary: str
     assumptions: shapes.Assumptions = frozenset()
@@ -96,13 +96,10 @@ def _left_in_torch(snapshot: Snapshot, partition: str, note: str) -> Snapshot:
 
 def _with_layers(snapshot: Snapshot, partition: str, part: Part, built: Built) -> Snapshot:
     """Note on each node of the partition which kinds of layer it became."""
-    kinds: dict[str, dict[str, None]] = {}
-    for layer in built.layers:
-        for node in mentioned(layer, part):
-            kinds.setdefault(node.name, {})[layer.partition(":")[0]] = None
+    kinds = grouped((node.name, layer.partition(":")[0]) for layer in built.layers for node in mentioned(layer, part))
 
     def noted(node: Node) -> Node:
-        layers = " + ".join(kinds.get(node.name, ())) or "no layer of its own"
+        layers = " + ".join(dict.fromkeys(kinds.get(node.name, ()))) or "no layer of its own"
         return node._replace(note=f"{built.summary}: {layers}" if built.layers else built.summary)
 
     return Snapshot(tuple(noted(node) if node.partition == partition else node for node in snapshot.nodes))
@@ -194,9 +191,9 @@ class Lowered:
             self._facts.notes.append(note)
         return replace(spec, tf32=all(allowed))
 
-    def _load(self, plan: bytes, spec: Spec) -> Run | None:
-        if self._engine.cannot_run(spec.device):
-            return None
+    def _load(self, plan: bytes, spec: Spec) -> Run:
+        if self._engine.cannot_run(spec.device):  # the program then raises before it gets to any part
+            return self._in_torch
         try:
             return self._engine.engine.load(plan, spec)
         except Exception as error:
@@ -239,7 +236,7 @@ class Lowered:
             except RunError as error:
                 self.failed(error)
                 return self._in_torch
-        return self._checked(built.run, now) if built.run else self._in_torch
+        return self._checked(built.run, now)
 
     def _checked(self, engine_run: Run, now: Values) -> Run:
         """The engine with the part's own inputs and outputs. Results of another type or shape are an error."""

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -36,7 +36,7 @@ Operator = str | graphs.OpOverload | graphs.OpOverloadPacket
 Inputs = torch.Tensor | Sequence[object] | Mapping[str, object]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Lowering:
     """A target that runs as much of the graph as it can in engines, and the rest in torch.
 
@@ -66,7 +66,8 @@ class Lowering:
         ('onnxruntime', ['aten.relu'])
     """
 
-    engine: str | Engine
+    engine: str | Engine = field(compare=False)
+    _engine_key: str | int = field(init=False, repr=False)  # a user's engine is equal only to itself
     _: KW_ONLY
     min_block_size: int = 5
     keep_in_torch: Operator | Iterable[Operator] = ()
@@ -91,6 +92,7 @@ class Lowering:
             raise UsageError(f"on_failure is 'warn' or 'raise', not {self.on_failure!r}.")
         if not isinstance(self.cache, bool | str | os.PathLike):
             raise WrongTypeError(f"cache is True, False or a folder, not {self.cache!r}.")
+        object.__setattr__(self, "_engine_key", self.engine if isinstance(self.engine, str) else id(self.engine))
         # Nothing that the caller can still change is kept.
         object.__setattr__(self, "keep_in_torch", _op_names(self.keep_in_torch))
         object.__setattr__(self, "precision", _precision(self.precision, self._adapter))
@@ -172,17 +174,6 @@ class Lowering:
             remedy = "Check their shapes and names." if ranges else "Pass dynamic=True."
             warn_and_note(facts.notes, f"The Lowering's examples give no size of {build.label} a range. {remedy}")
         return build_program(gm, build, facts)
-
-    @cached_property
-    def _key(self) -> tuple[object, ...]:
-        engine = self.engine if isinstance(self.engine, str) else id(self.engine)
-        return (engine, *(getattr(self, field.name) for field in fields(self)[1:]))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Lowering) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
 
 
 def _op_names(ops: object) -> frozenset[str]:

@@ -69,19 +69,6 @@ def _has_gpu() -> bool:
     return bool(torch.cuda.is_available())
 
 
-def _unsupported_by_rtx(trt: ModuleType, device: str) -> str:
-    """RTX lists the kinds of card that it has kernels for. Data-centre ones such as the H100 are not among them."""
-    import torch
-
-    major, minor = torch.cuda.get_device_capability(device)
-    if hasattr(trt.ComputeCapability, f"SM{major}{minor}"):
-        return ""
-    return (
-        f"TensorRT-RTX does not support the {torch.cuda.get_device_name(device)}, whose compute capability is "
-        f"{major}.{minor}. Install fxlab[tensorrt], which is then used in its place."
-    )
-
-
 class TensorRT:
     name = "tensorrt"
     # float64 is absent because the parser would silently make it float32.
@@ -100,12 +87,20 @@ class TensorRT:
         return "" if "rtx" in module or _has_gpu() else _NO_GPU
 
     def cannot_run(self, device: str) -> str:
+        import torch
+
         if not _has_gpu():
             return _NO_GPU
         if not device.startswith("cuda"):
             return f"TensorRT runs on a GPU, and this graph is on {device}. Move the model and its inputs to 'cuda'."
-        module = installed_module()
-        return _unsupported_by_rtx(importlib.import_module(module), device) if "rtx" in module else ""
+        module, (major, minor) = installed_module(), torch.cuda.get_device_capability(device)
+        # RTX lists the kinds of card that it has kernels for. Data-centre ones such as the H100 are not among them.
+        if "rtx" not in module or hasattr(importlib.import_module(module).ComputeCapability, f"SM{major}{minor}"):
+            return ""
+        return (
+            f"TensorRT-RTX does not support the {torch.cuda.get_device_name(device)}, whose compute capability is "
+            f"{major}.{minor}. Install fxlab[tensorrt], which is then used in its place."
+        )
 
     def caveat(self, device: str) -> str:
         return "peak_mb leaves out the memory that TensorRT allocates itself."

@@ -165,3 +165,9 @@ def test_settings_are_values_that_nobody_can_change():
     assert len({lowering, dataclasses.replace(lowering), dataclasses.replace(lowering, min_block_size=2)}) == 2
     pipeline = fxlab.Pipeline.default()
     assert list(lowering.adapt(pipeline)) == list(lowering.adapt(pipeline))
+
+
+def test_an_engine_of_ones_own_is_equal_only_to_itself():
+    engine, alike = Broken("raise"), Broken("raise")  # as dataclasses these are equal, and have no hash
+    assert len({fxlab.Lowering(engine), fxlab.Lowering(engine), fxlab.Lowering(alike)}) == 2
+    assert fxlab.Lowering("onnxruntime") != fxlab.Lowering("tensorrt")
