@@ -10,19 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxlab.check.peers import Peers
 from fxlab.check.rounding import Difference
 from fxlab.errors import UsageError, brief
 from fxlab.graph._torch import graphs
 from fxlab.graph._torch.distributed import is_dtensor, local_part, with_local_part
+from fxlab.trace.records import grouped
 
 Observed = dict[str, Any]  # what a run returned or left behind, by the way to reach it
-MEMORY = "the memory of"  # how the name of a `SharedMemory` begins
+MEMORY = "the memory of"  # how the names of what `shared_memory` gives begin
 RunInFloat64 = Callable[[int], Observed]  # the expected computation under `InFloat64`, with that lean
 Ignored = Callable[[torch.Tensor], torch.Tensor]  # from expected numbers to a mask
-
-
-class SharedMemory(frozenset[str]):
-    """The names of the tensors that a write into some result would change."""
 
 
 class Cotangents:
@@ -63,18 +61,12 @@ class Cotangents:
 
 
 def shared_memory(results: Observed, others: Observed) -> Observed:
-    """For each result that overlaps another, or one of `others`, which those are."""
-    by_storage: dict[int, dict[str, torch.Tensor]] = {}
-    for name, value in {**others, **results}.items():
-        is_plain = type(value) in graphs.PLAIN and value.layout == torch.strided
-        if is_plain and not value.is_nested and value.numel():
-            by_storage.setdefault(graphs.storage_key(value), {})[name] = value
-    shared: dict[str, set[str]] = {}
-    for group in by_storage.values():
-        for (other, first), (name, second) in itertools.combinations(group.items(), 2):
-            if name in results and _overlap(first, second):
-                shared.setdefault(name, set()).add(other)
-    return {f"{MEMORY} {name}": SharedMemory(names) for name, names in shared.items()}
+    """For each result that overlaps another, or one of `others`, the names of those as one text."""
+    dense = {name: x for name, x in (others | results).items() if type(x) in graphs.PLAIN and x.layout == torch.strided}
+    by_storage = grouped((graphs.storage_key(x), name) for name, x in dense.items() if not x.is_nested and x.numel())
+    pairs = (pair for names in by_storage.values() for pair in itertools.combinations(names, 2))
+    shared = grouped((name, other) for other, name in pairs if name in results and _overlap(dense[other], dense[name]))
+    return {f"{MEMORY} {name}": ", ".join(sorted(names)) for name, names in shared.items()}
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -134,8 +126,10 @@ def largest_error(findings: Sequence[Finding]) -> float:
 class Judge:
     """Compares runs with the `expected` one. Where `ignored` holds for an expected number, any other will do."""
 
-    def __init__(self, expected: Observed, in_float64: RunInFloat64, ignored: Ignored | None = None) -> None:
-        self._expected, self._in_float64, self._ignored = expected, in_float64, ignored
+    def __init__(
+        self, expected: Observed, in_float64: RunInFloat64, ignored: Ignored | None = None, peers: Peers | None = None
+    ) -> None:
+        self._expected, self._in_float64, self._ignored, self._peers = expected, in_float64, ignored, peers or Peers()
         self._runs: dict[int, Observed] = {}
         self._obstacle = "it has no value in the float64 run"
 
@@ -147,34 +141,26 @@ class Judge:
         findings = {finding.value: finding for finding in self.at_a_glance(found)}
         for leans in ((0,), (0, 1, -1)):  # the cheaper evidence first
             doubtful = [place for place, finding in findings.items() if finding.may_be_rounding]
-            if self._needs_float64(bool(doubtful)):
+            if any(self._peers.share(bool(doubtful)).values()):  # all ranks or none, as those runs hold collectives
                 runs = list(map(self._run, leans))
                 findings |= {place: self._compare(place, found[place], runs) for place in doubtful}
-        return list(findings.values())
-
-    def _needs_float64(self, has_doubts: bool) -> bool:
-        return has_doubts
+        return _worst(self._peers.share(list(findings.values()))) if self._peers else list(findings.values())
 
     def _run(self, lean: int) -> Observed:
         if lean not in self._runs:
             try:
                 self._runs[lean] = self._in_float64(lean)
             except RuntimeError as error:  # such as too little memory
-                self._runs[lean] = self._without_float64(error)
+                if self._peers:  # the others may be waiting in a collective
+                    raise
+                self._runs[lean], self._obstacle = {}, f"the float64 run raised {brief(error)}"
         return self._runs[lean]
-
-    def _without_float64(self, error: RuntimeError) -> Observed:
-        self._obstacle = f"the float64 run raised {brief(error)}"
-        return {}
 
     def _compare(self, place: str, found: object, runs: list[Observed]) -> Finding:
         expected = self._expected.get(place)
         if problem := _other_kind(expected, found):
             return Finding(place, False, math.nan, problem)
-        if isinstance(expected, SharedMemory):
-            return Finding(place, True, 0.0)
-        dtype = _as_tensor(expected).dtype
-        if torch.equal(_as_tensor(expected), _as_tensor(found)):
+        if isinstance(expected, str) or torch.equal(_as_tensor(expected), _as_tensor(found)):
             return Finding(place, True, 0.0)
         ours, theirs = _as_numbers(found), _as_numbers(expected)
         finite = theirs.isfinite()
@@ -185,7 +171,7 @@ class Judge:
             return Finding(place, None, 0.0, "eager gives only NaN")
         references = [_as_numbers(run[place]) for run in runs if place in run]
         references = [reference[finite] for reference in references if reference.shape == finite.shape]
-        difference = Difference(ours[finite], theirs[finite], dtype)
+        difference = Difference(ours[finite], theirs[finite], _as_tensor(expected).dtype)
         if not (problem := difference.beyond_rounding(references)):
             return Finding(place, True, difference.largest)
         if runs and not references:
@@ -193,11 +179,16 @@ class Judge:
         return Finding(place, False, difference.largest, problem, may_be_rounding=True)
 
 
+def _worst(by_rank: dict[int, list[Finding]]) -> list[Finding]:
+    """For each value, the worst finding of any rank, so that all ranks go on in the same way."""
+    named = (f._replace(problem=f.problem and f"{f.problem}, on rank {r}") for r in by_rank for f in by_rank[r])
+    by_value = grouped((finding.value, finding) for finding in named)
+    return [max(alike, key=lambda f: (f.ok is False, not f.ok, largest_error([f]))) for alike in by_value.values()]
+
+
 def _other_kind(expected: object, found: object) -> str:
-    if isinstance(expected, SharedMemory) or isinstance(found, SharedMemory):
-        ours, theirs = (
-            ", ".join(sorted(names)) if isinstance(names, SharedMemory) else "nothing" for names in (found, expected)
-        )
+    if isinstance(expected, str) or isinstance(found, str):  # from `shared_memory`
+        ours, theirs = found or "nothing", expected or "nothing"
         return "" if ours == theirs else f"is shared with {ours}, and in eager with {theirs}"
     if expected is None:
         return "eager has no such value"

@@ -9,11 +9,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from fxlab.check.judge import Finding, Ignored, Judge, Observed, RunInFloat64, largest_error
 from fxlab.errors import RunError, UsageError
 from fxlab.graph._torch.distributed import NOT_REAL, group_named, is_simulating
 from fxlab.graph.history import GraphState
-from fxlab.trace.records import Node, Switch
+from fxlab.trace.records import Node, Switch, grouped
 
 Shared = TypeVar("Shared")
 
@@ -51,9 +50,6 @@ class Peers:
             known = {rank: theirs for part in received for rank, theirs in part.items()}
         return dict(sorted(known.items()))
 
-    def judge(self, expected: Observed, in_float64: RunInFloat64, ignored: Ignored | None = None) -> Judge:
-        return _JudgeOnRanks(expected, in_float64, ignored, self) if self else Judge(expected, in_float64, ignored)
-
     def slowest(self, times: list[float]) -> list[float]:
         return [max(column) for column in zip(*self.share(times).values(), strict=True)]
 
@@ -64,40 +60,14 @@ class Peers:
     def require_same_program(self, call: str, switches: Iterable[Switch], graphs: Iterable[GraphState]) -> None:
         """The same switches, and the same fused collectives: one pairs up with itself, not with what it replaced."""
         fused = [node for node in _collectives(graphs) if node.target.startswith(_FUSED_OPS)]
-        by_group = {
-            name: [node.label.removeprefix(_FUSED_OPS) for node in fused if node.group == name] for name in self.groups
-        }
+        by_group = {name: [n.label.removeprefix(_FUSED_OPS) for n in fused if n.group == name] for name in self.groups}
         on = {f"the {switch.kind} {switch.name}": "on" for switch in switches if switch.on}
         shared = self.share(({"the call": call, **on}, by_group))
         _require_same({rank: facts for rank, (facts, _) in shared.items()}, _SAME_SWITCHES)
-        members: dict[str, dict[int, Any]] = {}
-        for rank, (_, theirs) in shared.items():
-            for name, targets in theirs.items():
-                members.setdefault(name, {})[rank] = {f"the list of fused collectives on group {name}": targets}
-        for facts in members.values():
+        lists = ((name, (rank, targets)) for rank, (_, theirs) in shared.items() for name, targets in theirs.items())
+        for name, members in grouped(lists).items():
+            facts = {rank: {f"the list of fused collectives on group {name}": targets} for rank, targets in members}
             _require_same(facts, "The ranks' graphs differ. Make them alike, or switch that pattern off on all ranks.")
-
-
-class _JudgeOnRanks(Judge):
-    """Each rank gets the worst finding of any, so that all go on in the same way."""
-
-    def __init__(self, expected: Observed, in_float64: RunInFloat64, ignored: Ignored | None, peers: Peers) -> None:
-        super().__init__(expected, in_float64, ignored)
-        self._peers = peers
-
-    def compare(self, found: Observed) -> list[Finding]:
-        by_value: dict[str, list[Finding]] = {}
-        for rank, findings in self._peers.share(super().compare(found)).items():
-            for finding in findings:
-                problem = finding.problem and f"{finding.problem}, on rank {rank}"
-                by_value.setdefault(finding.value, []).append(finding._replace(problem=problem))
-        return [max(alike, key=lambda f: (f.ok is False, not f.ok, largest_error([f]))) for alike in by_value.values()]
-
-    def _needs_float64(self, has_doubts: bool) -> bool:
-        return any(self._peers.share(has_doubts).values())  # all or none, as those runs hold collectives
-
-    def _without_float64(self, error: RuntimeError) -> Observed:
-        raise error
 
 
 def _collectives(graphs: Iterable[GraphState]) -> Iterator[Node]:

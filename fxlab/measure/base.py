@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fxlab.check.judge import Finding, Judge, Observed, RunInFloat64
+from fxlab.check.judge import Finding, Judge
 from fxlab.check.peers import Peers
 from fxlab.check.sandbox import Sandbox, sandbox_for
 from fxlab.check.workload import Workload
@@ -22,7 +22,7 @@ from fxlab.trace.records import Measurement, MeasurementKind, Record
 
 @dataclass(frozen=True)
 class Setup:
-    """A model, a compiler and its settings. On several ranks, measurements meet the others only through this."""
+    """A model, a compiler and its settings. On several ranks, `peers` are the others that measure it too."""
 
     workload: Workload
     compiler: Compiler
@@ -47,11 +47,8 @@ class Setup:
         """False on several ranks. There no graph, or part of one, may run unless it does on all of them."""
         return not self.peers
 
-    def is_alike_on_all_ranks(self, value: object) -> bool:
-        return all(theirs == value for theirs in self.peers.share(value).values())
-
-    def judge(self, expected: Observed, in_float64: RunInFloat64) -> Judge:
-        return self.peers.judge(expected, in_float64)
+    def judge(self, sandbox: Sandbox) -> Judge:
+        return Judge(sandbox.expected, sandbox.in_float64, peers=self.peers)
 
     def require_going_on(self, what: str, error: Exception) -> None:
         """After an error on this rank the others may be waiting in a collective, so there is no going on together."""
@@ -67,9 +64,6 @@ class Setup:
             self.require_going_on("the compiled model", error)
             return [Finding("output", False, math.nan, f"raises {brief(error)}", raised=True)]
         return judge.compare(found)
-
-    def require_same_race(self, variants: Iterable[str], seconds: float) -> None:
-        self.peers.require_same({"what is timed": list(variants), "seconds": seconds})
 
     def time(
         self, calls: Mapping[str, timing.Run], device: torch.device, seconds: float, undo: timing.Run

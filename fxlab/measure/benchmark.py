@@ -171,11 +171,11 @@ def ratio_columns(ratio: timing.Ratio) -> Row:
 def measure_variants(
     setup: Setup, workload: Workload, runners: Mapping[str, Runner], seconds: float, with_eager: bool
 ) -> tuple[dict[str, Row], dict[str, list[float]]]:
-    setup.require_same_race(runners, seconds)
+    setup.peers.require_same({"what is timed": list(runners), "seconds": seconds})
     device = workload.device()
     rows: dict[str, Row] = {"eager": {"max_abs_error": 0.0, "correct": True, "note": ""}} if with_eager else {}
     with setup.sandbox(workload) as sandbox, contextlib.ExitStack() as contexts:
-        judge = setup.judge(sandbox.expected, sandbox.in_float64)
+        judge = setup.judge(sandbox)
         rows |= {name: _compile_and_check(setup, sandbox, judge, name, runner) for name, runner in runners.items()}
         for runner in runners.values():  # only now, so that none is compiled under another's settings
             contexts.enter_context(runner.context())

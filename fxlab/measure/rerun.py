@@ -63,7 +63,7 @@ class Reference:
 
     def judge_of(self, expected: Observed) -> Judge:
         """For some of the expected values."""
-        return self.setup.judge(expected, lambda lean: self.run(self.state, InFloat64(lean)))
+        return Judge(expected, lambda lean: self.run(self.state, InFloat64(lean)), peers=self.setup.peers)
 
     def problem_of(self, state: GraphState) -> Problem | None:
         """What is wrong with another state of the graph, if anything."""

@@ -46,7 +46,7 @@ _INDUCTORS_STAGES = ("pre-grad", "joint", "post-grad")
 
 def verify(setup: Setup) -> Verification:
     with setup.sandbox() as sandbox:
-        judge = setup.judge(sandbox.expected, sandbox.in_float64)
+        judge = setup.judge(sandbox)
         report("Comparing with eager")
         runner = setup.compiler.compile(setup.settings)
         findings = setup.findings(sandbox, judge, runner)
@@ -54,7 +54,7 @@ def verify(setup: Setup) -> Verification:
             return Verification(_measurement(setup, findings, [doubts_in(findings)]), ok=None)
         if verdict:
             return _with_sites_checked(setup, sandbox, findings, runner.to_compare(sandbox).note)
-        if not setup.is_alike_on_all_ranks(_changes(setup)):
+        if not _is_alike_on_all_ranks(setup):
             text = "The results are wrong. The ranks' graphs differ, so they cannot seek the cause together."
             return Verification(_measurement(setup, findings, [text]), ok=False)
         calls, search = runner.graph_calls(sandbox), StepSearch(setup, sandbox, findings)
@@ -97,10 +97,11 @@ def with_culprit(setup: Setup, failure: CompileFailed) -> RunError:
     return error
 
 
-def _changes(setup: Setup) -> list[object]:
-    """All that steers the search for a culprit, other than the results."""
+def _is_alike_on_all_ranks(setup: Setup) -> bool:
+    """In all that steers the search for a culprit, other than the results."""
     steps = setup.compiler.trace(setup.settings).steps
-    return [(step.name, step.changed, [rewrite.pattern for rewrite in step.rewrites]) for step in steps]
+    ours = [(step.name, step.changed, [rewrite.pattern for rewrite in step.rewrites]) for step in steps]
+    return all(theirs == ours for theirs in setup.peers.share(ours).values())
 
 
 def describe(fault: Fault) -> list[str]:

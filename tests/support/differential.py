@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import fxlab
 from fxlab.check.float64 import InFloat64
-from fxlab.check.judge import Cotangents, shared_memory
+from fxlab.check.judge import Cotangents, Judge, shared_memory
 from fxlab.check.peers import Peers
 
 
@@ -101,7 +101,7 @@ def check(program, findings, rank=0, names=None):
         return
     peers = Peers((torch.distributed.group.WORLD.group_name,)) if names else Peers()
     # Where eager gives NaN or overflows, a fused op may do better: docs/patterns.md lists those cases.
-    judge = peers.judge(expected, lambda lean: eager(InFloat64(lean)), lambda x: ~x.isfinite())
+    judge = Judge(expected, lambda lean: eager(InFloat64(lean)), lambda x: ~x.isfinite(), peers)
 
     def captured_only():
         model, backend = program.model(), "inductor" if program.target == "inductor" else "aot_eager"

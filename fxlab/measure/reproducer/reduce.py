@@ -195,7 +195,7 @@ class Search:
             return Failure(replace(script, raises=True), op_count, fault)
         with setup.sandbox() as sandbox:
             compiled = compiler.compile(setup.settings)
-            findings = setup.findings(sandbox, setup.judge(sandbox.expected, sandbox.in_float64), compiled)
+            findings = setup.findings(sandbox, setup.judge(sandbox), compiled)
             wrong = [finding for finding in findings if finding.ok is False]
             if not wrong:
                 return None
