@@ -1,5 +1,6 @@
 """The places at which a pass changed a graph, each as two small computations that should agree."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,9 +45,7 @@ class Change:
 
     def disagreement(self, real: Values) -> Disagreement | None:
         """`real` has the values that the inputs of `old` had in a call of the model."""
-        samples = Samples(
-            self.old, float("inf"), runs_custom_ops=True, find_real=lambda _: real, restrict=_Reachable(real)
-        )
+        samples = Samples(self.old, math.inf, runs_custom_ops=True, find_real=lambda _: real, restrict=_Reachable(real))
 
         def changed(values: Values) -> Sequence[Any]:
             return self.new.compute(self.new.outputs, self.new_inputs(values), samples.call)
@@ -60,9 +59,7 @@ class Change:
     def takes_made_up_values(self, real: Values) -> bool:
         """A folded constant holds a weight's real values, so with one the weight cannot change."""
         values = [*real.values(), *map(graphs.value_of, self.old.nodes)]
-        elements = sum(
-            value.untyped_storage().nbytes() // value.itemsize for value in values if isinstance(value, torch.Tensor)
-        )
+        elements = sum(x.untyped_storage().nbytes() // x.itemsize for x in values if isinstance(x, torch.Tensor))
         return self.has_free_inputs and self.counterparts.keys() >= set(self.new.inputs) and elements <= _MOST_ELEMENTS
 
 
@@ -106,12 +103,9 @@ def changes_between(before: fx.Graph, after: fx.Graph, rewrites: Sequence[Rewrit
         operands = _operand_pairs(node, was) if was.name == node.name else None
         others = [(used, replaced) for used, replaced in operands or () if known.get(used) is not replaced]
         # An operand that gave way to an older node, as in removing a no-op. A swap of two operands is no such thing.
-        if operands is not None and all(old.name not in names and _is_same_kind(new, old) for new, old in others):
-            pairs |= dict.fromkeys(others)
-        elif node.op.startswith("call"):
-            pairs[node, was] = None
-        else:
-            pairs |= dict.fromkeys(others)
+        gave_way = all(old.name not in names and _is_same_kind(new, old) for new, old in others)
+        is_changed_call = node.op.startswith("call") and (operands is None or not gave_way)
+        pairs |= dict.fromkeys([(node, was)] if is_changed_call else others)
     for new, old in pairs:
         if change := _change(new, old, known):
             yield change
@@ -128,7 +122,8 @@ def _change(new: fx.Node, old: fx.Node, known: Mapping[fx.Node, fx.Node]) -> Cha
         mapped = {known[node] for node in new_inputs if node in known}
         inputs, lone = old_inputs | mapped, old_inputs ^ mapped
         both_have_lone = bool(lone & mapped) and bool(lone & old_inputs)
-        tied = [n for n in lone if n.op.startswith("call") and (both_have_lone or _reads_any(n, inputs - {n}))]
+        calls = [node for node in lone if node.op.startswith("call")]
+        tied = [node for node in calls if both_have_lone or inputs & ancestors_of(node.all_input_nodes)]
         if not tied or len(olds) + len(news) > _MOST_NODES:
             break
         last, size = max(tied), len(olds) + len(news)
@@ -154,10 +149,6 @@ def _behind(root: fx.Node, border: set[fx.Node], always: bool) -> set[fx.Node]:
 
 def _inputs(nodes: set[fx.Node], root: fx.Node) -> set[fx.Node]:
     return {root, *(used for node in nodes for used in node.all_input_nodes)} - nodes
-
-
-def _reads_any(node: fx.Node, others: set[fx.Node]) -> bool:
-    return not others.isdisjoint(ancestors_of([node]))
 
 
 def _operand_pairs(node: fx.Node, was: fx.Node) -> list[tuple[fx.Node, fx.Node]] | None:

@@ -20,6 +20,7 @@ from fxlab.check.saved import Saved, SavedTensor, global_generators, keep_values
 from fxlab.check.workload import Workload
 from fxlab.errors import FxlabError, RunError, brief
 from fxlab.graph._torch import distributed, graphs
+from fxlab.trace.records import grouped
 
 
 class WriteLog(graphs.PlainOpMode):
@@ -28,9 +29,7 @@ class WriteLog(graphs.PlainOpMode):
     def __init__(self, state: Iterable[SavedTensor]) -> None:
         super().__init__()
         self.written: dict[object, SavedTensor] = {}
-        self._state, self._fresh = dict[int, list[SavedTensor]](), set[int]()  # by storage
-        for saved in state:
-            self._state.setdefault(saved.storage, []).append(saved)
+        self._state, self._fresh = grouped((saved.storage, saved) for saved in state), set[int]()  # by storage
 
     def on_op(self, op: graphs.OpOverload, args: Sequence[object], kwargs: graphs.Keywords) -> object:
         written = graphs.written_arguments(op, args, kwargs)
@@ -112,11 +111,8 @@ class StateChanged(RunError):
 
     def __init__(self, name: str, also_written: list[str]) -> None:
         self.is_harmless = not also_written
-        remedy = "Measure again."
-        if also_written:
-            remedy = (
-                f"A call of the model writes {also_written[0]}, which may now hold one call's update: set it again."
-            )
+        left_behind = "A call of the model writes {}, which may now hold one call's update: set it again."
+        remedy = left_behind.format(also_written[0]) if also_written else "Measure again."
         super().__init__(
             f"{name} changed while the model was being measured, and fxlab has left it so. If nothing of yours did "
             f"that, the compiled model did. {remedy}"

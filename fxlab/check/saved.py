@@ -14,6 +14,7 @@ from torch import nn
 from fxlab.check.interrupts import always
 from fxlab.check.objects import MODULE_TABLES, children
 from fxlab.graph._torch import distributed, graphs
+from fxlab.trace.records import grouped
 
 _SHARE_OF_FREE_MEMORY = 0.25
 
@@ -83,11 +84,7 @@ def saved_parts(value: object) -> list[SavedTensor]:
 
 def keep_values(tensors: Iterable[SavedTensor]) -> None:
     """The copies lie beside the tensors if a GPU has ample room for them, and otherwise on the CPU."""
-    by_device: dict[torch.device, list[SavedTensor]] = {}
-    for saved in tensors:
-        if not saved.has_values:
-            by_device.setdefault(saved.tensor.device, []).append(saved)
-    for device, group in by_device.items():
+    for device, group in grouped((saved.tensor.device, saved) for saved in tensors if not saved.has_values).items():
         room = torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE_MEMORY if device.type == "cuda" else 0
         on_cpu = device.type != "cpu" and sum(saved.tensor.nbytes for saved in group) > room
         for saved in group:

@@ -130,15 +130,10 @@ class Workload:
         self, chosen: Callable[[torch.Tensor], bool], make: Callable[[torch.Tensor], torch.Tensor]
     ) -> Iterator[Workload]:
         """With other tensors among the inputs and the modules' attributes."""
-        made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        other = functools.cache(make)  # tied tensors stay tied
 
         def is_chosen(value: object) -> bool:
             return isinstance(value, torch.Tensor) and chosen(value)
-
-        def other(tensor: torch.Tensor) -> torch.Tensor:
-            if id(tensor) not in made:
-                made[id(tensor)] = tensor, make(tensor)
-            return made[id(tensor)][1]
 
         modules = [value for value in self.state().values() if isinstance(value, nn.Module)]
         originals = [saved for module in modules for saved in structure_of(module)]
