@@ -20,7 +20,6 @@ from fxlab.compiler.protocol import Runner, Twin
 from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabError, RunError, UsageError, brief, unknown_name
 from fxlab.graph._torch import dynamo, inductor
-from fxlab.graph.history import History
 from fxlab.measure import timing
 from fxlab.measure.base import Setup
 from fxlab.measure.results import Result
@@ -28,7 +27,7 @@ from fxlab.progress import report
 from fxlab.targets.base import Target
 from fxlab.targets.choice import NAMES, resolve_target
 from fxlab.trace.activations import activations_of, saved_bytes
-from fxlab.trace.records import BEFORE_AUTOGRAD, Snapshot, Step
+from fxlab.trace.records import BEFORE_AUTOGRAD, Snapshot
 from fxlab.trace.tables import Table
 
 STOCK = "torch.compile"
@@ -56,13 +55,11 @@ _OWN_RANDOM_NUMBERS = (
 
 def benchmark(setup: Setup, against: Against, baseline: str, seconds: float, sweep: Sweep | None) -> Result:
     require_budget(seconds)
-    ours = setup.compiler.name if setup.compiler.name not in ("eager", *MODES) else f"backend {setup.compiler.name}"
-    others = list(against) if isinstance(against, Sequence) and not isinstance(against, str) else [against]
-    stock, targets = _variants(setup, ours, others, baseline)
+    stock, targets = _variants(setup, against, baseline)
     runners: dict[str, Runner] = {name: setup.compiler.compile(settings) for name, settings in targets.items()}
     runners |= {name: Stock(setup, name) for name in stock}
-    ops = {name: _final_ops(setup, settings) for name, settings in targets.items()}
-    ops["eager"] = _ops(step.before for step in _first_steps(setup))
+    ops = {name: _ops(setup.compiler.trace(settings).running_graphs().values()) for name, settings in targets.items()}
+    ops["eager"] = _ops(_eager_graphs(setup))
     rows, workloads = [], _swept(setup.workload, sweep)
     for size, workload in workloads:
         measured, times = measure_variants(setup, workload, runners, seconds / len(workloads), with_eager=True)
@@ -76,10 +73,9 @@ def benchmark(setup: Setup, against: Against, baseline: str, seconds: float, swe
     return Result(replace(measurement, baseline=baseline))
 
 
-def _variants(
-    setup: Setup, ours: str, others: list[str | Target], baseline: str
-) -> tuple[list[str], dict[str, Settings]]:
+def _variants(setup: Setup, against: Against, baseline: str) -> tuple[list[str], dict[str, Settings]]:
     """The variants of stock to time, and the lab's settings for each other one. The baseline is among them."""
+    ours = setup.compiler.name if setup.compiler.name not in ("eager", *MODES) else f"backend {setup.compiler.name}"
     stock, targets = list[str](), {ours: setup.settings}
 
     def add(other: str | Target) -> None:
@@ -94,7 +90,7 @@ def _variants(
             name = settings.target.name
             targets[name + "'" * sum(known.rstrip("'") == name for known in targets)] = settings
 
-    for other in others:
+    for other in against if isinstance(against, Sequence) and not isinstance(against, str) else [against]:
         if other != "eager":
             add(other)
     known = ["eager", *targets, *MODES, *setup.compiler.targets]
@@ -107,11 +103,9 @@ def _variants(
 
 def ablate(setup: Setup, seconds: float) -> Result:
     require_budget(seconds)
-    counts = setup.compiler.trace(setup.settings).rewrite_counts()
-    all_on = "(all on)"
+    counts, all_on = setup.compiler.trace(setup.settings).rewrite_counts(), "(all on)"
     runners = {all_on: setup.compiler.compile(setup.settings)}
-    for name in counts:
-        runners[name] = setup.compiler.compile(setup.settings.switched("pattern", name, False))
+    runners |= {name: setup.compiler.compile(setup.settings.switched("pattern", name, False)) for name in counts}
     if not counts:
         return Result(setup.measurement("ablate", _ABLATION_COLUMNS, [], ["No pattern rewrote anything."]))
     measured, times = measure_variants(setup, setup.workload, runners, seconds * len(counts), with_eager=False)
@@ -218,8 +212,7 @@ def _compile_and_check(setup: Setup, sandbox: Sandbox, judge: Judge, name: str, 
     correct = verdict_on(findings)
     remedy = "" if name in MODES else " lab.verify() names the cause."
     verdicts = {True: "", False: f"WRONG OUTPUTS: they differ from eager's.{remedy}", None: doubts_in(findings)}
-    notes = [verdicts[correct], caveat, *runner.notes]
-    notes += [note for program in runner.programs for note in program.notes]
+    notes = [verdicts[correct], caveat, *runner.notes, *(note for program in runner.programs for note in program.notes)]
     target = setup.target if name == setup.compiler.name else name
     if sandbox.draws_random_numbers and target == "inductor":
         notes.append(_EAGERS_RANDOM_NUMBERS)
@@ -233,21 +226,13 @@ def _engine_share(runner: Runner) -> float | None:
     return sum(inside for inside, _ in counts) / max(sum(total for _, total in counts), 1) if counts else None
 
 
-def _first_steps(setup: Setup) -> list[Step]:
-    histories = _running(setup, setup.settings)
-    if any(step.stage == BEFORE_AUTOGRAD for history in histories for step in history.steps):
-        histories = _running(setup, replace(setup.settings, rules=(), observers=()))  # for eager's own backward pass
-    return [history.steps[0] for history in histories if history.steps]
-
-
-def _final_ops(setup: Setup, settings: Settings) -> int:
-    return _ops(history.state.snapshot for history in _running(setup, settings))
-
-
-def _running(setup: Setup, settings: Settings) -> list[History]:
-    """Without a joint graph, which runs as its two parts."""
-    histories = setup.compiler.histories(settings)
-    return [history for history in histories if not any(other.part_of == history.label for other in histories)]
+def _eager_graphs(setup: Setup) -> Iterable[Snapshot]:
+    """Each graph that runs, before its first step."""
+    trace = setup.compiler.trace(setup.settings)
+    if any(step.stage == BEFORE_AUTOGRAD for step in trace.steps):
+        trace = setup.compiler.trace(replace(setup.settings, rules=(), observers=()))  # for eager's own backward pass
+    first = {step.graph: step.before for step in reversed(trace.steps)}
+    return [first[label] for label in trace.running_graphs()]
 
 
 def _ops(snapshots: Iterable[Snapshot]) -> int:
@@ -262,14 +247,11 @@ def _swept(workload: Workload, sweep: Sweep | None) -> list[tuple[Any, Workload]
         raise UsageError("sweep is a list of inputs, or a dict from sizes to inputs. Give at least one.")
     swept = []
     for size, item in sweep.items() if isinstance(sweep, Mapping) else ((None, item) for item in sweep):
-        args, kwargs = (
-            (workload.args, {**workload.kwargs, **item}) if isinstance(item, Mapping) else (item, workload.kwargs)
-        )
+        args, kwargs = (workload.args, item) if isinstance(item, Mapping) else (item, {})
+        resized = Workload.of(workload.model, args, {**workload.kwargs, **kwargs}, workload.grad)
         elements = max((tensor.numel() for tensor in tensors_in(item).values()), default=0)
         label = elements if size is None else size if isinstance(size, int | float) else str(size)
-        swept.append(
-            (label, replace(Workload.of(workload.model, args, kwargs, workload.grad), autocast=workload.autocast))
-        )
+        swept.append((label, replace(resized, autocast=workload.autocast)))
     return swept
 
 

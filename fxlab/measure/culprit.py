@@ -140,16 +140,16 @@ class StepSearch:
         step, (before, after) = suspect.step, suspect.states
         report(f"Checking {step.graph} after {step.name}")
         try:
-            problem = reference.problem_of(after)
+            wrong = reference.problem_of(after)
         except CannotTell:
             self.unchecked[step.name] = None
             return
-        if problem and not _is_put_right(suspect, reference):
+        if wrong and not _is_put_right(suspect, reference):
             if self.unchecked and _is_right(reference, before) is None:  # the fault may be older than this step
                 return
             by_node = self._setup.is_alone and not step.retraced
             errors = node_errors(reference, before, after, reference) if by_node else []
-            fault = replace(suspect, problem=problem.text, errors=errors, raises=problem.raised)
+            fault = replace(suspect, problem=wrong.problem, errors=errors, raises=wrong.raised)
             yield replace(fault, site=_first_wrong_rewrite(fault, reference))
 
 

@@ -12,7 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 
@@ -29,14 +29,7 @@ from fxlab.trace.kernels import Schedule
 
 GraphKey = int | str  # Inductor's serial number of a compile, or else the graph's label
 KernelKey = tuple[str, str]  # the graph's label, and the kernel's first operation or its node
-NodeTimes = dict[KernelKey, float]
-
-
-class KernelTime(NamedTuple):
-    """In one call of the model."""
-
-    ms: float
-    launches: int
+NodeTimes = dict[KernelKey, float]  # milliseconds in one call of the model
 
 
 class KernelClock:
@@ -48,7 +41,8 @@ class KernelClock:
         self._labels: dict[GraphKey, str] = {}
         self._unlike: set[KernelKey] = set()
         self._marks: list[tuple[KernelKey, float | torch.Event]] = []
-        self._readings = defaultdict[KernelKey, list[KernelTime]](list)
+        self._readings = defaultdict[KernelKey, list[float]](list)
+        self.launches: dict[KernelKey, int] = {}  # in one call of the model
 
     def marked_target(self, target: Target, back: int = 0) -> Runner:
         """The model, with `target` running the state of each graph that lies `back` from its last."""
@@ -88,10 +82,9 @@ class KernelClock:
             times = self._setup.time(calls, self._device, seconds, self._end_call)
         return {name: 1000 * statistics.median(values) for name, values in times.items()}
 
-    def kernel_times(self) -> dict[KernelKey, KernelTime]:
+    def kernel_times(self) -> NodeTimes:
         """The median of each kernel that ran in `time_calls`."""
-        medians = {key: statistics.median(ms for ms, _ in readings) for key, readings in self._readings.items()}
-        return {key: KernelTime(ms, self._readings[key][-1].launches) for key, ms in medians.items()}
+        return {key: statistics.median(readings) for key, readings in self._readings.items()}
 
     def _mark(self, graph: GraphKey, operation: str) -> None:
         """An empty `operation` says that the graph has ended."""
@@ -115,7 +108,8 @@ class KernelClock:
             if key[1] and key not in self._unlike:
                 launches[key].append(_milliseconds(start, end))
         for key, times in launches.items():
-            self._readings[key].append(KernelTime(sum(times), len(times)))
+            self._readings[key].append(sum(times))
+            self.launches[key] = len(times)
 
 
 def node_times(setup: Setup, sandbox: Sandbox, with_earlier: bool = False) -> NodeTimes:
@@ -126,7 +120,7 @@ def node_times(setup: Setup, sandbox: Sandbox, with_earlier: bool = False) -> No
     for back in reversed(range(max(counts, default=1))):
         clock = KernelClock(setup, sandbox)
         clock.time_calls({"marked": clock.marked_target(Aten(), back)})
-        times |= {key: timed.ms for key, timed in clock.kernel_times().items()}
+        times |= clock.kernel_times()
     return times
 
 
@@ -134,7 +128,7 @@ def inductor_times(setup: Setup, sandbox: Sandbox) -> tuple[Sequence[Schedule], 
     """Inductor's kernels, and the milliseconds of each."""
     clock, schedules = KernelClock(setup, sandbox), setup.compiler.compile(setup.settings).schedules(sandbox)
     clock.time_calls({"marked": clock.marked_inductor(schedules)})
-    return schedules, {key: timed.ms for key, timed in clock.kernel_times().items()}
+    return schedules, clock.kernel_times()
 
 
 def _rewritten_states(history: History) -> list[GraphState]:

@@ -91,9 +91,8 @@ class Fused:
         was = Region.of(nodes, outputs)
         if len(was.outputs) > len(outputs) or any(node.op != "call_function" or is_fxlabs(node) for node in nodes):
             return None
-        return from_nodes.search_function(
-            "unfused", was, {old[node]: name for node, name in names.items()}, {}, "plain"
-        )[0]
+        old_names = {old[node]: name for node, name in names.items()}
+        return from_nodes.search_function("unfused", was, old_names, {}, "plain")[0]
 
 
 def short_name(op: str) -> str:
@@ -141,11 +140,8 @@ class PatternMaker:
             sites = [(fused, fused.with_whole_results(region)) for fused, region in sites]
         region, problem = sites[0][1], "torch's matcher does not find them by the function that is written from them"
         name, names = self._name_for(region), from_nodes.parameter_names(region, {})
-        uses = (
-            [from_nodes.Use(POST_GRAD_HOOK, False), from_nodes.Use(POST_GRAD_HOOK, True)]
-            if self._settings.in_hooks
-            else [from_nodes.Use()]
-        )
+        in_hook = [from_nodes.Use(POST_GRAD_HOOK, keeps_no_ops) for keeps_no_ops in (False, True)]
+        uses = in_hook if self._settings.in_hooks else [from_nodes.Use()]
         for use, style in itertools.product(uses, from_nodes.STYLES[1:]):
             try:
                 search, _ = from_nodes.search_function(name.removeprefix("fused_"), region, names, {}, style)
@@ -192,9 +188,8 @@ class PatternMaker:
 
         free = tried(None)
         if free and (free.displaces or (only_these and free.sites > len(sites))):
-            return (
-                tried(from_nodes.guard_from(from_nodes.layout_guard(list(names.values()), inputs, ["shape"]))) or free
-            )
+            same_shapes = from_nodes.guard_from(from_nodes.layout_guard(list(names.values()), inputs, ["shape"]))
+            return tried(same_shapes) or free
         return free
 
     def _outcome(self, settings: Settings, name: str) -> tuple[Counter[str], int, dict[str, set[str]]]:
@@ -204,10 +199,8 @@ class PatternMaker:
         return trace.rewrite_counts(), moved, {h.label: h.rewritten.get(name, set()) for h in histories}
 
     def _name_for(self, region: Region) -> str:
-        words = dict.fromkeys(
-            short_name(without_digest(op_name(node)).strip("_")) for node in region.nodes if not is_free(node)
-        )
-        return numbered("_".join(["fused", *list(words)[:_MOST_WORDS]]), self._names)
+        words = (short_name(without_digest(op_name(node)).strip("_")) for node in region.nodes if not is_free(node))
+        return numbered("_".join(["fused", *list(dict.fromkeys(words))[:_MOST_WORDS]]), self._names)
 
 
 def pattern_from(compiler: Compiler, settings: Settings, names: Iterable[str], label: str | None) -> Pattern:

@@ -2,7 +2,7 @@
 
 import html
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ import pandas as pd
 from torch import fx
 
 from fxlab.compiler.settings import Settings
-from fxlab.errors import UsageError, log
+from fxlab.errors import UsageError, attempt
 from fxlab.graph._torch import inductor, origin, shapes
 from fxlab.graph._torch.graphs import value_of
 from fxlab.graph.fused_ops import reference_of
@@ -24,7 +24,7 @@ from fxlab.patterns.chains import find_chains, is_free, items_of, region_of
 from fxlab.patterns.from_nodes import parameter_names
 from fxlab.progress import report
 from fxlab.trace.cost import cost_of, worsenings
-from fxlab.trace.records import Node
+from fxlab.trace.records import Node, grouped
 from fxlab.trace.tables import Table
 
 _MOST_ROWS = 8  # each costs a run of the passes
@@ -69,6 +69,7 @@ class _Group:
 
     sites: list[tuple[Fused, Region]]
     in_hooks: bool  # whether they are in Inductor's graph, which does not run op by op
+    is_constant: bool  # whether they read only weights, so that freezing would fold them
 
     @property
     def kernels(self) -> list[Node]:
@@ -96,10 +97,9 @@ class _Group:
             inner = {fused.final_names.get(node.name) for node in region.nodes if node not in region.outputs}
             boundaries = fused.history.schedule.boundaries if fused.history.schedule else ()
             saved += sum(each.nbytes for each in boundaries if each.passes_value and each.value in inner)
-        count = len(self.sites[0][0].kernels(self.sites[0][1]))
-        return saved, "unknown" if not count else "yes" if count == 1 else "partly" if count < len(
-            self.kernels
-        ) else "no"
+        if not (count := len(self.sites[0][0].kernels(self.sites[0][1]))):
+            return saved, "unknown"
+        return saved, "yes" if count == 1 else "partly" if count < len(self.kernels) else "no"
 
     def rank(self, times: NodeTimes) -> tuple[float, int]:
         """Such ops wait for memory, so the time to gain is about the share of their bytes that need not move."""
@@ -119,7 +119,8 @@ def opportunities(setup: Setup, can_run: bool) -> Opportunities:
     notes = [_IN_INDUCTOR] * in_hooks
     if in_hooks:
         compiler.compile(setup.settings)  # a replay has no kernels
-    groups, constant = _groups(fused_graphs(compiler, setup.settings), setup.settings)
+    chains = _groups(fused_graphs(compiler, setup.settings), setup.settings)
+    groups = [group for group in chains if not group.is_constant]
     if not can_run:
         notes.append("This model cannot run here, so nothing was timed, and the rows are ranked by bytes.")
     elif groups:
@@ -151,12 +152,10 @@ def opportunities(setup: Setup, can_run: bool) -> Opportunities:
             notes.append(f"{proven.pattern.name} fires at only {proven.sites} of {len(group.sites)} such chains.")
         rows[proven.pattern] = (group.ops, proven.sites, saved, group.ms(times), answer, group.kernels[0].where)
     firing = maker.firing_afresh(list(rows))
-    notes += [
-        f"Left out: {row[0]}, as it does not fire in a new compile." for p, row in rows.items() if p not in firing
-    ]
+    notes += [f"Left out: {rows[p][0]}, as it does not fire in a new compile." for p in rows if p not in firing]
     if len(groups) > _MOST_ROWS:
         notes.append(f"{len(groups) - _MOST_ROWS} more kinds of chain rank lower. They show once these are added.")
-    if constant:
+    if constant := [group for group in chains if group.is_constant]:
         ops = sum(len(group.kernels) * len(group.sites) for group in constant)
         setting = "torch._inductor.config.freezing" if in_hooks else 'lab.passes["freeze"]'
         notes.append(f"Chains of {ops} ops in all read only weights. {setting} = True computes them once.")
@@ -165,20 +164,16 @@ def opportunities(setup: Setup, can_run: bool) -> Opportunities:
     return Opportunities(table, device_name(setup.workload.device()), tuple(notes))
 
 
-def _groups(graphs: Iterable[Fused], settings: Settings) -> tuple[list[_Group], list[_Group]]:
-    """The groups of chains that depend on the model's inputs, and the groups that freezing would fold."""
-    found: dict[bool, dict[object, list[tuple[Fused, Region]]]] = {False: defaultdict(list), True: defaultdict(list)}
+def _groups(graphs: Iterable[Fused], settings: Settings) -> list[_Group]:
+    sites = []
     for fused in graphs:
         varying = _varying(fused)
         # Inductor's hook applies the added patterns once, so none of them meets what another has made.
         made = (fused.history.rewritten.get(rule.name, ()) for rule in settings.rules if settings.in_hooks)
         for region in find_chains(fused.graph, set(fused.final_names).difference(*made)):
             is_constant = not (settings.freezes or fused.history.part_of) and region.nodes[-1].name not in varying
-            found[is_constant][_form(fused, region)].append((fused, region))
-    varying_groups, constant = (
-        [_Group(sites, settings.in_hooks) for sites in kind.values()] for kind in found.values()
-    )
-    return varying_groups, constant
+            sites.append(((is_constant, _form(fused, region)), (fused, region)))
+    return [_Group(alike, settings.in_hooks, is_constant) for (is_constant, _), alike in grouped(sites).items()]
 
 
 def _varying(fused: Fused) -> set[str]:
@@ -203,14 +198,12 @@ def _form(fused: Fused, region: Region) -> object:
 def _inductors_answer(group: _Group) -> str:
     """Whether Inductor's scheduler, given the chain alone, fuses it. One op, such as a softmax, may need many loops."""
     region = group.sites[0][1]
-    try:
+    with attempt(f"having Inductor schedule {group.ops}"):
         if (together := _count_loops(region)) <= 1:
             return "yes"
         apart = [_count_loops(region_of({node, *items_of(node)})) for node in region.nodes if not is_free(node)]
-    except Exception:
-        log.debug("Inductor cannot schedule %s", group.ops, exc_info=True)
-        return "unknown"
-    return "yes" if together <= max(apart) else "partly" if together < sum(apart) else "no"
+        return "yes" if together <= max(apart) else "partly" if together < sum(apart) else "no"
+    return "unknown"
 
 
 def _count_loops(region: Region) -> int:

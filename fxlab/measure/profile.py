@@ -201,19 +201,17 @@ def time_kernels(setup: Setup, sandbox: Sandbox, schedules: Sequence[Schedule], 
     times, timer = clock.kernel_times(), timing.timer_for(device)
     copy_speed = functools.cache(lambda size: _copy_speed(size, device, timer))
     keys = [(schedule.graph, kernel.operations[0]) for schedule in schedules for kernel in schedule.kernels]
-    rows, total = list[dict[str, Cell]](), sum(times[key].ms for key in keys if key in times)
+    rows, total = list[dict[str, Cell]](), sum(times.get(key, 0.0) for key in keys)
     for schedule, names in with_names(schedules):
         for name, kernel in zip(names, schedule.kernels, strict=True):
-            ms, calls = times.get((schedule.graph, kernel.operations[0]), (math.nan, 0))
+            key = (schedule.graph, kernel.operations[0])
+            ms, calls = times.get(key, math.nan), clock.launches.get(key, 0)
             rows.append({"kernel": name, "ms": ms, "share": ms / (total or 1), "calls": calls, "graph": schedule.graph})
             if ms > 0 and (moved := kernel.bytes_read + kernel.bytes_written):
-                rows[-1] |= {"gb_s": moved * calls / ms / 1e6, "copy_gb_s": copy_speed(_nearest_size(moved))}
+                nearest_size = min(max(2 ** round(math.log2(moved)), 8), _LARGEST_COPY)
+                rows[-1] |= {"gb_s": moved * calls / ms / 1e6, "copy_gb_s": copy_speed(nearest_size)}
     notes = _notes(setup, schedules, total, call_ms, untimed=sum(key not in times for key in keys))
     return Result(setup.measurement("kernels", _COLUMNS, rows, notes), schedules=tuple(schedules))
-
-
-def _nearest_size(nbytes: int) -> int:
-    return min(max(2 ** round(math.log2(nbytes)), 8), _LARGEST_COPY)
 
 
 def _copy_speed(nbytes: int, device: torch.device, timer: timing.Timer) -> float:

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch import fx
 
 from fxlab.check.changes import Change, changes_between, counterparts_in
 from fxlab.check.float64 import InFloat64
-from fxlab.check.judge import Cotangents, Judge, Observed, copies_of, shared_memory, verdict_on
+from fxlab.check.judge import Cotangents, Finding, Judge, Observed, copies_of, shared_memory, verdict_on
 from fxlab.check.objects import walk
 from fxlab.check.sandbox import Sandbox
 from fxlab.errors import attempt, brief
@@ -31,11 +32,6 @@ _MOST_RIVALS = 3  # old values to try in the place of one new one
 
 class CannotTell(Exception):
     """fxlab cannot run this graph, and that is no fault of the graph's."""
-
-
-class Problem(NamedTuple):
-    text: str
-    raised: bool
 
 
 @dataclass(eq=False)
@@ -65,7 +61,7 @@ class Reference:
         """For some of the expected values."""
         return Judge(expected, lambda lean: self.run(self.state, InFloat64(lean)), peers=self.setup.peers)
 
-    def problem_of(self, state: GraphState) -> Problem | None:
+    def problem_of(self, state: GraphState) -> Finding | None:
         """What is wrong with another state of the graph, if anything."""
         try:
             found = self.run(state)
@@ -75,16 +71,16 @@ class Reference:
             raise CannotTell from error
         except Exception as error:
             self.setup.require_going_on("a rewritten graph", error)
-            return Problem(f"it raises {brief(error)}", raised=True)
+            return Finding("the graph", False, math.nan, f"it raises {brief(error)}", raised=True)
         findings = self.judge.compare(found)
         if verdict_on(findings) is None:
             raise CannotTell
-        return next((Problem(f"{f.value}: {f.problem}", raised=False) for f in findings if f.ok is False), None)
+        return next((f._replace(problem=f"{f.value}: {f.problem}") for f in findings if f.ok is False), None)
 
     def run(self, state: GraphState, mode: InFloat64 | None = None, on_node: OnNode | None = None) -> Observed:
         """The graph's results, and its inputs as it leaves them. Under a `mode`, all values are its exact ones."""
         gm = module_to_run(state)
-        values = dict(zip(self.inputs, copies_of(self.arguments), strict=True))
+        (values,) = copies_of([self.inputs])
         inputs = dict(zip(self._input_names(gm), gm.graph.find_nodes(op="placeholder"), strict=True))
         leaves = {name: values[name].requires_grad_() for name, node in inputs.items() if node.meta.get(NEEDS_GRADIENT)}
         if leaves:
@@ -111,13 +107,13 @@ class Reference:
         numbers = {place: v for place, v in (found | left).items() if isinstance(v, torch.Tensor | int | float)}
         return shared | {place: read(value) for place, value in numbers.items()}
 
-    def values_of(self, state: GraphState, names: Collection[str]) -> dict[str, object]:
-        """Copies of what these nodes give, as a later op may write into it."""
-        values: dict[str, object] = {}
+    def values_of(self, state: GraphState, nodes: Iterable[fx.Node]) -> Values:
+        """Copies of what these nodes of `state` give, as a later op may write into it."""
+        by_name, values = {node.name: node for node in nodes}, Values()
 
         def keep(node: fx.Node, value: object) -> None:
-            if node.name in names:
-                values[node.name] = copies_of([value])[0]
+            if node.name in by_name:
+                values[by_name[node.name]] = copies_of([value])[0]
 
         self.run(state, on_node=keep)
         return values
@@ -203,8 +199,7 @@ def node_errors(reference: Reference, before: GraphState, after: GraphState, lat
     if first is not None and later is reference:
         for change in changes_between(old.graph, new.graph):
             if change.new.outputs[0].name == errors[first].node.name and len(change.new.nodes) > 1:
-                real = reference.values_of(before, {node.name for node in change.old.inputs})
-                errors[first:first] = _earlier(change, {node: real[node.name] for node in change.old.inputs}, compare)
+                errors[first:first] = _earlier(change, reference.values_of(before, change.old.inputs), compare)
                 break
     return errors
 
@@ -214,12 +209,12 @@ def _earlier(change: Change, inputs: Values, compare: Compare) -> list[NodeError
     (result,), (wanted,) = change.new.outputs, change.old.outputs
 
     def new_values(given: Values) -> Values:
-        values = change.new_inputs(dict(zip(inputs, copies_of(list(inputs.values())), strict=True))) | given
+        values = change.new_inputs(copies_of([inputs])[0]) | given
         change.new.compute([result], values)
         return values
 
     with attempt("comparing the values inside the site"), graphs.real_tensors():
-        change.old.compute([wanted], olds := dict(zip(inputs, copies_of(list(inputs.values())), strict=True)))
+        change.old.compute([wanted], olds := copies_of([inputs])[0])
         for node, value in new_values({}).items():
             if node is result or node not in change.new.nodes or not isinstance(value, torch.Tensor):
                 continue

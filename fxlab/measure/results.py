@@ -117,13 +117,11 @@ class Verification(Result):
             FxlabError: If the results are right, or the fault does not show on inputs that are made from a seed.
         """
         if self.ok is not False:
-            raise UsageError(
-                f"{'The results are right' if self.ok else 'No fault was found'}, so there is nothing to reproduce."
-            )
+            verdict = "The results are right" if self.ok else "No fault was found"
+            raise UsageError(f"{verdict}, so there is nothing to reproduce.")
         if self._write_reproducer is None:
-            raise UsageError(
-                "This verification is cut off from its model or its ranks. Call lab.verify() in one process."
-            )
+            remedy = "Call lab.verify() in one process."
+            raise UsageError(f"This verification is cut off from its model or its ranks. {remedy}")
         return self._write_reproducer(path, seconds)
 
 
@@ -131,11 +129,10 @@ class Verification(Result):
 class Profile(Result):
     """What `Lab.profile` returns: where the time goes, and in `rewrites` what each rewrite saved."""
 
-    savings: Measurement | None = None
+    savings: Measurement
     kernel_times: Measurement | None = None
 
     @cached_property
     def rewrites(self) -> pd.DataFrame:
         """For each rewrite: the kernels and bytes that it should save, and the time that it did."""
-        assert self.savings is not None
         return frame_of(self.savings)

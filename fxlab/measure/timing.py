@@ -37,10 +37,8 @@ class CudaEvents:
     """Time on the device, from a cold L2 cache, with launch overhead counted where the GPU waits for it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._flush = torch.empty(
-            2 * torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.int8, device=device
-        )
+        cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+        self._device, self._flush = device, torch.empty(2 * cache_bytes, dtype=torch.int8, device=device)
 
     def __call__(self, run: Run) -> float:
         with torch.cuda.device(self._device):

@@ -28,6 +28,7 @@ from fxlab.measure.reproducer.write import write_reproducer
 from fxlab.measure.rerun import NodeError, Reference, module_to_run
 from fxlab.measure.results import Verification
 from fxlab.progress import report
+from fxlab.trace.cost import INDUCTORS_STAGES
 from fxlab.trace.paths import without_paths
 from fxlab.trace.records import LOWERING, Measurement, Rewrite, Step
 
@@ -41,7 +42,6 @@ _PLACES = {
     "inductor": "Inductor's lowering and code generation",
 }
 _MOST_KINDS = 32  # of sites, in one verification
-_INDUCTORS_STAGES = ("pre-grad", "joint", "post-grad")
 
 
 def verify(setup: Setup) -> Verification:
@@ -70,7 +70,7 @@ def verify(setup: Setup) -> Verification:
 def _with_sites_checked(setup: Setup, sandbox: Sandbox, findings: list[Finding], caveat: str) -> Verification:
     """The whole call is right."""
     search, notes = SiteSearch(setup, sandbox), ["The results equal eager's, to within rounding.", caveat]
-    steps = [step for history in setup.compiler.histories(setup.settings) for step in history.steps]
+    steps = setup.compiler.trace(setup.settings).steps
     if own := dict.fromkeys(step.name for step in steps if search.is_to_check(step)):
         calls = setup.compiler.compile(setup.settings).graph_calls(sandbox) if setup.is_alone else []
         if fault := search.first_fault(calls):
@@ -161,9 +161,14 @@ def fault_beyond_passes(setup: Setup, is_right: IsRight, unchecked: Sequence[str
         if setup.target == "aten" and not setup.settings.cuda_graphs:
             return "No pass changes any one graph's results by more than rounding, but the model amplifies that."
         return f"The rewritten graphs are right when run op by op, so the fault is in the target, {setup.target}."
-    steps = [step for history in compiler.histories(setup.settings) for step in history.steps]
-    opening = _what_was_checked(steps, unchecked)
-    if suspects := _right_without(setup, is_right, [step.name for step in steps if step.switchable], unchecked):
+    switchable = {step.name for step in compiler.trace(setup.settings).steps if step.switchable}
+    if not switchable:
+        opening = "The results are wrong, and no pass was seen: name the backend's passes with passes=[...]."
+    elif names := ", ".join(unchecked):
+        opening = f"The results are wrong. fxlab could not check the graphs after {names}; every other step is right."
+    else:
+        opening = "The results are wrong, and every FX step is right."
+    if suspects := _right_without(setup, is_right, [name for name in unchecked if name in switchable]):
         names = " or ".join(suspects)
         return f"{opening} With {names} switched off they are right, so that either has the fault or exposes it."
     if compiler.name == "inductor" and not setup.off and setup.is_alone:
@@ -182,22 +187,13 @@ def fault_beyond_passes(setup: Setup, is_right: IsRight, unchecked: Sequence[str
     )
 
 
-def _right_without(setup: Setup, is_right: IsRight, switchable: Sequence[str], unchecked: Sequence[str]) -> list[str]:
+def _right_without(setup: Setup, is_right: IsRight, passes: Sequence[str]) -> list[str]:
     suspects = []
-    for name in (name for name in unchecked if name in switchable):
+    for name in passes:
         with contextlib.suppress(RunError):  # the compile needs that pass
             if is_right(setup.compiler.compile(setup.settings.switched("pass", name, False))):
                 suspects.append(name)
     return suspects
-
-
-def _what_was_checked(steps: list[Step], unchecked: Sequence[str]) -> str:
-    if not any(step.switchable for step in steps):
-        return "The results are wrong, and no pass was seen: name the backend's passes with passes=[...]."
-    if unchecked:
-        names = ", ".join(unchecked)
-        return f"The results are wrong. fxlab could not check the graphs after {names}; every other step is right."
-    return "The results are wrong, and every FX step is right."
 
 
 def _stock(setup: Setup, name: str) -> Runner:
@@ -230,7 +226,7 @@ class SiteSearch(StepSearch):
     def _is_users_pass(self, step: Step) -> bool:
         if self._setup.compiler.targets:  # then the settings say which passes there are
             return step.switchable and step.name not in self._built_in
-        return step.stage not in _INDUCTORS_STAGES or any("custom" in name for name in (*step.within, step.name))
+        return step.stage not in INDUCTORS_STAGES or any("custom" in name for name in (*step.within, step.name))
 
     def _step_faults(self, suspect: Fault, reference: Reference) -> Iterator[Fault]:
         report(f"Checking the sites of {suspect.step.name}")
@@ -252,11 +248,11 @@ class SiteSearch(StepSearch):
                 changes += [change] if len(self._kinds) <= _MOST_KINDS else []
         if len(self._kinds) > _MOST_KINDS:
             self.unchecked[step.name] = None
-        real = reference.values_of(before, {node.name for change in changes for node in change.old.inputs})
+        real = reference.values_of(before, [node for change in changes for node in change.old.inputs])
         for change in changes:
             site = next((rewrites[node.name] for node in reversed(change.old.nodes) if node.name in rewrites), None)
             try:
-                found = change.disagreement(inputs := {node: real[node.name] for node in change.old.inputs})
+                found = change.disagreement(inputs := {node: real[node] for node in change.old.inputs})
                 if not change.takes_made_up_values(inputs):
                     self.unchecked[step.name] = None
                 # A pattern must equal what it matched. A pass may make up for one change with another.

@@ -64,8 +64,19 @@ def write_reproducer(
 
 
 def _text_of_site(change: Change, found: Disagreement, summary: str) -> str:
+    """One site as it was and as it has become, on values like those that told the two apart."""
+    finding, make = found.finding, script.recipe_from_pool if found.trial.edges else script.recipe
     with contextlib.suppress(NotWritable):
-        if script.fails_alone(text := _site_form(change, found, summary).text()):
+        inputs, texts = _inputs_of({node.name: value for node, value in found.inputs.items()}, make)
+        reads = {node: texts[node.name] for node in found.inputs}
+        new_reads = {node: reads[old] for node, old in change.counterparts.items() if old in reads}
+        before = Body(change.old.nodes, change.old.outputs[:1], reads)
+        after = Body(change.new.nodes, change.new.outputs[:1], new_reads)
+        program = script.program_of({"before": before, "after": after}, inputs, {})
+        summary = f"{summary} The functions are the site before and after, and must agree."
+        case = script.Reproducer(program, summary, expected="before", found="after", error=finding.max_abs_error)
+        text = replace(case, raises=finding.raised, grad=finding.value.startswith("the gradient")).text()
+        if script.fails_alone(text):
             return text
     raise RunError(f"The site does not fail as a script on its own. Report it with this finding: {found}.")
 
@@ -97,20 +108,6 @@ def _standalone_forms(setup: Setup, case: script.Reproducer, fault: Fault | None
     with contextlib.suppress(NotWritable):
         if fault and fault.reference and not fault.step.retraced and fault.step.changed:
             yield _before_and_after(case, fault, fault.reference)
-
-
-def _site_form(change: Change, found: Disagreement, summary: str) -> script.Reproducer:
-    """One site as it was and as it has become, on values like those that told the two apart."""
-    make = script.recipe_from_pool if found.trial.edges else script.recipe
-    inputs, texts = _inputs_of({node.name: value for node, value in found.inputs.items()}, make)
-    reads = {node: texts[node.name] for node in found.inputs}
-    new_reads = {node: reads[old] for node, old in change.counterparts.items() if old in reads}
-    before = Body(change.old.nodes, change.old.outputs[:1], reads)
-    after = Body(change.new.nodes, change.new.outputs[:1], new_reads)
-    finding, program = found.finding, script.program_of({"before": before, "after": after}, inputs, {})
-    text = f"{summary} The functions are the site before and after, and must agree."
-    case = script.Reproducer(program, text, expected="before", found="after", error=finding.max_abs_error)
-    return replace(case, raises=finding.raised, grad=finding.value.startswith("the gradient"))
 
 
 def _inputs_of(
