@@ -3,20 +3,27 @@
 import base64
 import gzip
 import json
-from collections import Counter
+from collections.abc import Mapping
 from html import escape
+from typing import TypedDict
 
 from fxlab.trace.collector import collector_paused
 from fxlab.trace.trace import Trace
 from fxlab.viewer.assets import script, styles
-from fxlab.viewer.outline import search_index
+from fxlab.viewer.outline import Outline, SearchEntry, search_index
+from fxlab.viewer.payloads import AddressJson, Scene
 from fxlab.viewer.scenes import Scenes
 from fxlab.viewer.timeline import Timeline
 
-_LONG_TEXT = 200
+
+class PageData(TypedDict):
+    outline: Outline
+    first: AddressJson
+    scenes: list[Scene]
+    index: list[SearchEntry]
 
 
-def page_data(trace: Trace) -> dict[str, object]:
+def page_data(trace: Trace) -> PageData:
     scenes = Scenes(Timeline(trace))
     outline, first, every = scenes.outline(), scenes.first_address().to_json(), scenes.render(*scenes.every_address())
     return {"outline": outline, "first": first, "scenes": every, "index": search_index(scenes.timeline)}
@@ -40,34 +47,18 @@ await entry.showPage("{packed}", document.getElementById("viewer"));
 """
 
 
-def _with_shared_parts(data: object) -> tuple[object, list[object]]:
-    """`data`, with `{"$": index}` for each object or long text that it holds more than once, and the list of those.
+def _with_shared_parts(data: PageData) -> dict[str, object]:
+    """Scenes share drawings, details of nodes and lists of sites. Each goes into `parts` once, and leaves its index."""
+    parts: dict[int, tuple[int, object]] = {}
 
-    Identical layers share their drawings, and the scenes of a node share its details.
-    """
-    uses, stack = Counter[int](), [data]
-    while stack:
-        value = stack.pop()
-        if isinstance(value, dict | list) or (isinstance(value, str) and len(value) > _LONG_TEXT):
-            uses[id(value)] += 1
-            if uses[id(value)] == 1 and not isinstance(value, str):
-                stack += value.values() if isinstance(value, dict) else value
-    parts: list[object] = []
-    references: dict[int, object] = {}
+    def index(part: object) -> int:
+        return parts.setdefault(id(part), (len(parts), part))[0]
 
-    def pack(value: object) -> object:
-        if id(value) not in uses:
-            return value
-        if id(value) in references:
-            return references[id(value)]
-        packed = value
-        if isinstance(value, dict):
-            packed = {key: pack(item) for key, item in value.items()}
-        elif isinstance(value, list):
-            packed = [pack(item) for item in value]
-        if uses[id(value)] == 1:
-            return packed
-        parts.append(packed)
-        return references.setdefault(id(value), {"$": len(parts) - 1})
+    def indices(named: Mapping[str, object]) -> dict[str, int]:
+        return {name: index(part) for name, part in named.items()}
 
-    return pack(data), parts
+    scenes = []
+    for scene in data["scenes"]:
+        panes = [{**pane, "body": index(pane["body"]), "nodes": indices(pane["nodes"])} for pane in scene["panes"]]
+        scenes.append({**scene, "content": indices(scene["content"]), "panes": panes})
+    return {**data, "scenes": scenes, "parts": [part for _, part in parts.values()]}

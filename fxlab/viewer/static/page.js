@@ -19,15 +19,14 @@ function fromText(text) {
 async function unpack(packed) {
   const bytes = Uint8Array.from(atob(packed), (character) => character.charCodeAt(0));
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  const [data, parts] = await new Response(stream).json();
-  // See `_with_shared_parts` in page.py.
-  const expand = (value) => {
-    if (value === null || typeof value !== "object") return value;
-    if (Array.isArray(value)) return value.map(expand);
-    if ("$" in value) return expand(parts[value.$]);
-    return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, expand(item)]));
-  };
-  return { data, expand };
+  return new Response(stream).json();
+}
+
+// This undoes `_with_shared_parts` in page.py.
+function expand(scene, parts) {
+  const lookUp = (indices) => Object.fromEntries(Object.entries(indices).map(([name, index]) => [name, parts[index]]));
+  const panes = scene.panes.map((pane) => ({ ...pane, body: parts[pane.body], nodes: lookUp(pane.nodes) }));
+  return { ...scene, content: lookUp(scene.content), panes };
 }
 
 // The next address to try when a page has none like this. These are the choices that a kernel makes.
@@ -39,25 +38,23 @@ function nearer(address, step) {
 }
 
 export async function showPage(packed, el) {
-  const { data, expand } = await unpack(packed);
-  const outline = expand(data.outline);
-  const stored = new Map(data.scenes.map((scene) => [toText(expand(scene.address)), scene]));
+  const { outline, first, scenes, index, parts } = await unpack(packed);
+  const stored = new Map(scenes.map((scene) => [toText(scene.address), scene]));
 
   function sceneAt(wanted) {
     const step = outline.steps.find((row) => row.id === wanted.step);
     for (let address = wanted; address; address = step && nearer(address, step)) {
       const scene = stored.get(toText({ ...address, step: step?.like ?? address.step }));
-      if (scene) return { ...expand(scene), address: tidy(address) };
+      if (scene) return { ...expand(scene, parts), address: tidy(address) };
     }
     const message = "This page has no such view. Choose a step on the left.";
     return { address: wanted, content: {}, panes: [], pairs: null, message };
   }
 
-  let index = null;
   /** @type {Host} */
   const host = {
     outline,
-    scene: sceneAt(data.first),
+    scene: sceneAt(first),
     status: {},
     actions: [],
     show(address) {
@@ -66,11 +63,11 @@ export async function showPage(packed, el) {
       if (toText(host.scene.address) !== previous) history.pushState(null, "", `#${toText(host.scene.address)}`);
     },
     remember: (picks) => history.replaceState(null, "", `#${toText(host.scene.address, picks[0])}`),
-    index: async () => (index ??= expand(data.index)),
+    index: async () => index,
   };
 
   function followHash() {
-    const { address, picks } = fromText(location.hash.slice(1) || toText(data.first));
+    const { address, picks } = fromText(location.hash.slice(1) || toText(first));
     host.scene = sceneAt(address);
     app.set({ picks, remark: "" });
   }
