@@ -12,6 +12,7 @@ const TABS = [graphTab, kernelsTab, codeTab, whyTab, timingTab];
 const COMPARISON_TABS = [graphTab, codeTab, whyTab, summaryTab];
 /** @type {(keyof py.AddressJson)[]} */
 const FIELDS = ["view", "step", "number", "site", "scope", "page", "shading", "pattern"];
+const VIEW_AFTER_ACTION = { benchmark: "timing", force_fusion: "timing", generate: "generated" };
 
 // An address without the fields that have their default, so that one place has one address.
 export const tidy = (address) => Object.fromEntries(FIELDS.filter((f) => address[f]).map((f) => [f, address[f]]));
@@ -54,6 +55,7 @@ export function mount(/** @type {HTMLElement} */ el, /** @type {Host} */ host) {
       app.set({ picks });
     },
     act(/** @type {py.Request} */ request) {
+      if (request.action in VIEW_AFTER_ACTION) app.go({ view: VIEW_AFTER_ACTION[request.action] });
       host.act?.(request);
       app.set({ picks: [] });
     },

@@ -71,6 +71,8 @@ export function button(label, onclick, attributes = {}, style = "button") {
   return h(`button.${style}`, { type: "button", onclick, ...attributes }, label);
 }
 
+export const actionButton = (app, label, /** @type {py.Request} */ request, attributes = {}, style = "button") =>
+  button(label, () => app.act(request), { disabled: app.busy, ...attributes }, style);
 export const link = (label, onclick, attributes = {}) => button(label, onclick, attributes, "link");
 export const linkTo = (/** @type {App} */ app, /** @type {py.Link} */ to, attributes = {}) =>
   link(to.text, () => app.go(to.address, to.picks), attributes);

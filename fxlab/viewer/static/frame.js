@@ -1,5 +1,5 @@
 // What surrounds the tabs: the header, the status line, and the viewer's height and theme.
-import { button, dropdown, h, link, linkTo } from "./dom.js";
+import { actionButton, button, dropdown, h, link, linkTo } from "./dom.js";
 
 const DISCONNECTED = "The kernel was restarted or shut down. Run this cell again for the live workbench.";
 const OVERDUE = "No answer from the kernel yet. It may be busy with a cell. If it was restarted, run this cell again.";
@@ -19,11 +19,6 @@ export function header(/** @type {App} */ app) {
   ];
 }
 
-export function timeIt(/** @type {App} */ app) {
-  app.go({ view: "timing" });
-  app.act({ action: "benchmark", ...app.state.race });
-}
-
 function labControls(/** @type {App} */ app, lab) {
   const targets = [...new Set([...lab.targets, lab.target])];
   const chosen = app.host.actions.findLast((request) => request.action === "target")?.name ?? lab.target;
@@ -32,7 +27,7 @@ function labControls(/** @type {App} */ app, lab) {
   const menu = dropdown("target", targets, targets.indexOf(chosen), chooseTarget, { disabled });
   return [
     h("label.soft", { "data-key": "target" }, lab.targets.length ? "target " : "backend ", menu),
-    button("Time it", () => timeIt(app), { "data-key": "time", disabled: app.busy }, "primary"),
+    actionButton(app, "Time it", { action: "benchmark", ...app.state.race }, { "data-key": "time" }, "primary"),
   ];
 }
 

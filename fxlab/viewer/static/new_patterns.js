@@ -1,6 +1,5 @@
 // Writing a pattern by a click: the nodes that are selected for one, and the strip that shows one that was written.
-import { button, h, link } from "./dom.js";
-import { timeIt } from "./frame.js";
+import { actionButton, h, link } from "./dom.js";
 
 export const takesPatterns = (/** @type {App} */ app) => Boolean(app.outline.lab?.takes_patterns);
 
@@ -17,13 +16,12 @@ export function nodeChoice(/** @type {App} */ app, step) {
   return { names, choose };
 }
 
-export function makePatternControls(/** @type {App} */ app, address, names) {
-  if (!names.length) return null;
-  const make = () => app.act({ action: "make_pattern", address, nodes: names });
-  const count = names.length > 1 ? `${names.length} selected` : "Shift+click adds nodes";
-  const title = `Fuse ${names.join(", ")} into one generated kernel`;
-  const counter = h("span.soft.chosen-count", { "data-key": "chosen", title: names.join(", ") }, count);
-  return [counter, button("make a pattern", make, { "data-key": "make", disabled: app.busy, title })];
+export function makePatternControls(/** @type {App} */ app, address, nodes) {
+  if (!nodes.length) return null;
+  const count = nodes.length > 1 ? `${nodes.length} selected` : "Shift+click adds nodes";
+  const attributes = { "data-key": "make", title: `Fuse ${nodes.join(", ")} into one generated kernel` };
+  const counter = h("span.soft.chosen-count", { "data-key": "chosen", title: nodes.join(", ") }, count);
+  return [counter, actionButton(app, "make a pattern", { action: "make_pattern", address, nodes }, attributes)];
 }
 
 // In a lab the pattern has been added, and the code is there to keep it. Otherwise the code is all that the user gets.
@@ -31,7 +29,7 @@ export function writtenPattern(/** @type {App} */ app, { name, code }, isAdded) 
   const showsCode = !isAdded || app.state.showsCodeOf === name;
   const toggle = link(`${showsCode ? "hide" : "show"} its code`, () => app.set({ showsCodeOf: showsCode ? "" : name }));
   const text = isAdded ? "was written and added here." : "fires here and keeps the results on sample values. Paste it:";
-  const actions = isAdded && [toggle, button("Time it now", () => timeIt(app), { disabled: app.busy })];
+  const actions = isAdded && [toggle, actionButton(app, "Time it now", { action: "benchmark", ...app.state.race })];
   const banner = h(".banner", h("span", `${name} ${text}`), actions);
   return h(".written", { "data-key": "written" }, banner, showsCode && h(".code", code));
 }

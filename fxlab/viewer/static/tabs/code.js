@@ -1,5 +1,5 @@
 // The Code tab: a step as a diff, the code that a lab generates, and the lines that make its backend.
-import { button, dropdown, h, message } from "../dom.js";
+import { actionButton, button, dropdown, h, message } from "../dom.js";
 
 const LINE_STYLES = { "+": "plus", "-": "minus", "@": "hunk" };
 
@@ -15,7 +15,7 @@ export const codeTab = {
     const modes = h(
       ".modes",
       mode("graph", "code", () => app.go(codeTab.open(app, app.step))),
-      app.outline.lab && mode("generated code", "generated", () => generate(app), app.busy),
+      app.outline.lab && mode("generated code", "generated", () => app.act({ action: "generate" }), app.busy),
       app.outline.lab && mode("backend", "backend", () => app.go({ view: "backend" })),
     );
     const show = { code: graphCode, generated: generatedCode, backend: backendCode }[view];
@@ -23,11 +23,6 @@ export const codeTab = {
     return [h(".toolbar", modes, control), body];
   },
 };
-
-function generate(/** @type {App} */ app) {
-  app.go({ view: "generated" });
-  app.act({ action: "generate" });
-}
 
 function backendCode(_app, /** @type {Scene<py.CodeContent>} */ { content }) {
   return [h(".code", content.backend), h("span.soft", "this lab as it is now, for your own script")];
@@ -45,7 +40,7 @@ function graphCode(/** @type {App} */ app, /** @type {Scene<py.CodeContent>} */ 
 function generatedCode(/** @type {App} */ app, /** @type {Scene<py.CodeContent>} */ { content: { code } }) {
   if (!code) {
     if (app.host.actions.some((request) => request.action === "generate")) return [message("Generating…")];
-    const offer = button("Generate it", () => generate(app), { disabled: app.busy });
+    const offer = actionButton(app, "Generate it", { action: "generate" });
     return [message("No code has been generated for the switches as they are now. ", offer)];
   }
   const titles = Object.keys(code);

@@ -1,5 +1,5 @@
 // The Kernels tab: what runs a graph in the end, and why two kernels are not one.
-import { button, dropdown, h, linkTo, message, withCode } from "../dom.js";
+import { actionButton, button, dropdown, h, linkTo, message, withCode } from "../dom.js";
 import { picturePanes } from "../panes.js";
 import { crumbs, wholeControls } from "./graph.js";
 
@@ -20,7 +20,7 @@ function open(app, step) {
 
 function render(/** @type {App} */ app, /** @type {Scene<py.KernelsContent>} */ scene) {
   const { content, address } = scene;
-  const time = (text) => app.outline.lab && button(text, () => app.act({ action: "kernels" }), { disabled: app.busy });
+  const time = (text) => app.outline.lab && actionButton(app, text, { action: "kernels" });
   if (scene.message) return message(scene.message, " ", time("Generate and time them"));
   const graphs = graphsWithKernels(app);
   const labels = graphs.map((graph) => graph.label);
@@ -47,11 +47,9 @@ function kernel(/** @type {App} */ app, /** @type {py.KernelDetails} */ { name, 
 }
 
 function boundary(/** @type {App} */ app, /** @type {py.BoundaryDetails} */ data) {
-  const force = button("Fuse them, and time it", () => {
-    if (app.busy) return;
-    app.go({ view: "timing" });
-    app.act({ action: "force_fusion", kernels: data.kernels });
-  });
+  // The details are not drawn again when the lab gets busy, so this button cannot be disabled.
+  const fuse = () => !app.busy && app.act({ action: "force_fusion", kernels: data.kernels });
+  const force = button("Fuse them, and time it", fuse);
   const heading = [h("span.cause", data.cause), linkTo(app, data.link), h("span.soft", ` · ${data.size} `)];
   return h(".apart", h("div", heading, data.can_force && app.outline.lab && force), withCode(data.reason));
 }

@@ -1,5 +1,5 @@
 // The Timing tab, with a card for each measurement, and the Summary tab of a comparison, which is cards too.
-import { asWhole, button, dropdown, h, linkTo, message } from "../dom.js";
+import { actionButton, asWhole, dropdown, h, linkTo, message } from "../dom.js";
 
 const MEASURES = /** @type {const} */ ([
   ["Ablate", "ablate", "Time all patterns on against each one off"],
@@ -16,7 +16,7 @@ export const summaryTab = { title: "Summary", views: ["summary"], open: () => ({
 function render(/** @type {App} */ app, /** @type {Scene<py.TimingContent>} */ scene) {
   const { lab } = app.outline;
   const { cards = [], reproducer } = scene.content;
-  const measure = ([label, action, title]) => button(label, () => app.act({ action }), { disabled: app.busy, title });
+  const measure = ([label, action, title]) => actionButton(app, label, { action }, { title });
   const empty = lab ? "Press “Time it” to time the compiled model against eager." : "This trace holds no timings.";
   const list = h(".cards", ...cards.map((data) => card(app, data, reproducer)));
   const controls = lab && [h(".toolbar", MEASURES.map(measure)), raceControls(app)];
@@ -48,7 +48,7 @@ function chart(svg) {
 
 function card(/** @type {App} */ app, /** @type {py.Card} */ data, reproducer) {
   const canReproduce = app.outline.lab && data.kind === "verify" && data.wrong && !data.stale;
-  const write = button("Write a reproducer", () => app.act({ action: "reproducer" }), { disabled: app.busy });
+  const write = actionButton(app, "Write a reproducer", { action: "reproducer" });
   const row = (tag, cells) => h("tr", ...cells.map((cell) => h(tag, cell)));
   return h(
     `section.card.${data.stale ? "stale" : ""}`,

@@ -1,5 +1,5 @@
 // The Why not? tab: a pattern beside the place where it came nearest to matching.
-import { button, dropdown, h, link, message, stepper, textBox, withCode } from "../dom.js";
+import { actionButton, dropdown, h, link, message, stepper, textBox, withCode } from "../dom.js";
 import { takesPatterns, writtenPattern } from "../new_patterns.js";
 import { picturePanes } from "../panes.js";
 
@@ -69,9 +69,8 @@ function patternChooser(/** @type {App} */ app, pattern) {
 
 function repairButton(/** @type {App} */ app, address) {
   const title = "Write a pattern for this site with the same replacement, and check it on sample values";
-  const repair = () => app.act({ action: "repair", address });
   const label = takesPatterns(app) ? "Apply a repair" : "Write a repair";
-  return button(label, repair, { "data-key": "repair", disabled: app.busy, title }, "primary");
+  return actionButton(app, label, { action: "repair", address }, { "data-key": "repair", title }, "primary");
 }
 
 // Whether the last question's suggestions still belong to what is shown.
