@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from fxlab.trace.records import Node, Rewrite, Step, grouped
+from fxlab.trace.records import Node, Rewrite, Step, by_name, grouped
 
 INDUCTORS_STAGES = ("pre-grad", "joint", "post-grad")
 
@@ -13,17 +13,11 @@ class Cost(NamedTuple):
     nbytes: int
 
 
-def cost_of(nodes: Iterable[Node], by_name: Mapping[str, Node]) -> Cost:
+def cost_of(nodes: Iterable[Node], known: Mapping[str, Node]) -> Cost:
     """Views are free. Every other op reads each input once and writes its result once."""
     kernels = [node for node in nodes if node.kind in ("compute", "collective")]
-    moved = sum(node.nbytes + sum(by_name[name].nbytes for name in node.inputs if name in by_name) for node in kernels)
+    moved = sum(node.nbytes + sum(known[name].nbytes for name in node.inputs if name in known) for node in kernels)
     return Cost(len(kernels), moved)
-
-
-def predicted(rewrite: Rewrite) -> tuple[Cost, Cost]:
-    """The cost of the nodes that a rewrite removed, and of those that it added."""
-    by_name = {node.name: node for node in rewrite.before + rewrite.after}
-    return cost_of(rewrite.removed, by_name), cost_of(rewrite.added, by_name)
 
 
 def worsening(step: Step, rewrite: Rewrite) -> str:
@@ -34,7 +28,8 @@ def worsening(step: Step, rewrite: Rewrite) -> str:
     changed = (*rewrite.removed, *rewrite.added)
     if step.stage in INDUCTORS_STAGES or any(node.kind == "collective" for node in changed):
         return ""
-    before, after = predicted(rewrite)
+    known = by_name(rewrite.before + rewrite.after)
+    before, after = cost_of(rewrite.removed, known), cost_of(rewrite.added, known)
     if after == before or after.kernels < before.kernels or after.nbytes < before.nbytes:
         return ""
     moved = f", {format_bytes(before.nbytes)} → {format_bytes(after.nbytes)} moved" if before.nbytes else ""
