@@ -1,6 +1,7 @@
 import pytest
 import torch
 from support import zoo
+from support.subclass import Doubled
 from torch import nn
 
 import fxlab
@@ -62,3 +63,12 @@ def test_a_graph_that_it_cannot_take_is_left_with_a_warning():
         assert compiled_with(fxlab.backend(), lambda x: x.add_(1)[0])(x).data_ptr() == x.data_ptr()
     with pytest.raises(FxlabError, match="freezing is Inductor's own"):
         fxlab.backend(freeze=True).inductor_pass()
+
+
+@torch.no_grad()
+def test_a_subclass_that_wraps_one_tensor_is_not_unwrapped_twice():
+    x = Doubled(torch.ones(4))
+    with pytest.warns(FxlabWarning, match="tensor subclasses"):
+        torch.testing.assert_close(compiled_with(fxlab.backend(), lambda x: x + 1)(x), x + 1)
+    with pytest.raises(FxlabError, match="tensor subclasses"):
+        fxlab.explore(lambda x: x + 1, x).export()

@@ -111,17 +111,13 @@ def why_not_plain(joint: fx.Graph, results: int, inputs: int, outputs: int) -> s
     taken = [node.meta.get("desc") for node in joint.find_nodes(op="placeholder") if not origin.is_tangent(node)]
     given = list(joint.output_node().meta.get("desc") or ())[:results]
     given = [item for item in given if type(item).__name__ != "IntermediateBaseAOTOutput"]
-    if list(map(_plain_position, taken)) != list(range(inputs)):
+    if list(map(origin.plain_position, taken)) != list(range(inputs)):
         return "its inputs are tensor subclasses, or share memory"
-    if list(map(_plain_position, given)) != list(range(outputs)):
+    if list(map(origin.plain_position, given)) != list(range(outputs)):
         return "it writes into an input that needs a gradient"
     if any(isinstance(node.target, HigherOrderOperator) for node in joint.nodes):
         return "it has control flow, or a custom op that writes in place"
     return ""
-
-
-def _plain_position(description: Any) -> int | None:
-    return description.idx if type(description).__name__ in ("PlainAOTInput", "PlainAOTOutput") else None
 
 
 def repeats_random_op(node: fx.Node) -> bool:

@@ -166,9 +166,8 @@ def unwrap_compiled(model: Callable[..., object]) -> Any:
 def input_position(placeholder: fx.Node) -> int | None:
     """Which input of Dynamo's graph an input of AOTAutograd's graph is, or is a tensor inside of."""
     description, attributes = _unwrapped_input(placeholder)
-    is_input = type(description).__name__ == "PlainAOTInput"
     is_tensor_or_whole = not attributes or isinstance(placeholder.meta.get("val"), torch.Tensor)
-    return int(description.idx) if is_input and is_tensor_or_whole else None
+    return plain_position(description) if is_tensor_or_whole else None
 
 
 def input_value(placeholder: fx.Node, dynamo_inputs: Sequence[object]) -> Any:
@@ -187,21 +186,26 @@ def _unwrapped_input(placeholder: fx.Node) -> tuple[Any, list[str]]:
     return description, attributes
 
 
+def plain_position(description: Any) -> int | None:
+    """Which input or result of Dynamo's graph AOTAutograd says a value is. None for a part of a tensor subclass."""
+    return int(description.idx) if type(description).__name__ in ("PlainAOTInput", "PlainAOTOutput") else None
+
+
 def output_positions(graph: fx.Graph) -> dict[int, int]:
     """For each result of AOTAutograd's graph that is one of Dynamo's graph, which one. Empty if torch does not say."""
-    descriptions = graph.output_node().meta.get("desc") or ()
-    return {at: int(item.idx) for at, item in enumerate(descriptions) if type(item).__name__ == "PlainAOTOutput"}
+    positions = map(plain_position, graph.output_node().meta.get("desc") or ())
+    return {at: own for at, own in enumerate(positions) if own is not None}
 
 
 def passes_all_through(graph: fx.Graph, inputs: int, results: int) -> bool:
     """Whether AOTAutograd's graph takes and returns just what the graph does that it was traced from, in its order."""
-    taken = [input_position(node) for node in graph.find_nodes(op="placeholder")]
-    returned = graph.output_node().args[0]
-    count = len(returned) if isinstance(returned, tuple | list) else None
+    taken = [plain_position(node.meta.get("desc")) for node in graph.find_nodes(op="placeholder")]
+    returned, descriptions = graph.output_node().args[0], graph.output_node().meta.get("desc")
+    if descriptions is None or not isinstance(returned, tuple | list) or len(returned) != results:
+        return False
     # A result that is None has no description.
-    in_order = all(at == own for at, own in output_positions(graph).items())
-    is_described = graph.output_node().meta.get("desc") is not None
-    return taken == list(range(inputs)) and count == results and is_described and in_order
+    in_order = all(item is None or plain_position(item) == at for at, item in enumerate(descriptions))
+    return taken == list(range(inputs)) and in_order
 
 
 def is_tangent(placeholder: fx.Node) -> bool:
