@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
@@ -87,10 +87,6 @@ def _leave(reason: str) -> None:
     warn(f"fxlab's pass left a graph as it was, as {reason}. Use fxlab.backend(target='inductor') for such graphs.")
 
 
-if TYPE_CHECKING:
-    from fxlab.compiler.backend import InductorPass
-
-
 class Backend:
     """What `fxlab.backend` returns. Pass it to `torch.compile`."""
 
@@ -121,8 +117,6 @@ class Backend:
         Raises:
             FxlabError: If the backend freezes weights, which inside Inductor only Inductor can do.
         """
-        from fxlab.compiler.backend import InductorPass
-
         return InductorPass(self._settings.for_another_compiler, self._in_inductor)
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:

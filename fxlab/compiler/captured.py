@@ -6,7 +6,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -59,27 +59,21 @@ class _WeightsWatch:
         self._references = [weakref.ref(weight, lambda _: on_death()) for weight in weights.values()]
 
 
+@dataclass(eq=False, repr=False)
 class CapturedGraph:
-    """One ATen graph of the model. `capture` is the number of the graph of Dynamo's that it was traced from.
+    """One ATen graph of the model."""
 
-    In training, the forward and the backward graph are `part_of` one whole. They are `is_fused` if autograd made them
-    of a graph that the patterns had rewritten.
-    """
+    label: str
+    state: GraphState
+    shared: Shared
+    earlier: Sequence[Moment] = ()  # the graph before it was traced into ATen ops
+    capture: int = 0  # the number of the graph of Dynamo's that it was traced from
+    part_of: str = ""  # in training, the label of the whole that the forward and the backward graph make
+    is_fused: bool = False  # whether autograd made it of a graph that the patterns had rewritten
 
-    def __init__(
-        self,
-        label: str,
-        state: GraphState,
-        shared: Shared,
-        earlier: Sequence[Moment] = (),
-        capture: int = 0,
-        part_of: str = "",
-        is_fused: bool = False,
-    ) -> None:
-        self.shared = shared
-        self.label, self.state, self.capture, self.part_of, self._is_fused = label, state, capture, part_of, is_fused
-        graph, describer = state.module().graph, state.describer
-        history = History(label, moments=[*earlier, Moment(CAPTURE, state)], part_of=part_of)
+    def __post_init__(self) -> None:
+        graph, describer = self.state.module().graph, self.state.describer
+        history = History(self.label, moments=[*self.earlier, Moment(CAPTURE, self.state)], part_of=self.part_of)
         self.replayer = Replayer(history, BEFORE_AUTOGRAD if is_before_autograd(graph) else STAGE)
         self._symbols = shapes.size_symbols(graph)
         self.guard = functools.cache(functools.partial(shapes.SizeGuard.of, self._symbols))  # by assumptions
@@ -92,7 +86,7 @@ class CapturedGraph:
         self._kept: dict[Hashable, dict[Layer, Replay]] = {}  # by settings, the latest last
         self._static = functools.lru_cache(_SIZES_KEPT)(self._at_sizes)
 
-    @cached_property
+    @functools.cached_property
     def as_captured(self) -> Callable[..., Any]:
         return self.state.module()
 
@@ -116,13 +110,14 @@ class CapturedGraph:
         layer = tuple(map(id, weights.values()))
         if weights and layer not in self._layers:
             self._layers[layer] = _WeightsWatch(weights, functools.partial(self._thaw, layer))
-        replay = self._kept.get(settings.key, {}).get(layer)
-        is_new = replay is None
-        replay = replay or self.replayer.replay(settings, self._context(settings, weights), self._layers.get(layer))
-        self._kept[settings.key] = self._kept.pop(settings.key, {})
-        self._kept[settings.key][layer] = replay
-        if is_new:
-            self._make_room()
+        if replay := self._kept.get(settings.key, {}).get(layer):
+            self._kept[settings.key] = self._kept.pop(settings.key, {})
+            return replay
+        names = [node.model_name for node in self.state.snapshot.nodes if node.kind == "input"]
+        context = Context(settings.rules, weights, bool(self.part_of), names, self.is_fused)
+        replay = self.replayer.replay(settings, context, self._layers.get(layer))
+        self._kept[settings.key] = self._kept.pop(settings.key, {}) | {layer: replay}
+        self._make_room()
         return replay
 
     def _thaw(self, layer: Layer) -> None:
@@ -157,10 +152,6 @@ class CapturedGraph:
             history.unseen += tuple(program.unseen)
         return history
 
-    def _context(self, settings: Settings, weights: Weights) -> Context:
-        names = [node.model_name for node in self.state.snapshot.nodes if node.kind == "input"]
-        return Context(settings.rules, weights, bool(self.part_of), names, self._is_fused)
-
     def for_call(self, settings: Settings, args: Sequence[Any]) -> tuple[CapturedGraph, Replay]:
         """This graph, or a copy for these sizes if a pass took something for granted that they contradict."""
         if settings.freezes:
@@ -178,7 +169,7 @@ class CapturedGraph:
         graph = fx.Graph()
         graph.output(graph.graph_copy(static.graph, {}))
         state = GraphState.of(fx.GraphModule(static, graph).graph, self.state.describer)
-        specialized = CapturedGraph(self.label, state, self.shared, (), self.capture, self.part_of, self._is_fused)
+        specialized = replace(self, state=state, earlier=())
         specialized.weight_positions = self.weight_positions
         return specialized
 

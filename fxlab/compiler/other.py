@@ -183,9 +183,8 @@ class OtherBackend:
         self._seen: dict[tuple[SwitchKind, str], Switch] = {}
 
     def compile(self, settings: Settings) -> _Compile:
-        key = settings.key
-        compiled = self._compiled.pop(key) if key in self._compiled else self._compile_anew(settings)
-        self._compiled[key] = compiled
+        compiled = self._compiled.pop(settings.key, None) or self._compile_anew(settings)
+        self._compiled[settings.key] = compiled
         # Each frozen compile holds as much memory as the weights, or more.
         most = _FEWEST_KEPT if compiled.baked else _most_kept(compiled.histories)
         self._compiled = dict(list(self._compiled.items())[-most:])
@@ -209,13 +208,6 @@ class OtherBackend:
         added = {rule.name for rule in settings.rules}  # which may only be on trial
         seen = (switch for switch in switches_seen(histories) if switch.name not in (*added, ADDED))
         self._seen = {(switch.kind, switch.name): switch for switch in seen} | self._seen
-
-    def _replay(self, capture: _Capture, settings: Settings) -> list[History]:
-        if settings.key not in self._replays:
-            self._replays = dict(list(self._replays.items())[-_most_kept(capture.histories) :])
-            self._replays[settings.key] = replayed(capture.histories, capture.settings, settings, self.passes)
-            self._note_switches(self._replays[settings.key], settings)
-        return self._replays[settings.key]
 
     def on(self, workload: Workload, settings: Settings) -> OtherBackend:
         return OtherBackend(workload, self.backend, self.dynamic, self.passes)
@@ -251,13 +243,15 @@ class OtherBackend:
 
     def histories(self, settings: Settings) -> list[History]:
         """Those of a whole compile if there has been one, or if Inductor's passes cannot be replayed."""
-        if self._capture and settings.key not in self._compiled:
+        key = settings.key
+        if self._capture and key not in self._compiled and key not in self._replays:
             try:
-                return self._replay(self._capture, settings)
+                histories = replayed(self._capture.histories, self._capture.settings, settings, self.passes)
+                self._replays = dict(list(self._replays.items())[-_most_kept(histories) :]) | {key: histories}
+                self._note_switches(histories, settings)
             except CannotReplay as reason:
-                self._replays.pop(settings.key, None)
-                self._why_compiled[settings.key] = f"Compiled again, as {reason}."
-        return self.compile(settings).histories
+                self._why_compiled[key] = f"Compiled again, as {reason}."
+        return self._replays.get(key) or self.compile(settings).histories
 
     def trace(self, settings: Settings) -> Trace:
         histories = self.histories(settings)

@@ -121,8 +121,16 @@ class PipelineRunner(Compiled):
             self.programs.append(program)
         return replay, program
 
-    def _observe_with(self, run_graph: RunGraph, sandbox: Sandbox) -> None:
-        PipelineRunner(self._compiler, self.settings, run_graph).observe(sandbox)
+    def _after_each_graph(self, sandbox: Sandbox, note: Callable[[Replay, Program, Sequence[object]], None]) -> None:
+        """Run the model once, and tell `note` of each program that has run, with its inputs."""
+
+        def run(graph: CapturedGraph, args: Sequence[object]) -> object:
+            replay, program = self._program(graph, args)
+            results = program.run(*args)
+            note(replay, program, args)
+            return results
+
+        PipelineRunner(self._compiler, self.settings, run).observe(sandbox)
 
     def twin(self) -> Twin | None:
         fused = (training.replay(self.settings) for training in self._compiler.capturer.training.values())
@@ -133,29 +141,19 @@ class PipelineRunner(Compiled):
 
     def generated_code(self, sandbox: Sandbox) -> dict[str, str]:
         code: dict[str, str] = {}
-
-        def run(graph: CapturedGraph, args: Sequence[object]) -> object:
-            _, program = self._program(graph, args)
-            results = program.run(*args)
-            code.update(program.code(args))
-            return results
-
-        self._observe_with(run, sandbox)
+        self._after_each_graph(sandbox, lambda replay, program, args: code.update(program.code(args)))
         return code
 
     def schedules(self, sandbox: Sandbox) -> tuple[Schedule, ...]:
         from fxlab.targets.unfused import schedule_of_program
 
-        found, target = dict[str, Schedule](), self.settings.target
+        found: dict[str, Schedule] = {}
 
-        def run(graph: CapturedGraph, args: Sequence[object]) -> object:
-            replay, program = self._program(graph, args)
-            results = program.run(*args)
-            if graph.label not in found:
-                found[graph.label] = schedule_of_program(program, graph.label, replay.history, target, args)
-            return results
+        def note(replay: Replay, program: Program, args: Sequence[object]) -> None:
+            if (label := replay.history.label) not in found:
+                found[label] = schedule_of_program(program, label, replay.history, self.settings.target, args)
 
-        self._observe_with(run, sandbox)
+        self._after_each_graph(sandbox, note)
         return tuple(found[graph.label] for graph in self._compiler.graphs(self.settings) if graph.label in found)
 
     def graph_calls(self, sandbox: Sandbox) -> list[GraphCall]:
@@ -173,13 +171,13 @@ class PipelineRunner(Compiled):
             return graph.as_captured(*args)
 
         with self.dynamo.tapping(lambda capture, args: inputs.update({capture: copies_of(args)})):
-            self._observe_with(run, sandbox)
+            PipelineRunner(self._compiler, self.settings, run).observe(sandbox)
         return [call for kept in calls.values() for call in kept]
 
     def _new_call(self, graph: CapturedGraph, inputs: list[Any]) -> GraphCall:
         training = self._compiler.capturer.training.get(graph.capture)
         if not training or not training.fused(self.settings):
-            return GraphCall(graph.replayer.start.history.moments[0].state, inputs, [])
+            return GraphCall(graph.earlier[0].state, inputs, [])
         # Under the label of the whole, since the forward graph that autograd made of it has other results.
         earlier = replace(training.replay(self.settings).history, label=graph.part_of, part_of="")
         return GraphCall(earlier.moments[0].state, inputs, [earlier], {earlier.label: inputs})

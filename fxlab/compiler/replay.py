@@ -33,7 +33,6 @@ from fxlab.trace.records import Step
 
 Weights = Mapping[int, torch.Tensor]  # by position among a graph's inputs
 STAGE = "fxlab"
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _WRITE_UNDONE = (
     "The pass {} wrote into the model's own weights, and fxlab has undone that. Pass freeze=True, and edit the graph's "
     "constants in a pass after freeze."
@@ -136,9 +135,7 @@ def _keys(settings: Settings, weights_key: Hashable) -> Iterator[Hashable]:
         yield key
 
 
-def run_passes(
-    start: Replay, settings: Settings, context: Context, passes: Sequence[Pass], stage: str = STAGE
-) -> list[Replay]:
+def run_passes(start: Replay, settings: Settings, context: Context, passes: Sequence[Pass], stage: str) -> list[Replay]:
     """The graph after each pass."""
     history, replays = start.history.fork(), [start]
     gm, state = history.state.resume()
@@ -156,7 +153,7 @@ def run_passes(
     ):
         for item in passes:
             if settings.runs(item.name):
-                _run(item, gm, context, settings, history, mode)
+                _run(item, gm, context, settings, history)
                 if recorder.unseen:  # what runs is the last state, so that must be recorded all the same
                     live.catch_up(item.name)
                 if PATTERNS in recorder.unseen and settings.names_off("pattern"):
@@ -171,15 +168,8 @@ def run_passes(
     return replays[1:]
 
 
-def _run(
-    item: Pass,
-    gm: fx.GraphModule,
-    context: Context,
-    settings: Settings,
-    history: History,
-    mode: graphs.FakeTensorMode | None,
-) -> None:
-    observers, code = settings.observers, users_code(item, settings)
+def _run(item: Pass, gm: fx.GraphModule, context: Context, settings: Settings, history: History) -> None:
+    observers, code, mode = settings.observers, users_code(item, settings), graphs.fake_mode_of(gm.graph)
     notify(observers, "before_pass", item.name, gm)
     try:
         with GraphTransformObserver(gm, item.name):
@@ -211,7 +201,7 @@ def users_code(item: Pass, settings: Settings) -> list[object]:
 @contextlib.contextmanager
 def _on_own_constants(gm: fx.GraphModule, name: str, code: list[object]) -> Iterator[None]:
     """Other replays share the graph's constants, so a pass that may edit them gets copies."""
-    nodes = [node for node in gm.graph.find_nodes(op="get_attr") if type(graphs.attribute_of(node)) in _PLAIN]
+    nodes = [node for node in gm.graph.find_nodes(op="get_attr") if type(graphs.attribute_of(node)) in graphs.PLAIN]
     shared = {str(node.target): graphs.attribute_of(node) for node in nodes}
     for target, copy in zip(shared, copies_of(list(shared.values())), strict=True):
         graphs.set_attribute(gm, target, copy)
