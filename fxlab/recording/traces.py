@@ -61,18 +61,12 @@ def trace_of_graph(graph: fx.GraphModule | ExportedProgram, title: str) -> Trace
 def switches_seen(histories: list[History]) -> tuple[Switch, ...]:
     """A switch for each pass and pattern that was met. One that was off anywhere counts as off."""
     switches: dict[tuple[str, str], Switch] = {}
-
-    def add(switch: Switch) -> None:
-        if not switch.on or (switch.kind, switch.name) not in switches:
-            switches[switch.kind, switch.name] = switch
-
     for history in histories:
-        for step in history.steps:
-            if step.switchable:
-                add(Switch("pass", step.name, not step.skipped))
-        for sweep in history.sweeps:
-            for identity, entry in sweep.entries:
-                add(identity.switch(id(entry) not in sweep.off))
+        passes = [Switch("pass", step.name, not step.skipped) for step in history.steps if step.switchable]
+        patterns = [identity.switch(id(entry) not in s.off) for s in history.sweeps for identity, entry in s.entries]
+        for switch in (*passes, *patterns):
+            if not switch.on or (switch.kind, switch.name) not in switches:
+                switches[switch.kind, switch.name] = switch
     return tuple(switches.values())
 
 

@@ -112,10 +112,7 @@ class PrivateCompile:
         weak_backend.__name__ = getattr(backend, "__name__", "fxlab")
         vars(weak_backend)[_PRIVATE] = True
         isolation: dict[str, Any] = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
-        self._function = torch.compile(model, backend=weak_backend, dynamic=dynamic, **isolation)
-
-    def function(self, *args: object, **kwargs: object) -> Any:
-        return self._function(*args, **kwargs)
+        self.function: Callable[..., Any] = torch.compile(model, backend=weak_backend, dynamic=dynamic, **isolation)
 
     @contextlib.contextmanager
     def tapping(self, tap: Callable[[int, Sequence[object]], None]) -> Iterator[None]:

@@ -15,10 +15,7 @@ from fxlab.graph._torch import autograd, graphs, origin, shapes
 
 
 class _Traced(Exception):
-    """AOTAutograd has made its graph, and need not go on."""
-
-    def __init__(self, gm: fx.GraphModule) -> None:
-        self.gm = gm
+    """AOTAutograd has made its graph, which is the argument, and need not go on."""
 
 
 def inference_graph(
@@ -33,7 +30,7 @@ def inference_graph(
         with functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
             autograd.aot_backend(stop, decompositions)(gm, inputs)
     except _Traced as traced:
-        return traced.gm
+        return traced.args[0]
     raise AssertionError("AOTAutograd called no compiler")
 
 
