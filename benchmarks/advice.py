@@ -187,9 +187,6 @@ WAYS: dict[str, Way] = {
     "last_hook": only("inductor", lambda case: replace(case, hook=Case.hook)),
     "other_activation": written("F.silu(x)", "F.gelu(x)", ".tanh()", ".sigmoid()", has_cure=False),
     "extra_op": written(".sigmoid()", ".tanh().sigmoid()", ".softmax(-1)", ".abs().softmax(-1)", has_cure=False),
-}
-# These were written after the code that they try was finished.
-HELD_OUT: dict[str, Way] = {
     "dim_from_the_front": written(".softmax(-1)", ".softmax(x.dim() - 1)", ".mean(-1,", ".mean(x.dim() - 1,"),
     "sum_for_mean": written(".mean(-1, keepdim=True)", ".sum(-1, keepdim=True).div(8)"),
     "sqrt_for_rsqrt": written(".rsqrt()", ".sqrt().reciprocal()"),
@@ -206,6 +203,39 @@ HELD_OUT: dict[str, Way] = {
     "column_major": lambda case: replace(case, inputs=case.inputs | {"x": ((6, 8), torch.float32, (1, 6))}),
     "pass_off": lambda case: replace(case, off=(*case.off, "fuse" if case.compiler == "fxlab" else case.hook)),
     "other_reduction": written(".mean(", ".amax(", ".softmax(-1)", ".cumsum(-1)", has_cure=False),
+}
+
+
+def laid_out(name: str, strides: Callable[[tuple[int, ...]], tuple[int, ...]]) -> Way:
+    def spoil(case: Case) -> Case | None:
+        shape, dtype, _ = case.inputs.get(name, ((), None, None))
+        return replace(case, inputs=case.inputs | {name: (shape, dtype, strides(shape))}) if len(shape) == 2 else None
+
+    return spoil
+
+
+# These were written after the code that they try was finished.
+HELD_OUT: dict[str, Way] = {
+    "sigmoid_by_tanh": written(
+        "(x / 4.0).sigmoid()", "((x / 8.0).tanh() * 0.5 + 0.5)", "F.silu(x)", "(x * ((x / 2.0).tanh() + 1) / 2)"
+    ),
+    "power_for_rsqrt": written(".rsqrt()", ".pow(-0.5)"),
+    "square_method": written(".pow(2)", ".square()"),
+    "hardtanh": written("(F.silu(x) * y).clamp(-3.0, 3.0)", "F.hardtanh(F.silu(x) * y, -3.0, 3.0)"),
+    "matmul_for_linear": written("F.linear(x, w)", "(x @ w.T)", "x @ w + y", "F.linear(x, w.T, y)"),
+    "alpha_keyword": written("(x * 0.5 + y)", "torch.add(y, x, alpha=0.5)"),
+    "copied_inside": written(".sigmoid()", ".clone().sigmoid()", ".softmax(-1)", ".contiguous().clone().softmax(-1)"),
+    "unsqueezed_mean": written(".mean(-1, keepdim=True)", ".mean(-1).unsqueeze(-1)"),
+    "in_two_steps": written("x / 4.0", "x / 2.0 / 2.0", "x * 0.5", "x * 0.25 * 2.0"),
+    "transposed_inside": written(".softmax(-1)", ".mT.softmax(-2).mT", ".tanh()", ".mT.tanh().mT"),
+    "idle_dropout": written(".sigmoid() * y", ".sigmoid() * F.dropout(y, 0.1, False)", " + y", " + F.dropout(y, 0.0)"),
+    "where_for_relu": written("(x @ w + y).relu()", "total = x @ w + y\ntorch.where(total > 0, total, 0.0)"),
+    "returned_inner": shared("x @ w", "x * 0.5", "x.float().pow(2)", "(F.silu(x) * y)"),
+    "float16_model": lambda case: replace(case, inputs=typed(case.inputs, torch.float16)),
+    "padded_rows": laid_out("x", lambda shape: (shape[1] + 4, 1)),
+    "weight_by_columns": laid_out("w", lambda shape: (1, shape[0])),
+    "other_sign": written(" + y", " - y", ".sigmoid() * y", ".sigmoid() / y", has_cure=False),
+    "other_dim": written(".softmax(-1)", ".softmax(0)", ".mean(-1,", ".mean(0,", has_cure=False),
 }
 
 
@@ -301,7 +331,7 @@ def fires(lab: fxlab.Lab) -> bool:
 
 def is_cured(lab: fxlab.Lab, spoilt: Case) -> bool:
     args = made(spoilt.inputs)
-    tolerance = {"atol": 0.05, "rtol": 0.05} if args[0].dtype == torch.bfloat16 else {"atol": 2e-6, "rtol": 2e-6}
+    tolerance = {"atol": 0.05, "rtol": 0.05} if args[0].itemsize == 2 else {"atol": 2e-6, "rtol": 2e-6}
     pairs = zip(lab(*args), functions(spoilt)["model"](*args), strict=True)
     return fires(lab) and all(
         (a.dtype, a.shape) == (b.dtype, b.shape) and torch.allclose(a, b, **tolerance) for a, b in pairs

@@ -54,8 +54,8 @@ class Trial:
         """With a sentence on what it gave. `known` keeps the outcomes, as layers repeat their boundaries."""
         with aside(), attempt("trying the ways out of a boundary"):
             ways, nodes = list(self._ways()), (*self._region.inputs, *self._region.nodes)
-            key = (self.obstacle.way_out, repr([(node.op != "placeholder" and node.target) for node in nodes]))
-            key += (repr([graphs.layout_of(tensor_of(node)) for node in filter(is_tensor, nodes)]), len(ways))
+            layouts = [graphs.layout_of(tensor_of(node)) for node in filter(is_tensor, nodes)]
+            key = repr((self.obstacle.way_out, len(ways), layouts, [node.target for node in self._region.nodes]))
             if key not in known:
                 gains = ((index, gain) for index, way in enumerate(ways) if (gain := self._gain(way)))
                 known[key] = next(gains, (0, ""))
@@ -85,7 +85,7 @@ class Trial:
 
     def _count(self, way: WayOut) -> int:
         settings = {**self.settings, **dict.fromkeys(config.GRAPH_HOOKS), "freezing": False, **way.settings}
-        return count_kernels(self._region, way.call, settings, way.inputs)
+        return kernels_of(self._region, way.call, way.inputs, **settings)
 
     def _ways(self) -> Iterator[WayOut]:
         setting, figure = self.obstacle.setting, self.obstacle.figure
@@ -117,8 +117,9 @@ class Trial:
             shape = _shape(node)
             for last in range(len(shape) - 1):
                 order = [*(dim for dim in range(len(shape)) if dim != last), last]
-                like = torch.empty_permuted(shape, order, dtype=tensor_of(node).dtype, device="meta")
-                advice = f"Pass {{value}} to the compiled code with the strides {list(like.stride())}."
+                strides = torch.empty_permuted(shape, order, device="meta").stride()
+                like = tensor_of(node).new_empty_strided(shape, strides)
+                advice = f"Pass {{value}} to the compiled code with the strides {list(strides)}."
                 yield WayOut(advice, node, inputs={node: like})
 
     def _indexed(self, index: fx.Node) -> Evaluate:
@@ -135,6 +136,17 @@ class Trial:
 
         length = _shape(node_arg(index))[:1]
         return call
+
+
+def kernels_of(region: Region, call: Evaluate, inputs: Mapping[fx.Node, torch.Tensor], **settings: object) -> int:
+    """How many kernels Inductor makes of these ops alone. `inputs` has other layouts for some of the region's."""
+    tensors = {node: inputs.get(node, tensor_of(node)) for node in region.inputs if is_tensor(node)}
+    sizes = {node: shapes.size_hint(graphs.value_of(node)) for node in region.inputs if node not in tensors}
+
+    def run(*values: torch.Tensor) -> object:
+        return region.compute(region.outputs, sizes | dict(zip(tensors, values, strict=True)), call)
+
+    return count_kernels(run, tensors.values(), **settings)
 
 
 def _shape(node: fx.Node) -> list[int]:

@@ -11,17 +11,15 @@ from torch import fx
 
 from fxlab.compiler.settings import Settings
 from fxlab.errors import UsageError, attempt
-from fxlab.graph._torch import inductor, origin, shapes
-from fxlab.graph._torch.graphs import value_of
+from fxlab.graph._torch import inductor, origin
 from fxlab.graph.fused_ops import reference_of
-from fxlab.graph.nodes import function_of, is_pure, tensor_of
+from fxlab.graph.nodes import function_of, is_pure
 from fxlab.graph.region import Region
 from fxlab.measure.base import Setup
 from fxlab.measure.kernel_clock import NodeTimes, inductor_times, node_times
 from fxlab.measure.new_patterns import Fused, PatternMaker, fused_graphs, short_name
 from fxlab.measure.timing import device_name
 from fxlab.patterns.chains import find_chains, is_free, items_of, region_of
-from fxlab.patterns.from_nodes import parameter_names
 from fxlab.progress import report
 from fxlab.trace.cost import cost_of, worsenings
 from fxlab.trace.records import Node, grouped
@@ -207,13 +205,10 @@ def _inductors_answer(group: _Group) -> str:
 
 
 def _count_loops(region: Region) -> int:
-    tensors = list(parameter_names(region, {}))
+    from fxlab.explain.ways_out import kernels_of  # which binds many of the scheduler's private names
 
     def call(node: fx.Node, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         return (reference_of(node.target) or function_of(node))(*args, **kwargs)
 
-    def chain(*values: object) -> object:
-        sizes = {node: shapes.size_hint(value_of(node)) for node in region.inputs if node not in tensors}
-        return region.compute(region.outputs, sizes | dict(zip(tensors, values, strict=True)), call)
-
-    return inductor.count_kernels(chain, [tensor_of(node) for node in tensors])
+    with inductor.stock_passes():
+        return kernels_of(region, call, {})

@@ -19,10 +19,9 @@ from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor import config as inductor_config
 from torch._inductor.virtualized import V
 from torch.fx.experimental import proxy_tensor
-from torch.utils._pytree import tree_leaves
 
 from fxlab.graph._torch import config, graphs, matcher, origin
-from fxlab.graph._torch.hooks import hooked, stack, unobserved
+from fxlab.graph._torch.hooks import hooked, stack
 from fxlab.graph._torch.watching import watching
 
 if TYPE_CHECKING:
@@ -212,30 +211,6 @@ def compile_for_fakes(gm: fx.GraphModule, fakes: Sequence[Any]) -> Callable[...,
     if len(bare) != 1:
         return wrapped
     return lambda *args: wrapped(*args) if torch.is_grad_enabled() else bare[0](list(args))
-
-
-def count_kernels(function: Callable[..., object], examples: Sequence[torch.Tensor]) -> int:
-    """How many loop nests and library calls the scheduler makes of a function. No code is generated or compiled."""
-    from torch._inductor.debug import DebugContext
-    from torch._inductor.decomposition import select_decomp_table
-    from torch._inductor.fx_passes.post_grad import view_to_reshape
-    from torch._inductor.graph import GraphLowering
-    from torch._inductor.scheduler import NopKernelSchedulerNode
-
-    mode = graphs.new_fake_mode()
-    fakes = [graphs.fake_like(example, mode) for example in examples]
-    with graphs.real_tensors(), unobserved(), stock_passes():
-        with graphs.faking(mode):
-            gm = proxy_tensor.make_fx(lambda *args: tree_leaves(function(*args)), select_decomp_table())(*fakes)
-        gm.graph.eliminate_dead_code()
-        view_to_reshape(gm)
-        with V.set_fake_mode(mode), V.set_debug_handler(DebugContext()):
-            lowering = GraphLowering(gm, example_inputs=fakes, shape_env=mode.shape_env, is_inference=True)
-            with V.set_graph_handler(lowering), V.set_extern_kernel_nodes([]):
-                lowering.run(*fakes)
-                lowering.init_wrapper_code()
-                lowering._update_scheduler()
-                return sum(not isinstance(node, NopKernelSchedulerNode) for node in lowering.scheduler.nodes)
 
 
 def collecting_code(sources: list[str]) -> AbstractContextManager[None]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import cast
 
 import torch
@@ -15,10 +15,9 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxlab.errors import UsageError
-from fxlab.graph._torch import graphs, hooks, inductor, shapes
+from fxlab.graph._torch import graphs, hooks, inductor
 from fxlab.graph._torch.scheduler.nodes import digest_of, is_kernel
 from fxlab.graph._torch.scheduler.obstacles import NO_BACKEND_LIMITS, in_tried_order
-from fxlab.graph.region import Evaluate, Region
 
 _MARK = "fxlab_mark"
 Nodes = list[BaseSchedulerNode]
@@ -28,27 +27,20 @@ class _Scheduled(BaseException):
     """Ends a compile. Inductor would wrap and log an `Exception`."""
 
 
-def count_kernels(
-    region: Region, call: Evaluate, settings: Mapping[str, object], layouts: Mapping[fx.Node, torch.Tensor]
-) -> int:
-    """How many kernels Inductor makes of these ops alone, at the example's sizes. No code is generated."""
-    mode, given = graphs.new_fake_mode(), {node: graphs.value_of(node) for node in region.inputs}
-    sizes = {node: shapes.size_hint(value) for node, value in given.items() if not isinstance(value, torch.Tensor)}
-    fakes = {n: graphs.fake_like(layouts.get(n, x), mode, x.device) for n, x in given.items() if n not in sizes}
-
-    def run(*tensors: torch.Tensor) -> object:
-        values = sizes | dict(zip(fakes, tensors, strict=True))
-        return graphs.pytree.tree_leaves(region.compute(region.outputs, values, call))
+def count_kernels(function: Callable[..., object], examples: Iterable[torch.Tensor], **settings: object) -> int:
+    """How many kernels Inductor makes of a function, at the examples' sizes. No code is generated."""
+    mode = graphs.new_fake_mode()
+    fakes = [graphs.fake_like(example, mode) for example in examples]
 
     def stop(nodes: Nodes) -> Nodes:
         raise _Scheduled(sum(map(is_kernel, nodes)))
 
     with graphs.real_tensors(), hooks.unobserved(), config.patch({**settings, "_post_fusion_custom_pass": stop}):
         with graphs.faking(mode):
-            gm = make_fx(run)(*fakes.values())
+            gm = make_fx(lambda *args: graphs.pytree.tree_leaves(function(*args)))(*fakes)
         try:
             with inductor.graph_caches_bypassed(threading.get_ident()):
-                inductor.compile_for_fakes(gm, list(fakes.values()))
+                inductor.compile_for_fakes(gm, fakes)
         except _Scheduled as scheduled:
             return int(scheduled.args[0])
     return 0  # Inductor leaves a graph without any work alone
