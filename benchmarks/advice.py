@@ -303,7 +303,7 @@ def contiguous(case: Case, names: str) -> Case:
 
 # What a reader does on each sentence. One that is not here is not followed, and counts as a failure.
 SENTENCES: dict[str, Callable[..., Case]] = {
-    r"Write these ops as `([^`]*)`\.": rewritten,
+    r"Write these ops as `([^`]*)`[.,]": rewritten,
     r"Call \.contiguous\(\) on (.*) before": contiguous,
     r"Register it also with these example inputs: (.*)": lambda c, text: replace(
         c, examples=(*c.examples, examples_in(text))
@@ -365,6 +365,10 @@ def spoilt(pair: str, compiler: str, ways: tuple[str, ...]) -> Case | None:
         before, case = case, (WAYS | HELD_OUT)[way](case)
         if case is None or case == before:
             return None
+    try:
+        functions(case)["model"](*made(case.inputs))
+    except (RuntimeError, IndexError):  # two ways that do not go together
+        return None
     return case
 
 

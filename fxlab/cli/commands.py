@@ -99,6 +99,7 @@ def _show(options: argparse.Namespace) -> None:
     steps, matches = trace.to_frame(), trace.matches()
     if options.json:
         tables = {"steps": steps.to_dict("records"), "matches": matches.to_dict("records")}
+        tables["graphs"] = list(map(dataclasses.asdict, trace.graphs))
         print(json.dumps({"title": trace.title, "versions": dict(trace.versions), **tables}, indent=2))
         return
     print(" · ".join([trace.title or "Trace", *(" ".join(version) for version in trace.versions)]))
@@ -110,6 +111,11 @@ def _show(options: argparse.Namespace) -> None:
     for table in (steps if options.all else steps[steps.changed.astype(bool)], matches[matches.matched > 0]):
         if not table.empty:
             print(f"\n{table.to_string(index=False, float_format='{:.4f}'.format)}")
+    for graph in (graph for graph in trace.graphs if not graph.part_of):
+        if graph.recompile:
+            print(f"\n{graph.label} is a recompile of {graph.function} ({graph.source}): {graph.recompile}")
+        if graph.graph_break:
+            print(f"\n{graph.label} ends in a graph break ({graph.break_source}): {graph.graph_break}")
     for warning in dict.fromkeys(each.warning for step in trace.steps for each in step.rewrites if each.warning):
         print(f"\nWarning: {warning}")
     for step in (step for step in trace.steps if step.error):

@@ -68,7 +68,7 @@ def say(message: object) -> None:
 
 
 def record_script(job: Job, script: Path, args: list[str]) -> int:
-    """The script's exit status, or 2 if it succeeded and a name in the job was wrong."""
+    """The script's exit status, or 2 if it succeeded and a name in the job was wrong, or nothing was recorded."""
     from fxlab.recording.record import NOTHING_RECORDED, Recording
 
     started, process = time.time(), os.getpid()
@@ -85,10 +85,11 @@ def record_script(job: Job, script: Path, args: list[str]) -> int:
     children = [path for path in files if ".pid" in path.name and path.stat().st_mtime >= started - 1]
     # A launcher compiles nothing itself. Its children have checked the names.
     mistakes = [] if children and not trace.steps else [*recording.mistakes(), *job.ask(trace)]
-    for message in (*mistakes, *([NOTHING_RECORDED] if not (trace.steps or children or status) else ())):
+    messages = [*mistakes, *([NOTHING_RECORDED] if not (trace.steps or children or status) else ())]
+    for message in messages:
         say(message)
     job.save(trace, output)
-    return status or 2 * bool(mistakes)
+    return status or 2 * bool(messages)
 
 
 @contextlib.contextmanager

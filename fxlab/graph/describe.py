@@ -5,6 +5,7 @@ import math
 import operator
 import re
 import sys
+import zlib
 from typing import Any
 
 import torch
@@ -18,10 +19,12 @@ from fxlab.graph.nodes import is_assert, op_name
 from fxlab.trace.cost import format_bytes
 from fxlab.trace.paths import relative_path, without_paths
 from fxlab.trace.records import Node, NodeKind, type_text
+from fxlab.trace.sites import numbered
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:, in (\S+))?[^\n]*\n?((?!\s*File ")[^\n]*)')
 _TORCH_FILE = re.compile(r"-packages[/\\]torch[/\\]")
 _PLAIN = (bool, int, float, complex, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
+_MOST_SUMMED = 2**14  # elements
 _KINDS: dict[str, NodeKind] = {"placeholder": "input", "get_attr": "constant", "output": "output"}
 
 
@@ -137,6 +140,7 @@ class Describer:
             _transfer(node, value) if kind == "collective" else "",
             tuple(map(_type_text, value)) if isinstance(value, tuple | list) and kind != "output" else (),
             stack=stack,
+            content=_content(node) if node.op in ("get_attr", "call_module") and MODEL_NAME not in meta else "",
         )
 
     def _module(self, meta: dict[str, Any]) -> str:
@@ -151,6 +155,18 @@ class Describer:
     def _input_name(self, node: fx.Node) -> str:
         position = self.origin.positions.get(node.name, input_position(node))
         return self.origin.inputs[position] if position is not None and position < len(self.origin.inputs) else ""
+
+
+def _content(node: fx.Node) -> str:
+    """A subgraph's calls, a module's settings, or a checksum of a small constant. Weights are no part of a graph."""
+    value = graphs.attribute_of(node)
+    if isinstance(value, fx.GraphModule):
+        records = numbered([*map(Describer(), value.graph.nodes)])
+        return "; ".join(f"{record.line} {record.content}".strip() for record in records)
+    if type(value) is torch.Tensor and value.layout == torch.strided and value.is_cpu and value.numel() <= _MOST_SUMMED:
+        with graphs.real_tensors():
+            return f"values with the checksum {zlib.crc32(repr(value.tolist()).encode()) % 2**16:04x}"
+    return " ".join(re.sub(r" at 0x\w+", "", without_paths(repr(value))).split()) if node.op == "call_module" else ""
 
 
 def _shape_and_dtype(value: object) -> tuple[tuple[int | str, ...] | None, str]:

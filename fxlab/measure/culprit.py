@@ -61,6 +61,7 @@ class StepSearch:
         """`wrong` is what the whole call has shown."""
         self._setup, self._sandbox = setup, sandbox
         self._compares_memory = any(finding.value.startswith(MEMORY) for finding in wrong if finding.ok is False)
+        self._checks_fakes = any(finding.raised for finding in wrong)
         self.unchecked: dict[str, None] = {}
 
     def first_fault(self, calls: Sequence[GraphCall]) -> Fault | None:
@@ -98,7 +99,7 @@ class StepSearch:
                 saved |= _results_by_name(reference)
 
     def _reference(self, state: GraphState, inputs: Sequence[object]) -> Reference:
-        return Reference(state, inputs, self._sandbox, self._setup, self._compares_memory)
+        return Reference(state, inputs, self._sandbox, self._setup, self._compares_memory, self._checks_fakes)
 
     def _lowered(
         self, call: GraphCall, history: History, state: GraphState, saved: dict[str, object]

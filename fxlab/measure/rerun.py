@@ -17,6 +17,7 @@ from fxlab.check.judge import Cotangents, Finding, Judge, Observed, copies_of, s
 from fxlab.check.objects import walk
 from fxlab.check.sandbox import Sandbox
 from fxlab.errors import attempt, brief
+from fxlab.graph import ops
 from fxlab.graph._torch import dynamo, graphs, inductor, matcher
 from fxlab.graph.history import GraphState
 from fxlab.graph.meta import NEEDS_GRADIENT
@@ -43,6 +44,7 @@ class Reference:
     sandbox: Sandbox
     setup: Setup
     compares_memory: bool = False  # only if the model's results differ in that: passes may rightly merge a graph's
+    checks_fakes: bool = False  # only if the model raised: with a wrong fake kernel, the graph itself runs well
 
     @cached_property
     def inputs(self) -> dict[str, Any]:
@@ -64,7 +66,8 @@ class Reference:
     def problem_of(self, state: GraphState) -> Finding | None:
         """What is wrong with another state of the graph, if anything."""
         try:
-            found = self.run(state)
+            with graphs.CrossRefFakeMode(self._is_old_or_torchs) if self.checks_fakes else contextlib.nullcontext():
+                found = self.run(state)
         except (CannotTell, torch.OutOfMemoryError):
             raise
         except NotImplementedError as error:  # an op that only the backend's own lowering can run
@@ -76,6 +79,9 @@ class Reference:
         if verdict_on(findings) is None:
             raise CannotTell
         return next((f._replace(problem=f"{f.value}: {f.problem}") for f in findings if f.ok is False), None)
+
+    def _is_old_or_torchs(self, op: graphs.OpOverload) -> bool:
+        return not ops.is_custom(op) or str(op) in self.state.snapshot.code
 
     def run(self, state: GraphState, mode: InFloat64 | None = None, on_node: OnNode | None = None) -> Observed:
         """The graph's results, and its inputs as it leaves them. Under a `mode`, all values are its exact ones."""

@@ -84,12 +84,13 @@ def _with_sites_checked(setup: Setup, sandbox: Sandbox, findings: list[Finding],
 
 def with_culprit(setup: Setup, failure: CompileFailed) -> RunError:
     """The error of a backend that raised, with the step that led to it, if one did."""
+    findings = [Finding("output", False, math.nan, str(failure), raised=True)]
     with sandbox_for(setup.workload) as sandbox:
-        fault = StepSearch(setup, sandbox).first_fault(failure.calls) if setup.is_alone else None
+        fault = StepSearch(setup, sandbox, findings).first_fault(failure.calls) if setup.is_alone else None
     notes = describe(fault) if fault else ["No recorded step is at fault."]
     error = RunError(f"{failure}\n{' '.join(notes)} This error's .trace has the steps.")
     error.trace, error.culprit = failure.trace, fault.culprit if fault else None
-    error.verification = _failed(setup, [Finding("output", False, math.nan, str(failure))], notes, failure.calls, fault)
+    error.verification = _failed(setup, findings, notes, failure.calls, fault)
     if fault and not fault.step.error:
         # The step that raised only stumbled over what this one left.
         cleared = [replace(step, error="") if step.error else step for step in error.trace.steps]

@@ -83,7 +83,7 @@ class Recording:
 
     def finish(self) -> Trace:
         trace = trace_of(self._recorder.finish())
-        trace.unseen = tuple(self._recorder.unseen.values())  # also if no graph was seen
+        trace.unseen = trace.unseen or tuple(self._recorder.unseen.values())  # also if no graph was seen
         return trace
 
     def mistakes(self) -> Iterator[UnknownNameError]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import fx
 
-from fxlab.errors import brief
+from fxlab.errors import brief, warn
 from fxlab.graph._torch import config, inductor
 from fxlab.graph._torch.matcher import PatternEntry
 from fxlab.graph._torch.watching import Watch, warn_if_untested, watching
@@ -225,6 +225,12 @@ class Recorder:
             if sweep.rewrites:
                 state = history.state.refreshed(step.graph.gm.graph)
                 history.moments.append(Moment(step.name, state, tuple(sweep.events)))
+
+    def note_unseen(self, what: str) -> None:
+        """For something that runs, and that no graph shows. Every answer from the trace then carries it."""
+        warn(f"The trace does not show {what}.")
+        for graph in self.graphs.all:
+            graph.history.unseen += (what,)
 
     def finish(self) -> list[History]:
         self.finished, self._blamed = True, None

@@ -40,7 +40,7 @@ def trace_of(histories: list[History], title: str = "", switches: tuple[Switch, 
         versions=(("fxlab", VERSION), ("torch", str(torch.__version__)), ("python", platform.python_version())),
         steps=[step for history in histories for step in history.steps],
         switches=switches,
-        graphs=tuple(map(_info, histories)),
+        graphs=tuple(_info(history, histories[:place]) for place, history in enumerate(histories)),
         settings=tuple(sorted({name: value for h in histories for name, value in h.settings.items()}.items())),
         schedules=tuple(history.schedule for history in histories if history.schedule),
         unseen=tuple(dict.fromkeys(text for history in histories for text in history.unseen)),
@@ -70,8 +70,11 @@ def switches_seen(histories: list[History]) -> tuple[Switch, ...]:
     return tuple(switches.values())
 
 
-def _info(history: History) -> GraphInfo:
+def _info(history: History, earlier: list[History]) -> GraphInfo:
+    """Functions behind one decorator fail each other's guards, and the first compile of each is no recompile."""
     origin = history.state.describer.origin
-    why = {"graph_break": without_paths(origin.graph_break), "recompile": without_paths(origin.recompile)}
+    others = (each for each in earlier if each.label.split()[:2] != history.label.split()[:2])
+    is_again = any(each.state.describer.origin.source == origin.source for each in others)
+    why = {"graph_break": without_paths(origin.graph_break), "recompile": without_paths(origin.recompile) * is_again}
     where = {"function": origin.function_name, "source": origin.source, "break_source": origin.break_source}
     return GraphInfo(history.label, part_of=history.part_of, **where, **why)

@@ -16,8 +16,7 @@ from torch import fx
 from fxlab.errors import RunError, UsageError, brief
 from fxlab.graph import nodes
 from fxlab.graph._torch import graphs, libraries
-from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph.nodes import aten, tensors_of
+from fxlab.graph.nodes import aten, tensors_of, val
 from fxlab.targets.base import Build, Program, warn_and_note
 from fxlab.trace.records import Snapshot
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import operator
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from fxlab.errors import UnknownNameError
 from fxlab.trace.diff import code_diff
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.records import Snapshot, Step
+from fxlab.trace.sites import numbered
 from fxlab.trace.trace import Trace
 
 if TYPE_CHECKING:
@@ -143,7 +145,7 @@ class Comparison:
         if self.first is None:
             return ""
         ours, theirs = self.parting or (None, None)
-        if ours and theirs and ours.before.code != theirs.before.code:
+        if ours and theirs and not _same_code(ours.before, theirs.before):
             return f"The two differ from the start of {self.first.graph}, before any pass."
         only = "" if ours and theirs else f", which only {self.names[ours is None]} has"
         inside = f" (inside {self.first.within[-1]})" if self.first.within else ""
@@ -169,8 +171,8 @@ def compare_traces(first: Trace, second: Trace, paths: tuple[str, str] = ("", ""
     graphs = first.running_graphs(), second.running_graphs()
     lines = []
     for label in graphs[0] | graphs[1]:
-        if diff := code_diff(graphs[0].get(label, Snapshot(())), graphs[1].get(label, Snapshot(()))):
-            lines += [f"--- {names[0]}, {label}", f"+++ {names[1]}, {label}", *diff]
+        if not _same_code(*(sides := [side.get(label, Snapshot(())) for side in graphs])):
+            lines += [f"--- {names[0]}, {label}", f"+++ {names[1]}, {label}", *code_diff(*sides), *_contents(*sides)]
     first_ops, second_ops = (sum((graph.op_counts() for graph in side.values()), Counter[str]()) for side in graphs)
     patterns = _differing("pattern", first.rewrite_counts(), second.rewrite_counts(), names)
     ops = _differing("op", first_ops, second_ops, names)
@@ -189,7 +191,15 @@ def aligned(ours: list[Step], theirs: list[Step]) -> Iterator[Pair]:
 
 
 def _same_code(a: Snapshot, b: Snapshot) -> bool:
-    return a is b or a.code == b.code
+    codes = ([node.line for node in numbered(side.nodes)] for side in (a, b))
+    return a is b or ((a.code == b.code or operator.eq(*codes)) and not _contents(a, b))
+
+
+def _contents(a: Snapshot, b: Snapshot) -> list[str]:
+    """Lines of a diff, for what has one name and another content. A trace of an earlier release knows no contents."""
+    ours, theirs = ({node.target: node.content for node in side.nodes if node.content} for side in (a, b))
+    differing = (name for name in ours if theirs.get(name, ours[name]) != ours[name])
+    return [line for name in differing for line in (f"-self.{name} is {ours[name]}", f"+self.{name} is {theirs[name]}")]
 
 
 def _configuration(trace: Trace) -> dict[tuple[str, str], str]:

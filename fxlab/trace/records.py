@@ -66,6 +66,7 @@ class Node(NamedTuple):
     results: tuple[str, ...] = ()  # the types of a tuple's items
     origins: tuple[str, ...] = ()  # the nodes that this one was traced from, in the graph before the last retrace
     stack: tuple[str, ...] = ()  # the user's frames, outermost first, each as `file:line in function`
+    content: str = ""  # what the submodule, subgraph or constant is, for which the target is only a name
 
     @property
     def label(self) -> str:

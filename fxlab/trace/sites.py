@@ -63,6 +63,12 @@ def renamed(node: Node, names: Mapping[str, str]) -> Node:
     return node._replace(name=names[node.name], args=args, inputs=tuple(own.values()))
 
 
+def numbered(nodes: Sequence[Node]) -> list[Node]:
+    """Each named by its place, since Dynamo names a node after the variable that it is assigned to."""
+    names = {node.name: f"v{place}" for place, node in enumerate(nodes)}
+    return [renamed(node, names) for node in nodes]
+
+
 def is_other_op(old: Node, new: Node) -> bool:
     """Whether the op or its literals differ, and not only the nodes that it reads."""
     return old.target != new.target or (old.args != new.args and literals(old) != literals(new))

@@ -50,7 +50,7 @@ class Trace:
         settings: Inductor's settings, where they differed from its defaults.
         schedules: The kernels of each graph for which code was generated. `kernels` and `boundaries` list them.
         note: After a toggle on stock Inductor: that the steps are a replay, or why they took a whole compile.
-        unseen: What fxlab could not see of the compile with that torch, each with the error. It is usually empty.
+        unseen: What the steps leave out, and why, such as calls past Dynamo's recompile limit. It is usually empty.
     """
 
     title: str = ""

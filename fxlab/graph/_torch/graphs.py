@@ -15,6 +15,7 @@ from torch import fx
 from torch._decomp import get_decompositions  # noqa: F401 (re-exported)
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket  # noqa: F401 (re-exported)
+from torch._subclasses import CrossRefFakeMode  # noqa: F401 (re-exported)
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv

@@ -14,7 +14,7 @@ from torch import fx, nn
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.utils import get_metrics_context
+from torch._dynamo.utils import get_metrics_context, guard_failures
 
 from fxlab.graph._torch.hooks import stack
 from fxlab.trace.paths import relative_path
@@ -40,7 +40,7 @@ class Origin:
     function_name: str = ""
     source: str = ""  # the `file:line` at which the graph begins
     break_source: str = ""
-    recompile: str = ""  # the guard that failed, if this function was captured before
+    recompile: str = ""  # the guards that failed, if this function was captured before
     cut_from: "Origin | None" = None  # that of the whole graph, if a backend split it
     # The tensors of the call that was captured, by position. A trace must keep no model alive.
     examples: dict[int, "weakref.ref[torch.Tensor]"] = field(default_factory=dict, compare=False)
@@ -101,7 +101,7 @@ def _origin_of_frame(code: types.CodeType, variables: dict[str, object], wrapped
         resumes=original is not code,
         function_name=(wrapped or original).co_qualname,
         source=f"{relative_path(shown.co_filename)}:{resumed_at[1] if resumed_at else shown.co_firstlineno}",
-        recompile=_recompile_reason(),
+        recompile=_recompile_reason(code),
     )
 
 
@@ -131,10 +131,18 @@ def _forwarded_to(code: types.CodeType, variables: dict[str, object]) -> tuple[t
     return wrapped, list(wrapped.co_varnames[skipped : wrapped.co_argcount])
 
 
-def _recompile_reason() -> str:
-    reason = str(get_metrics_context()._metrics.get("recompile_reason") or "").strip().partition("\n")[0]
+def _recompile_reason(code: types.CodeType) -> str:
+    """The failed guard of each earlier graph, those on a tensor first, as the user can act on them."""
+    failures = guard_failures.get(code, ()) if get_metrics_context()._metrics.get("recompile_reason") else ()
+    latest = dict(re.findall(r"^(\d+/\d+): (.*?)(?:\s+#.*)?$", "\n".join(map(str, failures)), re.MULTILINE))
     # The guards of another backend's code always fail, and that is no recompile to the user.
-    return "" if "BACKEND_MATCH" in reason or reason.startswith("Unable") else re.sub(r"^\d+/\d+: |\s+#.*", "", reason)
+    reasons = [text for text in reversed(latest.values()) if "BACKEND_MATCH" not in text and "Unable" not in text]
+    return "; ".join(sorted(dict.fromkeys(reasons), key=lambda text: not text.startswith("tensor ")))
+
+
+def function_being_compiled() -> str:
+    code = next(frame.f_locals["code"] for frame in stack() if frame.f_code.co_name == "_compile")
+    return f"{code.co_qualname} ({relative_path(code.co_filename)}:{code.co_firstlineno})"
 
 
 def _outermost_call() -> tuple[int, ...]:

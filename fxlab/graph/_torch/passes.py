@@ -5,6 +5,7 @@ A watcher imports them when it starts, so one that a later torch lacks costs onl
 
 CALL_BACKEND = "torch._dynamo.output_graph:OutputGraph.call_user_compiler"
 CALL_AOT_AUTOGRAD = "torch._dynamo.backends.common:AotAutograd.__call__"
+EXCEEDS_RECOMPILE_LIMIT = "torch._dynamo.cache_size:exceeds_recompile_limit"
 CUSTOM_GRAPH_PASSES = (
     "torch._inductor.custom_graph_pass:CustomGraphPass",
     "torch._inductor.custom_graph_pass:CustomGraphModulePass",

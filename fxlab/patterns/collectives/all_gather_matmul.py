@@ -8,10 +8,9 @@ from torch import Tensor, fx
 
 from fxlab.graph import nodes
 from fxlab.graph._torch import distributed, matcher
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.shapes import same_shape, size_hint
 from fxlab.graph.builder import Builder
-from fxlab.graph.nodes import aten, calls, int_arg, list_arg, node_arg
+from fxlab.graph.nodes import aten, calls, int_arg, list_arg, node_arg, val
 from fxlab.patterns import require
 from fxlab.patterns.collectives import sites, transfers
 from fxlab.patterns.collectives.matmul_reduce_scatter import matmul_reduce_scatter_op

@@ -8,9 +8,8 @@ from torch import Tensor, fx
 
 from fxlab.graph import nodes
 from fxlab.graph._torch import distributed, matcher, shapes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.builder import Builder
-from fxlab.graph.nodes import aten, calls, node_arg
+from fxlab.graph.nodes import aten, calls, node_arg, val
 from fxlab.patterns import require, rms_norm
 from fxlab.patterns.collectives import sites, transfers
 from fxlab.patterns.collectives.sites import add_collective, bytes_of

@@ -7,10 +7,9 @@ from torch import SymInt, Tensor, fx
 
 from fxlab.graph import nodes
 from fxlab.graph._torch import distributed, matcher
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.shapes import Size, same_size
 from fxlab.graph.builder import Builder
-from fxlab.graph.nodes import aten, calls, int_arg, list_arg, node_arg
+from fxlab.graph.nodes import aten, calls, int_arg, list_arg, node_arg, val
 from fxlab.patterns import require
 from fxlab.patterns.collectives import sites, transfers
 from fxlab.patterns.collectives.sites import add_collective, bytes_of

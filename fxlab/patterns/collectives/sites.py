@@ -10,12 +10,11 @@ from torch.fx.node import Argument
 from fxlab.graph import nodes
 from fxlab.graph._torch import distributed
 from fxlab.graph._torch.graphs import OpOverload
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.shapes import Size, same_shape, same_size, size_hint
 from fxlab.graph.builder import Builder
 from fxlab.graph.describe import target_text
 from fxlab.graph.meta import GROUP_SIZE, MOVED_BYTES
-from fxlab.graph.nodes import aten, calls, list_arg, node_arg
+from fxlab.graph.nodes import aten, calls, list_arg, node_arg, val
 from fxlab.patterns.fusion import Decline, Plan
 
 

@@ -41,6 +41,14 @@ def start(recorder: Recorder, watch: Watch) -> None:
         }
         return inner(watched, gm, *args, **kwargs)
 
+    def check_limit(inner: Callable[..., tuple[bool, str]], *args: object) -> tuple[bool, str]:
+        is_hit, limit = inner(*args)
+        if is_hit:
+            calls = f"the calls that ran in eager mode once {origin.function_being_compiled()} had hit Dynamo's limit"
+            recorder.note_unseen(f"{calls}. Raise torch._dynamo.config.{limit}")
+        return is_hit, limit
+
+    watch.hook(passes.EXCEEDS_RECOMPILE_LIMIT, check_limit)
     watch.hook(passes.CALL_BACKEND, call_backend)
     watch.hook(passes.CALL_AOT_AUTOGRAD, lower)
 
@@ -67,6 +75,8 @@ def _follow_result(recorder: Recorder, given: fx.GraphModule, compiled: object) 
     if isinstance(returned, fx.GraphModule) and live and live.gm is given and not recorder.graphs.known(returned):
         recorder.graphs.move(live, returned)
         recorder.meet(returned)
+    if isinstance(returned, fx.GraphModule) and returned.code != returned.graph.python_code("self").src:
+        recorder.note_unseen("the code that runs, which is older than its graph. Have the backend call gm.recompile()")
 
 
 def _is_plain(compiler: object) -> bool:

@@ -9,8 +9,7 @@ from torch.fx.node import Argument
 
 from fxlab.graph import nodes
 from fxlab.graph._torch import graphs, shapes
-from fxlab.graph._torch.graphs import value_of as val
-from fxlab.graph.nodes import aten
+from fxlab.graph.nodes import aten, val
 
 Call = tuple[Callable[..., object], tuple[Argument, ...]]  # a function, and its arguments
 

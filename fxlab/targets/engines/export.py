@@ -12,10 +12,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxlab.errors import RunError, brief
 from fxlab.graph._torch import graphs, onnx, shapes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.describe import target_text
 from fxlab.graph.fused_ops import reference_of
-from fxlab.graph.nodes import RESHAPES, aten, function_of
+from fxlab.graph.nodes import RESHAPES, aten, function_of, val
 from fxlab.targets.engines.exact import SMALL_RESULTS, exact_form
 from fxlab.targets.engines.part import Part, Values, dim_with, evaluate
 from fxlab.trace.paths import without_paths

@@ -12,11 +12,10 @@ from torch import fx
 from torch.fx.node import Target
 
 from fxlab.graph._torch import graphs, shapes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.shapes import SYMBOLIC, expr_of
 from fxlab.graph.describe import target_text
 from fxlab.graph.fused_ops import reference_of
-from fxlab.graph.nodes import aten, is_tensor, reachable, tensors_of
+from fxlab.graph.nodes import aten, is_tensor, reachable, tensors_of, val
 
 READS_SIZE = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default)
 

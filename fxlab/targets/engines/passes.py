@@ -8,11 +8,10 @@ from torch import fx
 
 from fxlab.graph import nodes
 from fxlab.graph._torch import graphs
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph._torch.shapes import SYMBOLIC
 from fxlab.graph.builder import Builder, fake_result
 from fxlab.graph.memory import escapes
-from fxlab.graph.nodes import aten, calls
+from fxlab.graph.nodes import aten, calls, val
 from fxlab.patterns.passes.base import Context, describe_pass
 from fxlab.targets.engines.part import READS_SIZE, dim_with
 

@@ -13,9 +13,8 @@ from torch import fx
 
 from fxlab.errors import FxlabError, RunError, brief, warn
 from fxlab.graph._torch import graphs, onnx, shapes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.meta import PARTITION
-from fxlab.graph.nodes import is_tensor, tensors_of
+from fxlab.graph.nodes import is_tensor, tensors_of, val
 from fxlab.progress import report
 from fxlab.targets.aten import Aten, add_call
 from fxlab.targets.base import Build, Program, notify, warn_and_note

@@ -14,9 +14,8 @@ from torch import fx
 
 from fxlab.errors import RunError, UsageError, WrongTypeError, unknown_name
 from fxlab.graph._torch import graphs, shapes
-from fxlab.graph._torch.graphs import value_of as val
 from fxlab.graph.describe import target_text
-from fxlab.graph.nodes import is_tensor
+from fxlab.graph.nodes import is_tensor, val
 from fxlab.patterns.passes.base import Context, Pass, describe_pass
 from fxlab.patterns.passes.pipeline import Pipeline
 from fxlab.targets.base import Build, Program, warn_and_note, without_reinplacing

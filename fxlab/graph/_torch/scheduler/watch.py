@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
+import torch
 from torch import fx
 from torch._inductor.codegen.cpp import KernelGroup
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
@@ -14,7 +15,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import BaseSchedulerNode, NopKernelSchedulerNode, Scheduler, WhyNoFuse
 from torch._inductor.virtualized import V
 
-from fxlab.graph._torch import inductor, watching
+from fxlab.graph._torch import graphs, inductor, watching
 from fxlab.graph._torch.scheduler import nodes, obstacles
 from fxlab.graph._torch.scheduler.obstacles import Obstacle, Refusals, obstacle_between
 from fxlab.graph._torch.scheduler.origins import LoweredNodes
@@ -115,6 +116,7 @@ class ScheduleFacts:
         writes = nodes.loop_traffic(node.read_writes.writes)
         if node.is_template():  # its dependencies do not say which elements it touches
             reads, writes = ({name: nodes.buffer_bytes(name) for name in traffic} for traffic in (reads, writes))
+        working = [n for n in members if n.target is not torch.ops.aten.clone.default and not graphs.is_view(n.target)]
         return KernelFacts(
             "generated",
             self.lowered.in_order(members),
@@ -123,7 +125,7 @@ class ScheduleFacts:
             self._by_part(reads),
             writes,
             nodes.loops_text(node),
-            is_copy=len(members) == 1 and all(map(self.lowered.is_for_library_call, own)),
+            is_copy=len(working) == 1 and all(map(self.lowered.is_for_library_call, own)),
         )
 
     def _obstacle(self, first: int, second: int) -> Obstacle:
