@@ -54,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     add_names(record, "--disable", help="a pattern or pass to leave out")
     add_names(record, "--explain", help="a pattern to explain too")
     add_names(record, "--pass", dest="passes", help="a function or class to record too")
+    record.add_argument("--no-codegen", action="store_true", help="run Inductor's FX passes, and generate no code")
     record.add_argument("script", type=Path, help="a Python file, or a launcher such as torchrun")
     record.add_argument("args", nargs=argparse.REMAINDER, help="passed on to the script")
     record.set_defaults(run=_record)
@@ -89,7 +90,8 @@ def _record(options: argparse.Namespace) -> int:
         raise PathError(f"Cannot write the trace to {options.output}. Name a new file in a folder that exists.")
     # The script's own name would import it a second time.
     passes = [name.removeprefix(f"{script.stem}.") for name in options.passes]
-    return record_script(Job(str(output), script.name, options.disable, passes, options.explain), script, options.args)
+    job = Job(str(output), script.name, options.disable, passes, options.explain, not options.no_codegen)
+    return record_script(job, script, options.args)
 
 
 def _show(options: argparse.Namespace) -> None:

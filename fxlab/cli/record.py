@@ -41,6 +41,7 @@ class Job:
     disable: list[str]
     passes: list[str]
     explain: list[str]
+    codegen: bool
 
     def path(self, *parts: str) -> Path:
         """`run.fxtrace`, or with parts `run.rank0.fxtrace`."""
@@ -75,7 +76,7 @@ def record_script(job: Job, script: Path, args: list[str]) -> int:
     output = job.path(*_rank_suffix()) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else job.path()
     TRACE.require_replaceable(output)  # before the script has run for an hour
     with _as_main(script, args) as module:
-        recording = Recording(job.disable, job.passes)
+        recording = Recording(job.disable, job.passes, job.codegen)
         with recording.watching(), _recording_children(job, recording):
             status = _run(script, module)
     if os.getpid() != process:  # the script forked, and this is the child
@@ -144,7 +145,7 @@ def record_when_torch_compiles() -> None:
         triggers.close()
         from fxlab.recording.record import Recording
 
-        recording = Recording(job.disable, job.passes)
+        recording = Recording(job.disable, job.passes, job.codegen)
         for_good.enter_context(recording.watching())
         _save_at_exit(job, recording)
         _follow_forks(job, recording)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -102,11 +102,16 @@ class Trial:
                 advice = "Keep the blocks as a dimension of their own until after {op}, and flatten afterwards."
                 chain = [node for node in self.second if _is_pointwise(node)]
                 chain = [node for node in chain if _shape(node) == _shape(chain[-1])]
-                yield WayOut(advice, chain[-1], _in_blocks(chain, figure))
+                shape = _shape(chain[-1])
+                call = _piecewise(chain, None, lambda x: [x.reshape(-1, figure)], lambda only: only[0].reshape(shape))
+                yield WayOut(advice, chain[-1], call)
             case "parts":
                 cat = next(node for node in self._region.nodes if node.target is aten.cat.default)
                 chain = [node for node in self.second if _is_pointwise(node) and _shape(node) == _shape(cat)]
-                yield WayOut("Compute each part up to {op}, and concatenate last.", chain[-1], _by_part(chain, cat))
+                dim = arguments(cat)["dim"]
+                sizes = [_shape(part)[dim] for part in arguments(cat)["tensors"]]
+                call = _piecewise(chain, cat, lambda x: x.split(sizes, dim), partial(torch.cat, dim=dim))
+                yield WayOut("Compute each part up to {op}, and concatenate last.", chain[-1], call)
             case "index first":
                 index = next(node for node in self.second if node.target is aten.index.Tensor)
                 yield WayOut("Index the inputs of {op}, and compute afterwards.", self.value, self._indexed(index))
@@ -165,17 +170,6 @@ def _operands(node: fx.Node, args: Sequence[object]) -> dict[fx.Node, torch.Tens
 
 def _without_writing(node: fx.Node, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     return args[1] if node.target is aten.copy_.default else evaluate(node, args, kwargs)
-
-
-def _in_blocks(chain: list[fx.Node], size: int) -> Evaluate:
-    shape = _shape(chain[-1])
-    return _piecewise(chain, None, lambda whole: [whole.reshape(-1, size)], lambda pieces: pieces[0].reshape(shape))
-
-
-def _by_part(chain: list[fx.Node], cat: fx.Node) -> Evaluate:
-    dim = arguments(cat)["dim"]
-    sizes = [_shape(part)[dim] for part in arguments(cat)["tensors"]]
-    return _piecewise(chain, cat, lambda whole: whole.split(sizes, dim), lambda pieces: torch.cat(pieces, dim))
 
 
 def _piecewise(

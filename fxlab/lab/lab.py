@@ -34,7 +34,7 @@ from fxlab.targets.choice import resolve_target
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.kernels import Schedule
 from fxlab.trace.records import Measurement, Switch, SwitchKind
-from fxlab.trace.trace import Trace
+from fxlab.trace.trace import ShownAsWorkbench, Trace
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from fxlab.measure.opportunities import Opportunities
     from fxlab.measure.own_kernel import KernelTrial
     from fxlab.measure.results import Profile, Result, Verification
+    from fxlab.viewer.notebook import CellOutput
     from fxlab.viewer.payloads import LabRow, Request
     from fxlab.viewer.workbench import NewPattern
 
@@ -54,7 +55,7 @@ _MOST_RECAPTURES = 3
 _TIMING_DETAILS = ("max_abs_error", "compile_s", "peak_mb", "ops", "in_engine", "device", "note")
 
 
-class Lab:
+class Lab(ShownAsWorkbench):
     """What `explore` returns: a model with a switch for each pattern and pass. In a notebook it is the workbench.
 
     `lab(*args, **kwargs)` runs the model as it is configured now. Code is generated at the first run. Whatever
@@ -528,15 +529,10 @@ class Lab:
         counts = ", ".join(f"{name} ×{count}" for name, count in self._trace.rewrite_counts().items())
         return f"<Lab of {self._workload.name}: {before} → {after} nodes; {counts or 'no rewrites'}>"
 
-    def _repr_mimebundle_(self, **_: object) -> object:
+    def _cell_output(self) -> CellOutput:
         from fxlab.viewer.notebook import CellOutput
 
-        return CellOutput(self.trace, Controls(self), repr(self)).bundle()
-
-    def _ipython_display_(self) -> None:
-        from fxlab.viewer.notebook import CellOutput
-
-        CellOutput(self.trace, Controls(self), repr(self)).display()
+        return CellOutput(self.trace, Controls(self), repr(self))
 
 
 def _trace_with(reference: weakref.ref[Lab], settings: Settings, switches: Iterable[Switch]) -> Trace | None:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 
 from fxlab.errors import FxlabWarning, UnknownNameError, WrongTypeError, unknown_name
-from fxlab.graph._torch import dynamo
+from fxlab.graph._torch import dynamo, inductor
 from fxlab.graph.history import WHAT_IS_RECORDED
 from fxlab.recording.graphs import LiveGraphs
 from fxlab.recording.recorder import Recorder, Selectors
@@ -18,16 +18,19 @@ NOTHING_RECORDED = f"No step was recorded. {WHAT_IS_RECORDED}"
 
 
 @contextlib.contextmanager
-def record(disable: Iterable[str] = (), *, passes: Iterable[Callable[..., object] | str] = ()) -> Iterator[Trace]:
+def record(
+    disable: Iterable[str] = (), *, passes: Iterable[Callable[..., object] | str] = (), codegen: bool = True
+) -> Iterator[Trace]:
     """Record every pass that runs in the block, in anyone's compiler.
 
     Dynamo's in-memory code is dropped on entry, so that models compiled before are compiled again, and on exit if
-    anything was disabled. Caches on disk are bypassed, never cleared.
+    anything was left out. Caches on disk are bypassed, never cleared.
 
     Args:
         disable: Patterns and passes to leave out. Each is a name, a glob, `stage:name` or `module.function`.
         passes: Passes that fxlab would not notice by itself: functions, classes, or their names as
             `"package.module.name"`. Each call of one with a graph becomes a step.
+        codegen: With False, Inductor runs its FX passes and generates no code. The last graph runs op by op.
 
     Returns:
         A context manager that gives the `Trace`. The trace is filled in when the block ends, also by an exception.
@@ -45,7 +48,7 @@ def record(disable: Iterable[str] = (), *, passes: Iterable[Callable[..., object
         >>> [(step.name, step.changed) for step in trace.steps]
         [('sin_to_cos', True)]
     """
-    recording, trace = Recording(disable, passes), Trace()
+    recording, trace = Recording(disable, passes, codegen), Trace()
     try:
         with recording.watching():
             yield trace
@@ -60,8 +63,8 @@ def record(disable: Iterable[str] = (), *, passes: Iterable[Callable[..., object
 class Recording:
     """The parts of `record`, for the command line, whose recordings do not end with a block."""
 
-    def __init__(self, disable: Iterable[str], passes: Iterable[object]) -> None:
-        self._disabled = _listed(disable)
+    def __init__(self, disable: Iterable[str], passes: Iterable[object], codegen: bool) -> None:
+        self._disabled, self._codegen = _listed(disable), codegen
         if not all(isinstance(name, str) for name in self._disabled):
             raise WrongTypeError("disable takes the names of patterns and passes. Pass a list of strings.")
         self._selectors, self._named = Selectors(map(str, self._disabled)), NamedPasses(_listed(passes))
@@ -71,10 +74,11 @@ class Recording:
     def watching(self) -> Iterator[None]:
         dynamo.forget_compiled_code()
         try:
-            with everything.watching(self._recorder, self._named, all_threads=True):
+            compiling = contextlib.nullcontext() if self._codegen else inductor.without_codegen()
+            with everything.watching(self._recorder, self._named, all_threads=True), compiling:
                 yield
         finally:
-            if self._disabled:
+            if self._disabled or not self._codegen:
                 dynamo.forget_compiled_code()
 
     def start_over(self) -> None:

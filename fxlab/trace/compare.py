@@ -17,7 +17,7 @@ from fxlab.trace.diff import code_diff
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.records import Snapshot, Step
 from fxlab.trace.sites import numbered
-from fxlab.trace.trace import Trace
+from fxlab.trace.trace import ShownAsWorkbench, Trace
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,7 +34,7 @@ class Lines(str):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Comparison:
+class Comparison(ShownAsWorkbench):
     """How two traces differ. `fxlab.compare` makes one.
 
     The tables have the columns `first`, `second` and `change`, and only the rows that differ. When they are
@@ -116,16 +116,6 @@ class Comparison:
     def same(self) -> bool:
         """Whether the same patterns fire as often, and the graphs that run are equal."""
         return self.patterns.empty and not self.diff
-
-    def _repr_mimebundle_(self, **_: object) -> object:
-        from fxlab.viewer.notebook import CellOutput
-
-        return CellOutput(self).bundle()
-
-    def _ipython_display_(self) -> None:
-        from fxlab.viewer.notebook import CellOutput
-
-        CellOutput(self).display()
 
     def __repr__(self) -> str:
         parts = [self.parting_text, *self._results_text()]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import fnmatch
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, get_type_hints
+from typing import TYPE_CHECKING, Protocol, cast, get_type_hints
 
-from fxlab.errors import PathError, UnknownNameError, unknown_name
+from fxlab.errors import PathError, UnknownNameError, UsageError, unknown_name
 from fxlab.files import GRAPH_CODE, PAGE, PICTURE, PathLike, as_path
 from fxlab.trace import file
 from fxlab.trace.activations import activations_of
@@ -21,6 +22,8 @@ from fxlab.trace.records import GraphInfo, Measurement, Snapshot, Step, Switch, 
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from fxlab.viewer.notebook import CellOutput
 
 TrySwitch = Callable[[Iterable[Switch]], "Trace | None"]  # a lab's trace as it would be with these set, if it compiles
 
@@ -35,8 +38,23 @@ class Explains(Protocol):
     def worth_saving(self) -> list[Explanation]: ...
 
 
+class ShownAsWorkbench:
+    """For what a notebook shows as the workbench. The viewer is imported only then."""
+
+    def _cell_output(self) -> CellOutput:
+        from fxlab.viewer.notebook import CellOutput
+
+        return CellOutput(cast("Trace", self))
+
+    def _repr_mimebundle_(self, **_: object) -> object:
+        return self._cell_output().bundle()
+
+    def _ipython_display_(self) -> None:
+        self._cell_output().display()
+
+
 @dataclass(repr=False)
-class Trace:
+class Trace(ShownAsWorkbench):
     """Every pass of a compile, as plain data. As the last line of a notebook cell, it shows the viewer.
 
     Attributes:
@@ -81,6 +99,30 @@ class Trace:
     def rewrite_counts(self) -> Counter[str]:
         """Count by name how often each pattern changed a graph. `matches` has the counts for each graph."""
         return Counter(rewrite.pattern for step in self.steps for rewrite in step.rewrites)
+
+    def assert_rewrites(self, expected: Mapping[str, int]) -> None:
+        """For a test: check how often each pattern, or the patterns of a glob together, rewrote a graph.
+
+        Raises:
+            AssertionError: If a count differs. Where it is too low, the message says why the pattern missed.
+            FxlabError: If a name selects no pattern that was seen, since a count of 0 could then never fail.
+        """
+        if not isinstance(expected, Mapping) or not expected or not all(type(n) is int for n in expected.values()):
+            raise UsageError(f"assert_rewrites takes names with counts, such as {{'rms_norm': 4}}, not {expected!r}.")
+        counts, failures = self.rewrite_counts(), []
+        known = {switch.name for switch in self.switches if switch.kind == "pattern"}
+        for name, wanted in expected.items():
+            names = known & {name} or fnmatch.filter(known, str(name))
+            if not names and not wanted:
+                raise unknown_name("pattern", name, known)
+            if (found := sum(counts[each] for each in names)) != wanted:
+                failures.append(f"{name} rewrote {found}, and not {wanted}.")
+                try:
+                    failures += [str(self.explain(name))] if found < wanted else []
+                except UnknownNameError as error:
+                    failures.append(str(error))
+        if failures:
+            raise AssertionError("\n".join(failures))
 
     def to_frame(self) -> pd.DataFrame:
         """List the steps as a table, each with its graph, stage, name, sizes, rewrites and seconds."""
@@ -273,16 +315,6 @@ class Trace:
             f"<Trace: {len(self.final_graphs())} graph(s), {len(self.steps)} steps, {changed} with changes, "
             f"{self.rewrite_counts().total()} rewrites{''.join(f'. {remark}' for remark in remarks)}>"
         )
-
-    def _repr_mimebundle_(self, **_: object) -> object:
-        from fxlab.viewer.notebook import CellOutput
-
-        return CellOutput(self).bundle()
-
-    def _ipython_display_(self) -> None:
-        from fxlab.viewer.notebook import CellOutput
-
-        CellOutput(self).display()
 
 
 _SAVED_PARTS = {name: kind for name, kind in get_type_hints(Trace).items() if not name.startswith("_")}
