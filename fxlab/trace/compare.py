@@ -161,8 +161,9 @@ def compare_traces(first: Trace, second: Trace, paths: tuple[str, str] = ("", ""
     graphs = first.running_graphs(), second.running_graphs()
     lines = []
     for label in graphs[0] | graphs[1]:
-        if not _same_code(*(sides := [side.get(label, Snapshot(())) for side in graphs])):
-            lines += [f"--- {names[0]}, {label}", f"+++ {names[1]}, {label}", *code_diff(*sides), *_contents(*sides)]
+        a, b = (side.get(label, Snapshot(())) for side in graphs)
+        if not _same_code(a, b):
+            lines += [f"--- {names[0]}, {label}", f"+++ {names[1]}, {label}", *code_diff(a, b), *_contents(a, b)]
     first_ops, second_ops = (sum((graph.op_counts() for graph in side.values()), Counter[str]()) for side in graphs)
     patterns = _differing("pattern", first.rewrite_counts(), second.rewrite_counts(), names)
     ops = _differing("op", first_ops, second_ops, names)

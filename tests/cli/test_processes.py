@@ -63,7 +63,7 @@ def test_a_pass_of_the_script_itself_can_be_named(record, name):
 
 
 def test_a_recording_that_sees_nothing_says_how_to_name_a_pass(record, capsys):
-    assert record(OWN_PASS) == 0 and "--pass NAME" in capsys.readouterr().err
+    assert record(OWN_PASS) == 2 and "--pass NAME" in capsys.readouterr().err
     assert record(OWN_PASS, "--pass", "drop_sine") == 2
 
 

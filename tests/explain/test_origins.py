@@ -27,6 +27,11 @@ BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "advic
         ("gate", "fxlab", "graph_break reciprocal", "`(x / 4.0).sigmoid() * y`"),
         ("swiglu", "fxlab", "taken_by_another silu_written_out", "rival would take the site first"),
         ("norm", "fxlab", "other_epsilon square", "Repairable"),
+        ("gate", "fxlab", "pass_off reciprocal", "`(x / 4.0).sigmoid() * y`"),
+        ("dense", "inductor", "einsum", "your model has einsum"),
+        ("scores", "fxlab", "softmax_by_its_log", "softmax(-1)`"),
+        ("swiglu", "inductor", "silu_written_out wider_inside", "F.silu(x"),
+        ("gate", "inductor", "training guard", "Have the guard accept this site"),
         ("gate", "inductor", "pass_off", "Switch post_grad_custom_post_pass on"),
         ("dense", "inductor", "in_place outside_user", "Add miss.repair()"),
         ("scores", "fxlab", "guard switched_off", "Have the guard accept"),
@@ -157,3 +162,21 @@ def test_both_limits_of_a_clamp_are_repaired():
     apply = registered(lambda x, y: (x / y).clamp(-448.0, 448.0), [A, B]).apply
     trace = through_inductor(lambda x, y: (x / y).clamp(-2.0, 2.0), A, B, post_grad_custom_post_pass=apply)
     assert trace.explain("<lambda>").misses[0].repairable
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [("scores", "fxlab", ("other_reduction", "taken_by_another")), ("biased", "inductor", ("einsum", "training"))],
+)
+def test_no_promise_rests_on_a_replacements_ops_or_on_a_trace_without_the_backward_pass(case):
+    result, said = BENCHMARK["outcome"](BENCHMARK["spoilt"](*case))
+    assert result != "false promise", said
+
+
+@pytest.mark.parametrize("switches", ["patterns", "passes"])
+def test_switching_on_is_no_fix_if_the_replacement_is_wrong(switches):
+    wrong = fxlab.Pattern(lambda x: x.exp().sin(), lambda x: x.cos(), [A], name="wrong")
+    lab = fxlab.explore(lambda x: x.exp().sin() + 1, A, patterns=[wrong])
+    getattr(lab, switches)["wrong" if switches == "patterns" else "fuse*"] = False
+    assert lab.explain("wrong").misses[0].verdict == "Not a fix"
