@@ -26,6 +26,7 @@ from fxlab.graph.nodes import arguments, module_of, tensor_of, tensors_of
 from fxlab.graph.region import Values
 from fxlab.trace.records import Node
 
+MOST_STEPS = 24  # ops that lie further back count as this far
 _LEVELS = {"aten": "aten", "prims": "aten", "torch": "torch", "Tensor": "torch", "operator": "torch"}
 PRIME = "′"  # a node of an earlier graph has one for each graph that it lies back
 MOST_JOINED = 6
@@ -69,6 +70,22 @@ class Subject:
         for node in filter(is_call, self.nodes.values()):
             by_target.setdefault(matcher.extract_target(node), []).append(node)
         return by_target
+
+    @cached_property
+    def steps_back(self) -> dict[fx.Node, dict[object, int]]:
+        """For a node and an op behind it: how few computing ops lead there. Empty if the graph is out of order."""
+        known: dict[fx.Node, dict[object, int]] = {}
+        for node in filter(is_call, self.nodes.values()):
+            own = 0 if ops.is_view_or_cast(node.target) else 1
+            steps: dict[object, int] = {}
+            for used in filter(is_call, node.all_input_nodes):
+                if used not in known:
+                    return {}
+                for target, count in known[used].items():
+                    if count + own < steps.get(target, MOST_STEPS):
+                        steps[target] = count + own
+            known[node] = steps | {matcher.extract_target(node): 0}
+        return known
 
     def real_values(self, nodes: Sequence[fx.Node]) -> Values:
         """What these nodes of a copy held in the model's call, if that can still be had."""

@@ -191,6 +191,15 @@ class Variant:
         search = matcher.replacement_parts(entry).get("search_fn")
         return matcher.function_behind(search) is matcher.function_behind(self.traced["search_fn"])
 
+    @cached_property
+    def depths(self) -> list[tuple[Op, int]]:
+        """Each op that the first output must have, and how many computing ops lie between it and that output."""
+        found = [(self.trees[0], 0)] if isinstance(self.trees[0], Op) else []
+        for op, depth in found:
+            below = depth + (not ops.is_view_or_cast(op.target))
+            found += [(child, below) for child in op.children if isinstance(child, Op)]
+        return [(op, depth) for op, depth in found if not ops.is_view_or_cast(op.target)]
+
     def share_in(self, stems: set[str]) -> float:
         """The share of the pattern's ops, by weight, that a graph with these ops has."""
         present = sum(op.weight for op in self.ops if any(ops.stem(fn) in stems for fn in op.expr.fns))
