@@ -23,8 +23,7 @@ from fxlab.graph._torch import autograd, dynamo, graphs, hooks, origin, shapes
 from fxlab.graph.builder import fake_result
 from fxlab.graph.fused_ops import stop_gradient
 from fxlab.graph.history import GraphState, History, Sweep
-from fxlab.graph.meta import NEEDS_GRADIENT
-from fxlab.graph.nodes import RESHAPES, arguments, aten, calls, is_tensor, node_arg, tensors_of
+from fxlab.graph.nodes import NEEDS_GRADIENT, RESHAPES, arguments, aten, calls, is_tensor, node_arg, tensors_of
 from fxlab.targets.aten import runnable
 from fxlab.trace.records import LOWERING, Step
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlab.explain import tracing
+from fxlab.explain import edits
 from fxlab.explain.aligner import NOTHING, Aligner, Fit
 from fxlab.explain.alignment import Alignment, align_at
 from fxlab.explain.phrases import called, op_name, sketch_arguments
@@ -37,7 +37,7 @@ class Diagnosis:
 
 
 def diagnose(candidate: Candidate) -> Diagnosis:
-    if candidate.site.findings and (lost := tracing.lost_call(candidate.variant, candidate.site)):
+    if candidate.site.findings and (lost := edits.lost_call(candidate.variant, candidate.site)):
         return Diagnosis(
             [_refused(candidate, lost)], proof="no trial is possible, as the pattern must be written anew."
         )

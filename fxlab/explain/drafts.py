@@ -12,9 +12,9 @@ from fxlab.check.pair import Computation
 from fxlab.check.samples import Samples
 from fxlab.errors import attempt, log
 from fxlab.explain.aligner import is_call
+from fxlab.explain.edits import traced_on
 from fxlab.explain.phrases import called
 from fxlab.explain.search import repairs_search
-from fxlab.explain.tracing import traced_on
 from fxlab.explain.tree import Variant
 from fxlab.explain.wiring import Conversion, Wire, Wiring, as_list, converted, inverse_between
 from fxlab.graph import ops

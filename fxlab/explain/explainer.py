@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import fx
 
 from fxlab.errors import FxlabError, WrongTypeError
-from fxlab.explain import circumstances, no_site, search, tracing
+from fxlab.explain import circumstances, edits, no_site, search
 from fxlab.explain.advice import account_of
 from fxlab.explain.aligner import Fit
 from fxlab.explain.alignment import AGREEING, Alignment
@@ -90,7 +90,7 @@ class Explainer:
         # A pattern that lost a call matches where the model does not make that call, and may add it there.
         fired = {id(event.entry) for event in rewrites}
         for variant in {p.variant.identity.name: p.variant for p in tried if id(p.variant.entry) in fired}.values():
-            if lost := tracing.lost_call(variant, None):
+            if lost := edits.lost_call(variant, None):
                 warnings.append(f"{variant.identity.name} rewrote, but {lost.text}, so the result may be wrong.")
         return Explanation(name, tuple(misses), len(rewrites), tuple(warnings), found=found)
 

@@ -7,7 +7,7 @@ import types
 from dataclasses import replace
 
 from fxlab.errors import unknown_name
-from fxlab.explain import circumstances, tracing
+from fxlab.explain import circumstances, edits
 from fxlab.explain.phrases import op_name
 from fxlab.explain.search import Pairing, Subjects
 from fxlab.explain.tree import ops_in
@@ -40,7 +40,7 @@ def absent(name: str, tried: list[Pairing]) -> Miss:
     variant, stems = tried[0].variant, set[str]().union(*(pairing.subject.stems for pairing in tried))
     if all(id(pairing.variant.entry) in pairing.sweep.off for pairing in tried):
         return _miss(name, circumstances.switched_off(tried[0]), ", as no site comes near it")
-    if lost := tracing.lost_call(variant, None):
+    if lost := edits.lost_call(variant, None):
         return _miss(name, lost, ", as the pattern must be written anew")
     if all(p.lacks_backward for p in tried) and all(ops.stem(op.target) in stems for op in ops_in(variant.trees[:1])):
         text = "the pattern was traced together with its backward pass, and the graphs that it met have none"

@@ -21,8 +21,7 @@ from fxlab.graph import ops
 from fxlab.graph._torch import graphs, matcher
 from fxlab.graph._torch.origin import Origin
 from fxlab.graph.history import GraphState
-from fxlab.graph.meta import NEEDS_GRADIENT
-from fxlab.graph.nodes import arguments, module_of, tensor_of, tensors_of
+from fxlab.graph.nodes import NEEDS_GRADIENT, arguments, module_of, tensor_of, tensors_of
 from fxlab.graph.region import Values
 from fxlab.trace.records import Node
 

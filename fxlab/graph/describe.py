@@ -14,8 +14,7 @@ from torch import fx
 from fxlab.graph._torch import distributed, graphs
 from fxlab.graph._torch.origin import Origin, input_position
 from fxlab.graph._torch.shapes import SYMBOLIC, size_hint
-from fxlab.graph.meta import MODEL_NAME, MOVED_BYTES, NOTE, PARTITION
-from fxlab.graph.nodes import is_assert, op_name
+from fxlab.graph.nodes import MODEL_NAME, MOVED_BYTES, NOTE, PARTITION, is_assert, op_name
 from fxlab.trace.cost import format_bytes
 from fxlab.trace.paths import relative_path, without_paths
 from fxlab.trace.records import Node, NodeKind, type_text

@@ -17,9 +17,8 @@ from torch.fx.node import Argument
 from fxlab.graph._torch import graphs, origin
 from fxlab.graph._torch.matcher import PatternEntry
 from fxlab.graph.describe import Describer
-from fxlab.graph.meta import PARTITION
 from fxlab.graph.names import Identity, Refusal, selects
-from fxlab.graph.nodes import module_of
+from fxlab.graph.nodes import PARTITION, module_of
 from fxlab.trace.kernels import Schedule
 from fxlab.trace.records import Node, Rewrite, Snapshot, Step
 

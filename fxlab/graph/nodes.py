@@ -10,7 +10,13 @@ from torch.fx.node import Argument, Target
 
 from fxlab.graph._torch import graphs
 from fxlab.graph._torch.shapes import same_shape, same_size
-from fxlab.graph.meta import NEEDS_GRADIENT
+
+# The keys of `node.meta` under which passes leave facts for a node's record.
+PARTITION = "fxlab_partition"
+NOTE = "fxlab_note"
+MODEL_NAME = "fxlab_model_name"
+MOVED_BYTES = "fxlab_moved_bytes"
+NEEDS_GRADIENT = "fxlab_needs_gradient"  # on the inputs of a graph that autograd has yet to differentiate
 
 aten = torch.ops.aten
 val = graphs.value_of  # the fake tensor or the symbol that a node stands for

@@ -45,8 +45,7 @@ if TYPE_CHECKING:
     from fxlab.measure.own_kernel import KernelTrial
     from fxlab.measure.results import Profile, Result, Verification
     from fxlab.viewer.notebook import CellOutput
-    from fxlab.viewer.payloads import LabRow, Request
-    from fxlab.viewer.workbench import NewPattern
+    from fxlab.viewer.payloads import LabRow, Request, Written
 
 Outcome = TypeVar("Outcome", bound="Result")
 
@@ -596,9 +595,10 @@ class Controls:
     def pattern_from(self, nodes: Sequence[str], graph: str) -> Pattern:
         return self.lab.pattern_from(nodes, graph=graph)
 
-    def add(self, pattern: NewPattern) -> None:
+    def add(self, pattern: object) -> Written:
         assert isinstance(pattern, Pattern)
         self.lab.add(pattern)
+        return {"name": pattern.name, "code": pattern.code}
 
     def generated_code(self) -> dict[str, str]:
         return between_cells(self.lab.generated_code)

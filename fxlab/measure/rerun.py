@@ -20,7 +20,7 @@ from fxlab.errors import attempt, brief
 from fxlab.graph import ops
 from fxlab.graph._torch import dynamo, graphs, inductor, matcher
 from fxlab.graph.history import GraphState
-from fxlab.graph.meta import NEEDS_GRADIENT
+from fxlab.graph.nodes import NEEDS_GRADIENT
 from fxlab.graph.region import Values
 from fxlab.measure.base import Setup
 from fxlab.patterns.attention import write_out_dropout

@@ -17,8 +17,7 @@ from fxlab.graph import nodes
 from fxlab.graph._torch import libraries, shapes
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import working_dtype
-from fxlab.graph.meta import NOTE
-from fxlab.graph.nodes import DIV, MUL, aten, calls, val
+from fxlab.graph.nodes import DIV, MUL, NOTE, aten, calls, val
 from fxlab.patterns.attention_scores import Bias, Fill, largest_score
 from fxlab.patterns.fusion import Decline
 

@@ -14,8 +14,7 @@ from fxlab.graph._torch import dynamo, graphs, inductor
 from fxlab.graph._torch.graphs import TensorLayout
 from fxlab.graph.builder import Builder
 from fxlab.graph.fused_ops import Kernel, compiled_inside_op, fused_op, least_seconds, wide
-from fxlab.graph.meta import NOTE
-from fxlab.graph.nodes import aten, calls, val
+from fxlab.graph.nodes import NOTE, aten, calls, val
 from fxlab.patterns.attention_call import SdpaCall
 from fxlab.patterns.attention_scores import Cap, Scores
 from fxlab.patterns.fusion import Decline

@@ -16,7 +16,7 @@ _REPAIRER, _MAY_REPAIR = "_repairer", "_may_repair"
 # The site's structure differs: wording.py, from what aligner.py found.
 _InOps = Literal["different_op", "extra_node", "missing_node", "operand_order", "constant", "arguments"]
 _InWiring = Literal["extra_user", "repeated_input", "graph_break"]
-# Tracing makes other ops of the same source (edits.py), or drops one from the pattern (tracing.py).
+# Tracing makes other ops of the same source, or drops one from the pattern: edits.py.
 _InTracing = Literal["input_layout", "decompositions", "pattern_lost_op"]
 # The structure agrees, and the matcher stops at a later stage: diagnose.py.
 _InMatcher = Literal["mutation", "unsupported_dtype", "retrace", "extra_check", "declined"]

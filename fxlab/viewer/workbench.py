@@ -27,16 +27,6 @@ from fxlab.viewer.timeline import LabOutputs, Timeline
 _FIRST_REPORTS = {"switch": "Running the passes", "repair": "Writing a repair", "make_pattern": "Making a pattern"}
 
 
-class NewPattern(Protocol):
-    """What the viewer reads of a `Pattern`."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def code(self) -> str: ...
-
-
 class LabControls(Protocol):
     """What the workbench may do with a lab. The viewer knows a lab only through this."""
 
@@ -56,9 +46,9 @@ class LabControls(Protocol):
     def carry_out(self, request: Request) -> None:
         """Set a switch or the target, or measure. The result arrives in the trace."""
 
-    def pattern_from(self, nodes: Sequence[str], graph: str) -> NewPattern: ...
+    def pattern_from(self, nodes: Sequence[str], graph: str) -> object: ...
 
-    def add(self, pattern: NewPattern) -> None: ...
+    def add(self, pattern: object) -> Written: ...
 
     def generated_code(self) -> dict[str, str]: ...
 
@@ -237,14 +227,12 @@ class Workbench(anywidget.AnyWidget):
             self.timeline.outputs.repairs[address] = Written(name=pattern.name, code=pattern.code)
             self._redraw("why")
 
-    def _add(self, controls: LabControls, pattern: NewPattern) -> None:
-        self._report(f"Adding {pattern.name}")
-        written = Written(name=pattern.name, code=pattern.code)
-        controls.add(pattern)
+    def _add(self, controls: LabControls, pattern: object) -> None:
+        self._report("Adding the pattern")
+        name = (written := controls.add(pattern))["name"]
         rewrites = (rewrite for step in controls.trace.steps for rewrite in step.rewrites)
-        self.timeline.added.update({(r.pattern, r.source): written for r in rewrites if r.pattern == pattern.name})
-        fired = self.timeline.first_rewrites.get(pattern.name)
-        self.show(fired or Address("why", pattern=pattern.name))
+        self.timeline.added.update({(r.pattern, r.source): written for r in rewrites if r.pattern == name})
+        self.show(self.timeline.first_rewrites.get(name) or Address("why", pattern=name))
 
     def _redraw(self, view: str) -> None:
         if self.address.view == view:

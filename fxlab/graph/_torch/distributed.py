@@ -7,8 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import fx
 
-from fxlab.graph.meta import GROUP_SIZE
-
+GROUP_SIZE = "fxlab_group_size"  # a key of `node.meta`
 COLLECTIVE_NAMESPACES = ("_c10d_functional", "fxlab_dist")
 NOT_REAL = (
     "Under fxlab.distributed.simulate no data moves between ranks, so values and times are not real, and the model "

@@ -12,8 +12,7 @@ from fxlab.graph._torch import distributed, matcher
 from fxlab.graph._torch.matcher import Match
 from fxlab.graph._torch.shapes import same_size, size_hint
 from fxlab.graph.builder import Builder
-from fxlab.graph.meta import MOVED_BYTES
-from fxlab.graph.nodes import LINEARS, arguments, aten, calls, list_arg, node_arg, reachable, val
+from fxlab.graph.nodes import LINEARS, MOVED_BYTES, arguments, aten, calls, list_arg, node_arg, reachable, val
 from fxlab.patterns import require
 from fxlab.patterns.collectives import sites, transfers
 from fxlab.patterns.collectives.all_reduce_add_rms_norm import all_reduce_add_rms_norm_op

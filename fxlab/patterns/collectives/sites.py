@@ -13,8 +13,7 @@ from fxlab.graph._torch.graphs import OpOverload
 from fxlab.graph._torch.shapes import Size, same_shape, same_size, size_hint
 from fxlab.graph.builder import Builder
 from fxlab.graph.describe import target_text
-from fxlab.graph.meta import GROUP_SIZE, MOVED_BYTES
-from fxlab.graph.nodes import aten, calls, list_arg, node_arg, val
+from fxlab.graph.nodes import MOVED_BYTES, aten, calls, list_arg, node_arg, val
 from fxlab.patterns.fusion import Decline, Plan
 
 
@@ -175,5 +174,5 @@ def add_collective(build: Builder, target: OpOverload, *args: Argument, like: fx
     """A call on the group of the collective `like`. `moved` is the whole tensor's bytes, for the viewer."""
     size = distributed.group_size(like)
     node = build(target, *args, size, distributed.group_name(like))
-    node.meta.update({GROUP_SIZE: size, MOVED_BYTES: moved})
+    node.meta.update({distributed.GROUP_SIZE: size, MOVED_BYTES: moved})
     return node

@@ -6,7 +6,7 @@ from fxlab.errors import UsageError
 from fxlab.graph import memory, nodes
 from fxlab.graph._torch import graphs
 from fxlab.graph.constants import add_constant, evaluate, is_constant_given_inputs, shared_constant
-from fxlab.graph.meta import MODEL_NAME
+from fxlab.graph.nodes import MODEL_NAME
 from fxlab.patterns.passes.base import Context
 
 # A larger tensor is cheaper to make again than to keep, unless it is no larger than what it is made from.

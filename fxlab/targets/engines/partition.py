@@ -20,8 +20,7 @@ from fxlab.errors import RunError
 from fxlab.graph import nodes
 from fxlab.graph._torch import graphs, shapes
 from fxlab.graph.describe import target_text
-from fxlab.graph.meta import NOTE, PARTITION
-from fxlab.graph.nodes import calls, tensors_of, val
+from fxlab.graph.nodes import NOTE, PARTITION, calls, tensors_of, val
 from fxlab.targets.engines.cache import EngineCache, key_of
 from fxlab.targets.engines.exact import exporter_fault
 from fxlab.targets.engines.export import export, one_line

@@ -13,8 +13,7 @@ from torch import fx
 
 from fxlab.errors import FxlabError, RunError, brief, warn
 from fxlab.graph._torch import graphs, onnx, shapes
-from fxlab.graph.meta import PARTITION
-from fxlab.graph.nodes import is_tensor, tensors_of, val
+from fxlab.graph.nodes import PARTITION, is_tensor, tensors_of, val
 from fxlab.progress import report
 from fxlab.targets.aten import Aten, add_call
 from fxlab.targets.base import Build, Program, notify, warn_and_note
