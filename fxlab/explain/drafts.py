@@ -10,7 +10,7 @@ from torch import fx
 
 from fxlab.check.pair import Computation
 from fxlab.check.samples import Samples
-from fxlab.errors import attempt, log
+from fxlab.errors import attempt
 from fxlab.explain.aligner import is_call
 from fxlab.explain.edits import traced_on
 from fxlab.explain.phrases import called
@@ -144,15 +144,10 @@ def with_literals_free(variant: Variant, wiring: Wiring) -> Iterator[Wiring]:
         forms.append((Conversion("negative"),))
     # The replacement may have the same number for another purpose too, so after all places each is tried alone.
     for only in (None, 0, 1, 2):
-        try:
+        with attempt(f"tracing the replacement of {variant.identity.name} symbolically"):
             graph = graph_of_function(wiring.function, list(wiring.wires))
-        except Exception:
-            log.debug("The replacement of %s cannot be traced symbolically", variant.identity.name, exc_info=True)
-            return
-        counts = [_free(graph, old, name, only, forms) for (old, _), name in zip(pairs, names, strict=True)]
-        if not all(counts):
-            return
-        yield replace(wiring, function=function_from_graph("fused", graph), wires=wires)
+            if all(_free(graph, old, name, only, forms) for (old, _), name in zip(pairs, names, strict=True)):
+                yield replace(wiring, function=function_from_graph("fused", graph), wires=wires)
 
 
 def _numbers(nodes: Iterable[fx.Node]) -> list[tuple[fx.Node, float]]:

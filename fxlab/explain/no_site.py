@@ -130,7 +130,9 @@ def _behind_pass(name: str, holder: str, trial: TrySwitch) -> Explanation | None
         return None
     own = [s for s in now.switches if s.kind == "pattern" and s.on and selects(name, {s.name}, "")]
     other = trial([Switch("pass", holder, True), *(replace(switch, on=False) for switch in own)])
-    misses = [miss for miss in other.explain(name).misses if miss.node] if other else []
+    if not other or not any(selects(name, {each}, "") for step in other.steps for each, _ in step.matched):
+        return None
+    misses = [miss for miss in other.explain(name).misses if miss.node]
     is_off = Difference("not_run", f"the pass {holder} is off", f"Switch {holder} on.")
 
     def with_the_pass(miss: Miss) -> Miss:
@@ -140,7 +142,8 @@ def _behind_pass(name: str, holder: str, trial: TrySwitch) -> Explanation | None
         set_repairer(told, miss.repair, may_succeed=may_repair(miss))
         return told
 
-    return Explanation(name, tuple(map(with_the_pass, misses))) if misses else None
+    nowhere = Explanation(name, note=f"The pass {holder} is off. With it on, {name} comes near no site either.")
+    return Explanation(name, tuple(map(with_the_pass, misses))) if misses else nowhere
 
 
 def _is_empty_matcher(step: Step) -> bool:

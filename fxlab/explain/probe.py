@@ -118,7 +118,7 @@ def probe_at(
         edit, probe.function = Edit(handler_on, match.nodes), name_of(handler)
         with edit.watching(graph):
             _, probe.raised, probe.detail = _decision_of(handler, lambda: entry.apply(match, graph, node))
-        if probe.raised or not edit.changed():
+        if probe.raised or not edit.rewrite("", ""):
             probe.stage = "handler"
 
     pattern = types.SimpleNamespace(op=root.op, fns=[matcher.extract_target(root)], match=match_at_root)

@@ -12,7 +12,7 @@ from fxlab.check.samples import CannotRun, Samples
 from fxlab.errors import attempt
 from fxlab.explain.probe import aside
 from fxlab.graph import ops
-from fxlab.graph._torch import config, graphs, shapes
+from fxlab.graph._torch import config, graphs, origin, shapes
 from fxlab.graph._torch.scheduler.experiments import count_kernels
 from fxlab.graph._torch.scheduler.obstacles import Obstacle
 from fxlab.graph.nodes import ancestors_of, arguments, aten, is_alias, is_tensor, node_arg, reachable, tensor_of
@@ -55,11 +55,10 @@ class Trial:
         with aside(), attempt("trying the ways out of a boundary"):
             ways, nodes = list(self._ways()), (*self._region.inputs, *self._region.nodes)
             layouts = [graphs.layout_of(tensor_of(node)) for node in filter(is_tensor, nodes)]
-            key = repr((self.obstacle.way_out, len(ways), layouts, [node.target for node in self._region.nodes]))
-            if key not in known:
-                gains = ((index, gain) for index, way in enumerate(ways) if (gain := self._gain(way)))
-                known[key] = next(gains, (0, ""))
-            index, gain = known[key]
+            calls = [(n.target, fx.map_arg((n.args, n.kwargs), nodes.index)) for n in self._region.nodes]
+            key = repr((self.obstacle.way_out, len(ways), layouts, calls, [*map(nodes.index, self._region.outputs)]))
+            gains = ((index, gain) for index, way in enumerate(ways) if (gain := self._gain(way)))
+            index, gain = known[key] = known.get(key) or next(gains, (0, ""))
             return (ways[index], gain) if gain else None
         return None
 
@@ -84,8 +83,8 @@ class Trial:
         return self._count(WayOut(""))
 
     def _count(self, way: WayOut) -> int:
-        settings = {**self.settings, **dict.fromkeys(config.GRAPH_HOOKS), "freezing": False, **way.settings}
-        return kernels_of(self._region, way.call, way.inputs, **settings)
+        settings = {**config.undoing_changes(), **self.settings, **dict.fromkeys(config.GRAPH_HOOKS), "freezing": False}
+        return kernels_of(self._region, way.call, way.inputs, **(settings | dict(way.settings)))
 
     def _ways(self) -> Iterator[WayOut]:
         setting, figure = self.obstacle.setting, self.obstacle.figure
@@ -117,8 +116,10 @@ class Trial:
                 yield WayOut("Index the inputs of {op}, and compute afterwards.", self.value, self._indexed(index))
 
     def _other_layouts(self) -> Iterator[WayOut]:
-        """Only for an input of the graph: Inductor lays out what it computes itself, and skips a copy in the model."""
-        for node in (node for node in self._region.inputs if node.op == "placeholder" and is_tensor(node)):
+        """For an input that the user passes and only these ops read. Inductor lays out all else as it likes."""
+        inputs = [node for node in self._region.inputs if origin.input_position(node) is not None]
+        is_backward = any(map(origin.is_tangent, self.value.graph.find_nodes(op="placeholder")))
+        for node in (n for n in inputs if is_tensor(n) and n.users.keys() <= {*self._region.nodes} and not is_backward):
             shape = _shape(node)
             for last in range(len(shape) - 1):
                 order = [*(dim for dim in range(len(shape)) if dim != last), last]

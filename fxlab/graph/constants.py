@@ -74,7 +74,7 @@ def add_constant(graph: fx.Graph, tensor: torch.Tensor, name: str, value: torch.
     node = graph.create_node("get_attr", name, name=name)
     node.target = node.name  # which the graph has made unique
     nodes.module_of(graph).register_buffer(node.name, tensor)
-    node.meta["val"] = value
+    node.meta |= {"val": value, nodes.CONTENT: ""}  # it may be made of weights
     return node
 
 

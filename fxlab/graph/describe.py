@@ -14,7 +14,7 @@ from torch import fx
 from fxlab.graph._torch import distributed, graphs
 from fxlab.graph._torch.origin import Origin, input_position
 from fxlab.graph._torch.shapes import SYMBOLIC, size_hint
-from fxlab.graph.nodes import MODEL_NAME, MOVED_BYTES, NOTE, PARTITION, is_assert, op_name
+from fxlab.graph.nodes import CONTENT, MODEL_NAME, MOVED_BYTES, NOTE, PARTITION, is_assert, op_name
 from fxlab.trace.cost import format_bytes
 from fxlab.trace.paths import relative_path, without_paths
 from fxlab.trace.records import Node, NodeKind, type_text
@@ -23,7 +23,6 @@ from fxlab.trace.sites import numbered
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:, in (\S+))?[^\n]*\n?((?!\s*File ")[^\n]*)')
 _TORCH_FILE = re.compile(r"-packages[/\\]torch[/\\]")
 _PLAIN = (bool, int, float, complex, type(None), type(...), torch.dtype, torch.layout, torch.memory_format)
-_MOST_SUMMED = 2**14  # elements
 _KINDS: dict[str, NodeKind] = {"placeholder": "input", "get_attr": "constant", "output": "output"}
 
 
@@ -139,7 +138,7 @@ class Describer:
             _transfer(node, value) if kind == "collective" else "",
             tuple(map(_type_text, value)) if isinstance(value, tuple | list) and kind != "output" else (),
             stack=stack,
-            content=_content(node) if node.op in ("get_attr", "call_module") and MODEL_NAME not in meta else "",
+            content=meta[CONTENT] if CONTENT in meta else _content(node),
         )
 
     def _module(self, meta: dict[str, Any]) -> str:
@@ -157,15 +156,24 @@ class Describer:
 
 
 def _content(node: fx.Node) -> str:
-    """A subgraph's calls, a module's settings, or a checksum of a small constant. Weights are no part of a graph."""
-    value = graphs.attribute_of(node)
+    """A subgraph's calls, a module's settings, or a constant's checksum. Weights are no part of a graph."""
+    value = graphs.attribute_of(node) if node.op in ("get_attr", "call_module") else None
     if isinstance(value, fx.GraphModule):
         records = numbered([*map(Describer(), value.graph.nodes)])
         return "; ".join(f"{record.line} {record.content}".strip() for record in records)
-    if type(value) is torch.Tensor and value.layout == torch.strided and value.is_cpu and value.numel() <= _MOST_SUMMED:
-        with graphs.real_tensors():
-            return f"values with the checksum {zlib.crc32(repr(value.tolist()).encode()) % 2**16:04x}"
-    return " ".join(re.sub(r" at 0x\w+", "", without_paths(repr(value))).split()) if node.op == "call_module" else ""
+    if isinstance(value, torch.nn.Module):
+        settings = ((type(part), {k: v for k, v in vars(part).items() if k[0] != "_"}) for part in value.modules())
+        return "; ".join(f"{kind.__name__} with {argument_text(own)}" for kind, own in settings)
+    return "" if str(node.target).startswith("_frozen_param") else checksum(value)
+
+
+def checksum(value: object) -> str:
+    """Of a constant. It is short, so that it tells two apart and does not give the values away."""
+    if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_meta or value.is_quantized:
+        return ""
+    with graphs.real_tensors():
+        data = value.detach().cpu().resolve_conj().flatten().contiguous().view(torch.uint8).numpy()
+    return f"a constant with the checksum {zlib.crc32(data.tobytes()) % 2**16:04x}"
 
 
 def _shape_and_dtype(value: object) -> tuple[tuple[int | str, ...] | None, str]:

@@ -47,9 +47,6 @@ class Edit:
         if errors:
             raise errors[0]
 
-    def changed(self) -> bool:
-        return self.rewrite("", "") is not None
-
     def rewrite(self, pattern: str, source: str, round_: int = 1) -> Rewrite | None:
         """The changed nodes with their neighbours, or None if the handler changed nothing."""
         added = [node for node in self._created if not is_erased(node)]

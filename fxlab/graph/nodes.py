@@ -14,6 +14,7 @@ from fxlab.graph._torch.shapes import same_shape, same_size
 # The keys of `node.meta` under which passes leave facts for a node's record.
 PARTITION = "fxlab_partition"
 NOTE = "fxlab_note"
+CONTENT = "fxlab_content"
 MODEL_NAME = "fxlab_model_name"
 MOVED_BYTES = "fxlab_moved_bytes"
 NEEDS_GRADIENT = "fxlab_needs_gradient"  # on the inputs of a graph that autograd has yet to differentiate

@@ -13,7 +13,7 @@ from fxlab.check.judge import MEMORY, Finding
 from fxlab.check.pair import Disagreement
 from fxlab.check.sandbox import Sandbox
 from fxlab.compiler.protocol import GraphCall
-from fxlab.errors import RunError, brief, log
+from fxlab.errors import RunError, attempt, brief, log
 from fxlab.graph._torch import dynamo, graphs, hooks, inductor, matcher, origin, shapes
 from fxlab.graph.history import GraphState, History, Moment, Sweep
 from fxlab.measure.base import Setup
@@ -107,14 +107,12 @@ class StepSearch:
         """The first ATen state of a graph, with inputs. None if it cannot be run."""
         if history.label in call.aten_inputs:
             return self._reference(state, call.aten_inputs[history.label])
-        try:
+        with attempt(f"running the first ATen graph of {history.label}"):
             nodes = state.module().graph.find_nodes(op="placeholder")
             reference = self._reference(state, [_aten_input(node, call, saved) for node in nodes])
             _ = reference.expected
-        except Exception as error:
-            log.info("The first ATen graph of %s cannot be run: %s", history.label, brief(error))
-            return None
-        return reference
+            return reference
+        return None
 
     def _lowering_faults(
         self, call: GraphCall, history: History, step: Step | None, captured: Reference, lowered: Reference

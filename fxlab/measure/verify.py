@@ -174,10 +174,10 @@ def fault_beyond_passes(setup: Setup, is_right: IsRight, unchecked: Sequence[str
         return f"{opening} With {names} switched off they are right, so that either has the fault or exposes it."
     if compiler.name == "inductor" and not setup.off and setup.is_alone:
         found = bisector.bisect(lambda name: is_right(_stock(setup, name)), with_passes=bool(unchecked))
-        if found is None:
+        if not found:
             return f"{opening} Compiled again, for torch's CompilerBisector, they were right: the fault comes and goes."
-        narrowed = ", ".join(dict.fromkeys(filter(None, (found.subsystem, without_paths(found.detail)))))
-        place = _PLACES.get(found.backend, found.backend) + (f" ({narrowed})" if narrowed else "")
+        narrowed = ", ".join(dict.fromkeys(map(without_paths, found[1:])))
+        place = _PLACES.get(found[0], found[0]) + (f" ({narrowed})" if narrowed else "")
         return f"{opening} torch's CompilerBisector puts the fault in {place}."
     for name in ("eager", "aot_eager"):
         if not is_right(_stock(setup, name)):

@@ -6,7 +6,9 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from fxlab.graph.describe import checksum
 from fxlab.graph.history import History
+from fxlab.graph.nodes import CONTENT
 from fxlab.recording.recorder import Recorder
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.paths import without_paths
@@ -52,6 +54,9 @@ def trace_of_graph(graph: fx.GraphModule | ExportedProgram, title: str) -> Trace
     """A graph that no pass has run on, as a trace of one step."""
     recorder = Recorder()
     if isinstance(graph, ExportedProgram):
+        constants = graph.graph_signature.inputs_to_lifted_tensor_constants
+        for node in (node for node in graph.graph.find_nodes(op="placeholder") if node.name in constants):
+            node.meta[CONTENT] = checksum(graph.constants[constants[node.name]])
         recorder.meet(graph.graph_module, "export")
     else:
         recorder.meet(graph, "fx")

@@ -162,8 +162,10 @@ def compare_traces(first: Trace, second: Trace, paths: tuple[str, str] = ("", ""
     lines = []
     for label in graphs[0] | graphs[1]:
         a, b = (side.get(label, Snapshot(())) for side in graphs)
-        if not _same_code(a, b):
-            lines += [f"--- {names[0]}, {label}", f"+++ {names[1]}, {label}", *code_diff(a, b), *_contents(a, b)]
+        # A constant that a pass has folded shows only at the start.
+        starts = (next((step.before for step in side.steps if step.graph == label), a) for side in (first, second))
+        if diff := ([] if _same_code(a, b) else code_diff(a, b) + _contents(a, b)) or _contents(*starts):
+            lines += [f"--- {names[0]}, {label}", f"+++ {names[1]}, {label}", *diff]
     first_ops, second_ops = (sum((graph.op_counts() for graph in side.values()), Counter[str]()) for side in graphs)
     patterns = _differing("pattern", first.rewrite_counts(), second.rewrite_counts(), names)
     ops = _differing("op", first_ops, second_ops, names)

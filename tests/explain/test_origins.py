@@ -180,3 +180,9 @@ def test_switching_on_is_no_fix_if_the_replacement_is_wrong(switches):
     lab = fxlab.explore(lambda x: x.exp().sin() + 1, A, patterns=[wrong])
     getattr(lab, switches)["wrong" if switches == "patterns" else "fuse*"] = False
     assert lab.explain("wrong").misses[0].verdict == "Not a fix"
+
+
+def test_a_pass_that_is_off_is_not_blamed_where_there_is_no_site():
+    lab = fxlab.explore(torch.sin, A)
+    lab.passes["fuse"] = False
+    assert str(lab.explain("rms_norm")) == "The pass fuse is off. With it on, rms_norm comes near no site either."

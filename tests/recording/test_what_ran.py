@@ -45,12 +45,12 @@ def test_calls_past_the_recompile_limit_are_named_in_every_answer(tmp_path):
 
     patterns = pass_with()
     limited = torch._dynamo.config.patch(recompile_limit=2)
-    with pytest.warns(fxlab.FxlabWarning, match="eager mode once model"), limited, fxlab.record() as trace:
+    with pytest.warns(fxlab.FxlabWarning, match="calls of model .* eager mode"), limited, fxlab.record() as trace:
         compiled = torch.compile(model, backend=aot_autograd(fw_compiler=compiler), dynamic=False)
         for rows in (2, 3, 4):
             compiled(torch.ones(rows, 4), torch.ones(4, 4))
     for each in (trace, fxlab.load(trace.save(tmp_path / "run.fxtrace"))):
-        assert "Raise torch._dynamo.config.recompile_limit" in str(each.explain("gate"))
+        assert "past its recompile_limit" in str(each.explain("gate"))
 
 
 @pytest.mark.parametrize("recompiles", [False, True])
@@ -109,6 +109,15 @@ def scaled_by(values):
     return torch.fx.symbolic_trace(lambda x: x * scale)
 
 
+class Scaled(nn.Module):
+    def __init__(self, last):
+        super().__init__()
+        self.linear, self.values = nn.Linear(9, 9), [*range(8), last]
+
+    def forward(self, x):
+        return self.linear(x) * torch.tensor(self.values).sin()
+
+
 def with_branch(function):
     return fxlab.explore(lambda x: torch.cond(x.sum() > 0, lambda x: function(x), torch.cos, (x,)), torch.ones(2))
 
@@ -120,8 +129,12 @@ def with_branch(function):
         (lambda slope: torch.fx.symbolic_trace(nn.Sequential(nn.LeakyReLU(slope))), 0.1, 0.2),
         (scaled_by, [1.0, 2.0], [1.0, 3.0]),
         (with_branch, torch.sin, torch.exp),
+        (lambda heads: torch.fx.symbolic_trace(nn.Sequential(nn.TransformerEncoderLayer(8, heads))), 2, 4),
+        (lambda mask: scaled_by(mask(torch.ones(256, 256)).tolist()), torch.tril, torch.triu),
+        (lambda last: torch.export.export(Scaled(last), (torch.ones(9),)), 1.0, 2.0),
+        (lambda last: fxlab.explore(Scaled(last), torch.ones(9), freeze=True), 1.0, 2.0),
     ],
-    ids=["submodule", "setting", "constant", "subgraph"],
+    ids=["submodule", "setting", "constant", "subgraph", "hidden setting", "large", "exported", "folded"],
 )
 def test_same_looks_behind_a_name(make, one, other):
     assert fxlab.compare(make(one), make(one)).same

@@ -4,7 +4,6 @@ import contextlib
 import io
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
 
 from torch._inductor.compiler_bisector import CompilerBisector
 
@@ -14,14 +13,8 @@ from fxlab.graph._torch.watching import Inner
 _FX_PASSES = ("pre_grad_passes", "joint_graph_passes", "post_grad_passes")
 
 
-class Bisection(NamedTuple):
-    backend: str  # the simplest with which the results are wrong
-    subsystem: str  # or a setting
-    detail: str  # such as the op whose lowering is at fault
-
-
-def bisect(is_right: Callable[[str], bool], with_passes: bool) -> Bisection | None:
-    """`is_right` compiles anew with the backend of that name. None means that every compile was right."""
+def bisect(is_right: Callable[[str], bool], with_passes: bool) -> list[str]:
+    """The simplest wrong backend, then its subsystem and a detail such as an op. `is_right` compiles with a backend."""
 
     def disable(inner: Inner, cls: type, backend: str, subsystem: str, *args: object, **kwargs: object) -> object:
         # Without a pass that is right, a later fault may merely stay hidden.
@@ -29,7 +22,7 @@ def bisect(is_right: Callable[[str], bool], with_passes: bool) -> Bisection | No
 
     with hooked(CompilerBisector.disable_subsystem, disable), contextlib.redirect_stdout(io.StringIO()):
         found = CompilerBisector.do_bisect(lambda: is_right(CompilerBisector.get_backend() or "inductor"))
-    return Bisection(found.backend, found.subsystem or "", found.debug_info or "") if found else None
+    return list(filter(None, (found.backend, found.subsystem, found.debug_info))) if found else []
 
 
 def keeping_backend() -> contextlib.AbstractContextManager[None]:

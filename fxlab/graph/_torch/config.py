@@ -27,6 +27,10 @@ def changed_values() -> dict[str, object]:
     return {name: value for name, value in values if value is not None and value != _ENTRIES[name].default}
 
 
+def undoing_changes() -> dict[str, object]:
+    return {name: _ENTRIES[name].default for name in changed_values()}
+
+
 def changed_settings() -> dict[str, str]:
     """The settings that differ from Inductor's defaults now."""
     return {name: _text(value) for name, value in changed_values().items()}
@@ -73,7 +77,7 @@ class ConfigWatch:
         if hasattr(config.patch({}), "_prior") and all(isinstance(undo, dict) for undo in undos):
             self._before_patch = {name: value for undo in undos for name, value in undo.items()}
         else:  # other versions do not tell, so any setting may be a block's
-            self._before_patch = {name: _ENTRIES[name].default for name in self._values}
+            self._before_patch = undoing_changes()
         self._patched = {name: getattr(config, name) for name in self._before_patch if name in _ENTRIES}
 
     def now(self) -> InductorConfig:

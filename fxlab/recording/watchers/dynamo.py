@@ -5,7 +5,6 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
 
 from torch import fx
 
@@ -14,38 +13,30 @@ from fxlab.graph._torch.watching import Inner, Watch
 from fxlab.recording.recorder import Recorder
 
 
-class _OutputGraph(Protocol):
-    export: bool
-
-
-class _AotAutograd(Protocol):
-    kwargs: dict[str, Callable[..., object]]
-
-
 def start(recorder: Recorder, watch: Watch) -> None:
-    def call_backend(inner: Inner, output: _OutputGraph, gm: fx.GraphModule, inputs: Sequence[object]) -> object:
-        if output.export:  # the exported graph is recorded later, when it is whole
+    def call_backend(inner: Inner, output: object, gm: fx.GraphModule, inputs: Sequence[object]) -> object:
+        if vars(output)["export"]:  # the exported graph is recorded later, when it is whole
             return inner(output, gm, inputs)
         with capturing(recorder, gm, inputs):
             compiled = inner(output, gm, inputs)
         _follow_result(recorder, gm, compiled)
         return compiled
 
-    def lower(inner: Inner, backend: _AotAutograd, /, gm: fx.GraphModule, *args: object, **kwargs: object) -> object:
+    def lower(inner: Inner, backend: object, /, gm: fx.GraphModule, *args: object, **kwargs: object) -> object:
         if not recorder.innermost():
             recorder.graphs.new_piece(gm)  # now, as its nodes still have the names that they had in the whole
         watched = copy.copy(backend)
-        watched.kwargs = {
+        vars(watched)["kwargs"] = {
             name: _recorded(recorder, watch, value) if name.endswith("_compiler") and _is_plain(value) else value
-            for name, value in backend.kwargs.items()
+            for name, value in vars(backend)["kwargs"].items()
         }
         return inner(watched, gm, *args, **kwargs)
 
     def check_limit(inner: Callable[..., tuple[bool, str]], *args: object) -> tuple[bool, str]:
         is_hit, limit = inner(*args)
         if is_hit:
-            calls = f"the calls that ran in eager mode once {origin.function_being_compiled()} had hit Dynamo's limit"
-            recorder.note_unseen(f"{calls}. Raise torch._dynamo.config.{limit}")
+            calls = f"the calls of {origin.function_being_compiled()} past its {limit}"
+            recorder.note_unseen(f"{calls}, which Dynamo runs in eager mode or refuses. Raise that limit")
         return is_hit, limit
 
     watch.hook(passes.EXCEEDS_RECOMPILE_LIMIT, check_limit)
@@ -75,8 +66,13 @@ def _follow_result(recorder: Recorder, given: fx.GraphModule, compiled: object) 
     if isinstance(returned, fx.GraphModule) and live and live.gm is given and not recorder.graphs.known(returned):
         recorder.graphs.move(live, returned)
         recorder.meet(returned)
-    if isinstance(returned, fx.GraphModule) and returned.code != returned.graph.python_code("self").src:
+    if isinstance(returned, fx.GraphModule) and not _has_current_code(returned):
         recorder.note_unseen("the code that runs, which is older than its graph. Have the backend call gm.recompile()")
+
+
+def _has_current_code(gm: fx.GraphModule) -> bool:
+    """The code may have more than the graph, such as a profiler's marks."""
+    return all(line.strip() in gm.code for line in gm.graph.python_code("self").src.splitlines())
 
 
 def _is_plain(compiler: object) -> bool:

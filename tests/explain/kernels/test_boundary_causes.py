@@ -174,3 +174,20 @@ def test_a_value_that_changes_device_is_a_boundary_until_it_stays():
     x = torch.randn(64, 128, device="cuda")
     assert "device" in set(scheduled(model, x)[0].boundaries().cause)
     assert len(scheduled(model, x, True)[0].kernels()) == 1
+
+
+def test_advice_is_not_taken_over_from_a_boundary_with_other_arguments():
+    def model(a, b, i, j):
+        return a.sum(1)[i], b.sum(0)[j]
+
+    trace, _ = scheduled(model, *(torch.randn(64, 64) for _ in "ab"), *(torch.randint(64, (64,)) for _ in "ij"))
+    gathers = [reason for reason in trace.boundaries().reason if "only at run time" in reason]
+    assert sorted("Index the inputs" in reason for reason in gathers) == [False, True]
+
+
+def test_another_layout_is_advised_with_the_compiles_config_and_only_if_nothing_else_reads_the_input():
+    alone, _ = scheduled(column_means, torch.randn(64, 128))
+    with torch._inductor.config.patch(max_fusion_size=1):
+        assert "with the strides [1, 64]" in alone.boundaries().reason[0]
+    shared, _ = scheduled(lambda x: (column_means(x), x @ x.T), torch.randn(64, 128))
+    assert not shared.boundaries().reason.str.contains("strides").any()

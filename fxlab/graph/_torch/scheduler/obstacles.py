@@ -205,15 +205,11 @@ def _mutation(scheduler: Scheduler, first: Node, second: Node) -> Obstacle | Non
         if isinstance(dep, WeakDep):
             if not scheduler.fusable_weak_dep(dep, first, second):
                 return OVERWRITES.at(scheduler.mutation_real_name.get(dep.mutating_buf, dep.mutating_buf))
-        elif _scatters(write := written.get(dep.name)):
+        elif isinstance(write := written.get(dep.name), MemoryDep) and (write.mode is not None or write.is_indirect()):
             return SCATTERS.at(dep.name)
         elif not isinstance(dep, MemoryDep) and not (write and _is_fusable(scheduler, dep, write)):
             return OVERWRITES.at(dep.name)
     return None
-
-
-def _scatters(write: Dep | None) -> bool:
-    return isinstance(write, MemoryDep) and (write.mode is not None or write.is_indirect())
 
 
 def _is_fusable(scheduler: Scheduler, read: Dep, write: Dep) -> bool:
