@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import inspect
 import re
 import textwrap
 import threading
@@ -81,9 +80,7 @@ def run_passes_again(gm: fx.GraphModule, from_joint: bool, is_inference: bool) -
     ):
         if from_joint:
             device = next((value.device for value in inputs if isinstance(value, torch.Tensor)), None)
-            has_device = "input_device" in inspect.signature(compile_fx._recursive_joint_graph_passes).parameters
-            options: dict[str, Any] = {"input_device": device} if has_device else {}
-            gm = compile_fx._recursive_joint_graph_passes(gm, **options) or gm
+            gm = compile_fx._recursive_joint_graph_passes(gm, input_device=device)
             compile_fx.view_to_reshape(gm)
             compile_fx.fake_tensor_prop(gm, inputs)
         with compile_fx.get_cuda_device_context(gm):
@@ -142,9 +139,7 @@ def stock_passes() -> AbstractContextManager[object]:
     """Compile without the user's own passes and patterns, and without fast maths."""
     hooks = [*config.GRAPH_HOOKS, "_pre_fusion_custom_pass", "_post_fusion_custom_pass"]
     flags = ["pattern_matcher", "freezing", "use_fast_math", "cpp.enable_unsafe_math_opt_flag"]
-    settings = dict.fromkeys(hooks) | dict.fromkeys(flags, False)
-    known = {name: value for name, value in settings.items() if hasattr(inductor_config, name.partition(".")[0])}
-    return inductor_config.patch(known)
+    return inductor_config.patch(dict.fromkeys(hooks) | dict.fromkeys(flags, False))
 
 
 @contextlib.contextmanager

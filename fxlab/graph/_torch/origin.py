@@ -163,8 +163,7 @@ def _plain_name(source: str, forwarded: list[str]) -> str:
 
 def source_name(node: fx.Node) -> str:
     source = getattr(node, "_dynamo_source", None) or getattr(node.meta.get("grapharg"), "source", None)
-    name = getattr(source, "name", "")
-    return str(name() if callable(name) else name)
+    return str(getattr(source, "name", ""))
 
 
 def unwrap_compiled(model: Callable[..., object]) -> Any:

@@ -26,8 +26,7 @@ def hint(size: sympy.Expr | int) -> int:
     """A size as it was in the example call. One that depends on data counts as 0."""
     if isinstance(size, int | sympy.Integer):
         return int(size)
-    name = "optimization_hint" if hasattr(V.graph.sizevars, "optimization_hint") else "size_hint"  # in torch 2.11
-    return int(getattr(V.graph.sizevars, name)(size, fallback=0))
+    return int(V.graph.sizevars.optimization_hint(size, fallback=0))
 
 
 def ranges_of(node: BaseSchedulerNode) -> tuple[list[sympy.Expr], list[sympy.Expr]]:
