@@ -4,7 +4,6 @@ Of a run of layers that are equal in every recorded state, and to which the same
 the first, the last, and one that stands for all between them. They are wired up as a shallower model would be.
 """
 
-import functools
 import itertools
 import re
 from collections import defaultdict
@@ -40,7 +39,6 @@ class EqualLayers(NamedTuple):
         return stand_ins
 
 
-@functools.lru_cache(maxsize=4096)
 def _layer(module: str) -> str:
     return found[0] if (found := _LAYER.match(module)) else ""
 

@@ -4,7 +4,6 @@ Graphs of both levels are searched, so ops go by their bare names here: those of
 groups, and those of the torch-level calls that become them.
 """
 
-import functools
 import operator
 from collections.abc import Iterable
 
@@ -19,11 +18,7 @@ _SYNONYMS = {"truediv": "div", "iadd": "add", "imul": "mul", "_softmax": "softma
 
 def stem(target: object) -> str:
     """An op's name without namespace or overload: `aten.add_.Tensor`, `torch.add` and `x + y` all give `add`."""
-    return _bare(target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__))
-
-
-@functools.lru_cache(maxsize=4096)
-def _bare(name: str) -> str:
+    name = target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
     name = name.partition(".")[0].rstrip("_")
     return _SYNONYMS.get(name, name)
 
