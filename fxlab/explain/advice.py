@@ -1,16 +1,16 @@
 """The account of one miss: its differences, the advice that its trials bear out, and what those showed."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from fxlab.errors import attempt
 from fxlab.explain import circumstances
-from fxlab.explain.diagnose import Diagnosis, diagnose, refusal_of
+from fxlab.explain.diagnose import Account, diagnose, refusal_of
 from fxlab.explain.edits import Edit, Experiment
 from fxlab.explain.probe import Probe
 from fxlab.explain.search import Candidate
-from fxlab.explain.wiring import Meaning, Wiring, meaning_of, replacement_is_right
+from fxlab.explain.wiring import Meaning, meaning_of, replacement_is_right
 from fxlab.explain.wording import Mismatch
-from fxlab.graph._torch import inductor, matcher
+from fxlab.graph._torch import matcher
 from fxlab.trace.explanation import NOT_TRIED
 from fxlab.trace.records import Switch
 from fxlab.trace.trace import TrySwitch
@@ -21,17 +21,9 @@ _OTHER_COMPUTATION = "This pattern does not compute what your model does here: {
 _FREEZE = Switch("pass", "freeze", True)
 
 
-@dataclass
-class Account(Diagnosis):
-    candidate: Candidate = field(kw_only=True)  # whose nodes the differences name
-    keeps_values: bool | None = True
-    wrong_replacement: bool = False
-    wiring: Wiring | None = None  # of the search function at the site, if that has been looked for
-
-
 def account_of(candidate: Candidate, try_switch: TrySwitch | None) -> Account | None:
     """None if the trial shows that it is no site of the pattern."""
-    account, circumstance = _diagnosed(candidate), candidate.pairing.circumstance
+    account, circumstance = diagnose(candidate), candidate.pairing.circumstance
     if not all(mismatch.text for mismatch in account.mismatches):  # see `Refusal`
         return None
     if circumstance in ("earlier_pass", "later_pass") and account.mismatches:
@@ -61,7 +53,7 @@ def _lead_with_circumstances(account: Account, candidate: Candidate) -> None:
     """Put first what kept the pattern away from outside the site: another pass or pattern, or its own switch."""
     reason, met, record = circumstances.circumstance(candidate), candidate.as_met, candidate.record
     if reason and met is not candidate and met.met.hook and met.variant.can_be_traced_anew:
-        moved = _from_edits(_diagnosed(met))  # an earlier hook says more than "before that pass"
+        moved = _from_edits(diagnose(met))  # an earlier hook says more than "before that pass"
         if moved.verified and [mismatch.cause for mismatch in moved.mismatches] == [reason.cause]:
             reason, account.proof = replace(reason, advice=moved.mismatches[0].advice, switches=()), moved.proof
     elif account.verified and not account.mismatches:
@@ -74,11 +66,6 @@ def _lead_with_circumstances(account: Account, candidate: Candidate) -> None:
 
 def _is_off(candidate: Candidate) -> bool:
     return id(candidate.met.variant.entry) in candidate.met.sweep.off
-
-
-def _diagnosed(candidate: Candidate) -> Account:
-    with inductor.pass_environment(candidate.subject.fake_mode):
-        return Account(**vars(diagnose(candidate)), candidate=candidate)
 
 
 def _from_copy(account: Account, meaning: Meaning | None = None) -> Account:
@@ -110,7 +97,7 @@ def _from_edits(met: Account) -> Account:
     `met` compares the pattern with the graph that it met, and `written` with the calls that the model makes.
     """
     site, is_met = met.candidate, not met.candidate.pairing.is_of_calls
-    written = _diagnosed(site.calls) if site.calls and is_met else met
+    written = diagnose(site.calls) if site.calls and is_met else met
     outside = [mismatch for mismatch in met.mismatches if mismatch.lies_outside and is_met]
     refusals = [mismatch for mismatch in met.mismatches if mismatch.cause == "extra_check" and is_met]
     in_source = [m for m in written.mismatches if m not in outside and m.cause != "extra_check"]

@@ -15,9 +15,9 @@ from fxlab.explain.phrases import called, op_name, sketch_arguments
 from fxlab.explain.probe import Probe, probe_at
 from fxlab.explain.search import Candidate
 from fxlab.explain.tree import Constant, Items, Op, Wildcard, outputs_of
-from fxlab.explain.wiring import converted, inverse_at
+from fxlab.explain.wiring import Wiring, converted, inverse_at
 from fxlab.explain.wording import Mismatch, Risk, Wording
-from fxlab.graph._torch import graphs, matcher
+from fxlab.graph._torch import graphs, inductor, matcher
 from fxlab.graph.names import Refusal
 from fxlab.graph.nodes import base_of, is_number, is_tensor, module_of, tensor_of
 from fxlab.patterns.fusion import dropped_keyword
@@ -29,27 +29,33 @@ _ITS_OWN_REASON = "no trial is possible, as this is the reason that the pattern 
 
 
 @dataclass
-class Diagnosis:
-    mismatches: list[Mismatch] = field(default_factory=list)
-    verified: bool = False
+class Account:
+    """What the trials of one site have shown."""
+
+    candidate: Candidate  # whose nodes the differences name
+    mismatches: list[Mismatch]
     proof: str = ""
+    verified: bool = False
     arguments: dict[str, str] = field(default_factory=dict)  # by node: what the second trace wants there
+    keeps_values: bool | None = True
+    wrong_replacement: bool = False
+    wiring: Wiring | None = None  # of the search function at the site, if that has been looked for
 
 
-def diagnose(candidate: Candidate) -> Diagnosis:
-    if candidate.site.findings and (lost := edits.lost_call(candidate.variant, candidate.site)):
-        return Diagnosis(
-            [_refused(candidate, lost)], proof="no trial is possible, as the pattern must be written anew."
-        )
-    if candidate.event and candidate.event.refusal:
-        return Diagnosis([_refused(candidate, candidate.event.refusal)], proof=_ITS_OWN_REASON)
-    structural = Wording(candidate).mismatches()
-    diagnosis = _Trial(candidate, list(structural)).run()
-    if structural and diagnosis.mismatches[-1].cause == "retrace" and not candidate.site.reads_symbolic_sizes:
+def diagnose(candidate: Candidate) -> Account:
+    with inductor.pass_environment(candidate.subject.fake_mode):
+        if candidate.site.findings and (lost := edits.lost_call(candidate.variant, candidate.site)):
+            proof = "no trial is possible, as the pattern must be written anew."
+            return Account(candidate, [_refused(candidate, lost)], proof)
+        if candidate.event and candidate.event.refusal:
+            return Account(candidate, [_refused(candidate, candidate.event.refusal)], _ITS_OWN_REASON)
+        structural = Wording(candidate).mismatches()
+        account = _Trial(candidate, list(structural)).run()
+    if structural and account.mismatches[-1].cause == "retrace" and not candidate.site.reads_symbolic_sizes:
         # The edits changed the shapes under the second trace, so its complaint may be their doing.
-        diagnosis.mismatches.pop()
-        diagnosis.proof = "no trial is possible, as the pattern cannot be traced again on the edited copy."
-    return diagnosis
+        account.mismatches.pop()
+        account.proof = "no trial is possible, as the pattern cannot be traced again on the edited copy."
+    return account
 
 
 def refusal_of(candidate: Candidate, probe: Probe) -> Mismatch:
@@ -71,13 +77,13 @@ class _Trial:
 
     def __init__(self, candidate: Candidate, mismatches: list[Mismatch]) -> None:
         self._candidate, self._site, self._event = candidate, candidate.site, candidate.event
-        self._mismatches, self._diagnosis = mismatches, Diagnosis(mismatches)
+        self._mismatches, self._account = mismatches, Account(candidate, mismatches)
         self._copy = {node.name: node for node in candidate.subject.copy().nodes}
         fixer = _Fixer(self._site, lambda node: self._copy[node.name], candidate.variant.scalars)
         self._root, self._rebuilt = fixer.fix(), fixer.rebuilt
         self._obey_guard = True
 
-    def run(self) -> Diagnosis:
+    def run(self) -> Account:
         entry, state = self._candidate.variant.entry, None
         if self._event and self._event.outcome in ("declined", "raised"):
             _give_own_attributes([self._copy[node.name] for node in self._site.nodes])
@@ -85,8 +91,8 @@ class _Trial:
         for _ in range(_MOST_PROBES):
             probe = probe_at(entry, self._root, bool(self._mismatches), obey_guard=self._obey_guard, handler_on=state)
             if proof := getattr(self, f"_{probe.stage}")(probe):
-                return replace(self._diagnosis, proof=proof)
-        return self._diagnosis
+                return replace(self._account, proof=proof)
+        return self._account
 
     def _note(self, cause: Cause, text: str, advice: str, node: fx.Node | None = None, risk: Risk = "none") -> None:
         record = self._candidate.subject.record(node or self._site.root)
@@ -102,7 +108,7 @@ class _Trial:
             text = f"its {'guard' if guard else 'handler'} said no during the compile, and says yes on a copy now"
             self._note("extra_check" if guard else "declined", text, "It reads state outside the graph: check that.")
             return "no trial is possible, as the refusal does not repeat."
-        self._diagnosis.verified = True
+        self._account.verified = True
         these = "this difference" if len(self._mismatches) == 1 else "these differences"
         how = these if self._obey_guard else f"{these} (the guard bypassed)"
         return f"on a copy without {how}, torch's matcher matches."
@@ -179,7 +185,7 @@ class _Trial:
             return "no trial is possible, as the pattern itself changes with the inputs."
         # Literals of a traced pattern are first compared here.
         agreeing = (fit for fit in site.fits if fit.kind == "same")
-        self._diagnosis.arguments |= {fit.value.name: sketch_arguments(fit.op) for fit in agreeing if fit.op}
+        self._account.arguments |= {fit.value.name: sketch_arguments(fit.op) for fit in agreeing if fit.op}
         for mismatch in mismatches:
             if all(node.name != mismatch.node for node in self._rebuilt):
                 self._mismatches.append(replace(mismatch, pattern_node=""))

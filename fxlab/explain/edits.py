@@ -36,6 +36,8 @@ Tracer = Callable[[Function, Sequence[object]], fx.GraphModule]
 _MOST_AT_ONCE = 3
 _NEIGHBOURHOOD = 2  # in ops
 _LONGEST_EXPRESSION = 90
+_UNDECOMPOSED = functools.partial(matcher.fwd_only, get_decomp_fn=dict)
+_KEEPING_COPIES = functools.partial(matcher.fwd_only, run_functional_passes=False)
 
 
 class Form(NamedTuple):
@@ -120,7 +122,7 @@ class Experiment:
         if any(ops.stem(node.target) == "clone" for node in self._region.nodes):
             origin = "your model and the search function both make a copy here, and tracing drops it from the pattern"
             advice = f"Trace the pattern with fwd_only(..., run_functional_passes=False), on these inputs: {examples}."
-            yield Edit(Form(patterns_tracer=_keeping_copies), "pattern_lost_op", origin, advice)
+            yield Edit(Form(patterns_tracer=_KEEPING_COPIES), "pattern_lost_op", origin, advice)
         for hook in config.earlier_hooks(self._hook):
             origin = f"Inductor's own passes change these ops before {self._hook}{self._consequence(Form(hook=hook))}"
             yield Edit(Form(hook=hook), "earlier_pass", origin, f"Apply the pattern in {hook}.")
@@ -186,11 +188,11 @@ class Experiment:
             made = _ops_of(self._graph(Form(tracer=tracer)).nodes)
             return (made - real).total() + (real - made).total()
 
-        ways: list[Tracer] = [self._own, matcher.fwd_only, _undecomposed, _keeping_copies]
+        ways: list[Tracer] = [self._own, matcher.fwd_only, _UNDECOMPOSED, _KEEPING_COPIES]
         return matcher.fwd_only if self._hook else min(ways, key=distance)
 
     def _decomposes(self, tracer: Tracer) -> bool:
-        made, whole = (_ops_of(self._graph(Form(tracer=each)).nodes) for each in (tracer, _undecomposed))
+        made, whole = (_ops_of(self._graph(Form(tracer=each)).nodes) for each in (tracer, _UNDECOMPOSED))
         return made != whole and made == _ops_of(self._graph(Form(tracer=matcher.fwd_only)).nodes)
 
     def _consequence(self, form: Form) -> str:
@@ -240,14 +242,6 @@ def _code(region: Region, names: dict[fx.Node, str], write: Callable[[GraphWrite
     writer.function("site", write(writer))
     lines = graph_text("site", writer.graph, name_of).splitlines()[1:]
     return "; ".join(line.strip().removeprefix("return ") for line in lines)
-
-
-def _undecomposed(function: Function, args: Sequence[object], **_: object) -> fx.GraphModule:
-    return matcher.fwd_only(function, args, get_decomp_fn=dict)
-
-
-def _keeping_copies(function: Function, args: Sequence[object], **_: object) -> fx.GraphModule:
-    return matcher.fwd_only(function, args, run_functional_passes=False)
 
 
 def _ops_of(nodes: Iterable[fx.Node]) -> Counter[str]:

@@ -42,10 +42,7 @@ class Subject:
         self.label, self.state, self.layers, self.lowered_from = label, state, layers, lowered_from
 
     def copy(self) -> fx.Graph:
-        graph = fx.Graph()
-        self.state.copy_into(graph, self._stand_ins)
-        graphs.lazy_module(self.state.attributes(), graph)  # the graph keeps its owner alive
-        return graph
+        return self.state.module(self._stand_ins).graph  # which keeps its owner alive
 
     @cached_property
     def _stand_ins(self) -> dict[str, str]:

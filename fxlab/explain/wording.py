@@ -13,7 +13,7 @@ from fxlab.explain.subject import CutSubject
 from fxlab.explain.tree import Constant, Op, Wildcard
 from fxlab.explain.wiring import converted, inverse_at, recomputation
 from fxlab.graph import ops
-from fxlab.graph._torch import graphs, matcher
+from fxlab.graph._torch import autograd, graphs, matcher
 from fxlab.graph.describe import target_text
 from fxlab.graph.fused_ops import stop_gradient
 from fxlab.graph.nodes import is_number, is_tensor, same_layout, tensor_of
@@ -250,7 +250,7 @@ class Wording:
         value, calls = self._say.value(fit.value), [user for user in users if user.op != "output"]
         for_training = matcher.is_for_training(fit.value.graph)
         is_saved = for_training and any(user.op == "output" or ops.stem(user.target) == "detach" for user in users)
-        if is_saved or any(map(matcher.is_in_backward, calls)):
+        if is_saved or set(calls).difference(autograd.forward_nodes(fit.value.graph)):
             text = f"the backward pass also uses {value}, so fusing would lose a value that it needs"
             advice = "For inference, run the model under torch.no_grad()."
             if self._variant.traced and self._variant.identity.is_users and not self._variant.needs_gradients:

@@ -117,10 +117,10 @@ class GraphState:
                 return (name,)
         return ()
 
-    def module(self) -> fx.GraphModule:
-        """A private copy of the graph."""
+    def module(self, stand_ins: Mapping[str, str] | None = None) -> fx.GraphModule:
+        """A private copy of the graph. `stand_ins` is as for `copy_into`."""
         graph = fx.Graph()
-        self.copy_into(graph)
+        self.copy_into(graph, stand_ins)
         return graphs.lazy_module(self.attributes(), graph)
 
     def resume(self) -> tuple[fx.GraphModule, GraphState]:

@@ -314,18 +314,6 @@ def call_like(node: fx.Node, args: Iterable[object], kwargs: dict[str, object], 
     return kind(extract_target(node), *args, _users=users, **kwargs)
 
 
-def is_in_backward(node: fx.Node) -> bool:
-    """Whether a node of a joint graph belongs to the backward pass."""
-    if tag := node.meta.get("partitioner_tag"):
-        return bool(tag == "is_backward")
-    gradients = [n for n in node.graph.find_nodes(op="placeholder") if is_gradient_input(n.name)]
-    seen = set(gradients)
-    for reached in gradients:
-        gradients += [user for user in reached.users if user not in seen]
-        seen.update(reached.users)
-    return node in seen
-
-
 def is_for_training(graph: fx.Graph) -> bool:
     """Whether a graph is a joint one or the forward part of one, and so returns values for the backward pass."""
     return any(node.name.startswith("primals_") for node in graph.find_nodes(op="placeholder"))
