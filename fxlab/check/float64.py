@@ -1,7 +1,6 @@
 """Following a computation in float64, op by op, which shows how much of a difference is rounding."""
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeGuard
@@ -24,7 +23,6 @@ _COPIES = (aten.copy.default, aten.copy_.default)
 _PUSH = 3.0  # how far a leaning run moves the input of a jump, in units of the error that it has gathered
 _MASKED = 1e4  # a row of scores that are all this large has been masked out
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_is_custom, _is_collective = (functools.lru_cache(4096)(question) for question in (is_custom, is_collective))
 
 
 class _Shadow(NamedTuple):
@@ -95,11 +93,11 @@ class InFloat64(graphs.PlainOpMode):
         has_generator = any(isinstance(leaf, torch.Generator) for leaf in leaves)
         can_repeat = all(map(_is_plain, tensors)) and not has_generator and "as_strided" not in stem(op)
         # A custom kernel may read memory as the dtype that it was written for. Random ops draw by dtype.
-        if can_repeat and (_is_collective(op) or not _is_custom(op)) and not draws_random_numbers(op, args, kwargs):
+        if can_repeat and (is_collective(op) or not is_custom(op)) and not draws_random_numbers(op, args, kwargs):
             with contextlib.suppress(RuntimeError, TypeError, AssertionError):  # no kernel for float64
                 return call(widened)
         self.is_exact = self.is_exact and not tensors
-        if can_repeat and (_is_collective(op) or any(map(self._shadow_of, tensors))):
+        if can_repeat and (is_collective(op) or any(map(self._shadow_of, tensors))):
             with contextlib.suppress(RuntimeError), torch.random.fork_rng({t.device for t in tensors if t.is_cuda}):
                 return call(rounded)
         return []
@@ -198,7 +196,7 @@ def _produced(op: OpOverload, args: Sequence[object], kwargs: Keywords, result: 
 
 def _completed(op: OpOverload, result: object) -> object:
     """A collective returns before its values have arrived."""
-    for leaf in graphs.pytree.tree_leaves(result) if _is_collective(op) else ():
+    for leaf in graphs.pytree.tree_leaves(result) if is_collective(op) else ():
         distributed.wait_for(leaf)
     return result
 

@@ -6,7 +6,7 @@ It tells rounding from a fault by how far the expected values are from float64's
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -21,6 +21,7 @@ Observed = dict[str, Any]  # what a run returned or left behind, by the way to r
 MEMORY = "the memory of"  # how the names of what `shared_memory` gives begin
 RunInFloat64 = Callable[[int], Observed]  # the expected computation under `InFloat64`, with that lean
 Ignored = Callable[[torch.Tensor], torch.Tensor]  # from expected numbers to a mask
+Nested = TypeVar("Nested")  # a value, or lists, tuples and dicts of them
 
 
 class Cotangents:
@@ -78,8 +79,8 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(marks.as_strided(second.shape, second.stride(), second.storage_offset()).any())
 
 
-def copies_of(values: Sequence[object]) -> list[Any]:
-    """Copies with the same strides and offsets, which share memory where the originals do."""
+def copies_of(values: Nested) -> Nested:
+    """Each tensor in it is copied with its strides and offset. The copies share memory where the originals do."""
     storages: dict[int, torch.UntypedStorage] = {}
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -92,7 +93,7 @@ def copies_of(values: Sequence[object]) -> list[Any]:
         return empty.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
 
     with graphs.real_tensors():
-        return graphs.pytree.tree_map_only(torch.Tensor, copy, list(values))
+        return graphs.pytree.tree_map_only(torch.Tensor, copy, values)
 
 
 class Finding(NamedTuple):

@@ -47,7 +47,7 @@ class Pair:
         self._gpus = {value.device for value in inputs.values() if isinstance(value, torch.Tensor) and value.is_cuda}
         self._surveys = (_Survey(), _Survey())
         for computation, survey in zip((site, other), self._surveys, strict=True):
-            given = _copied(inputs)
+            given = copies_of(inputs)
             with torch.random.fork_rng(self._gpus), survey:
                 self._result_count = len(graphs.pytree.tree_leaves(computation(given)))
         self.ops = {op for survey in self._surveys for op in survey.ops}
@@ -131,7 +131,7 @@ class Pair:
 
     def _observe(self, computation: Computation, inputs: Values, mode: InFloat64 | None = None) -> Observed:
         """The results, their gradients, and what became of the inputs."""
-        given = _copied(inputs)
+        given = copies_of(inputs)
         leaves = [given[node].requires_grad_() for node in self._leaves]
         with torch.random.fork_rng(self._gpus), torch.set_grad_enabled(bool(leaves)), mode or contextlib.nullcontext():
             results = graphs.pytree.tree_leaves(computation(dict(given)))[: self._result_count]
@@ -148,10 +148,6 @@ class Pair:
 
 def is_integer(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
-
-
-def _copied(inputs: Values) -> Values:
-    return dict(zip(inputs, copies_of(list(inputs.values())), strict=True))
 
 
 class _Survey(graphs.TorchDispatchMode):

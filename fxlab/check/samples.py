@@ -198,7 +198,7 @@ class Samples:
             raise CannotRun("it reads something that is neither a size nor a dense tensor")
         shape, strides = [self.size(size) for size in like.shape], [size_hint(stride) for stride in like.stride()]
         if node in self._real and (trial is REAL or (is_integer(like) and not trial.integers)):
-            return copies_of([like[tuple(map(slice, shape))].to(self._device)])[0]
+            return copies_of(like[tuple(map(slice, shape))].to(self._device))
         order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
         stored = [shape[dim] if strides[dim] else min(shape[dim], 1) for dim in order]
         if like.dtype == torch.bool:

@@ -231,7 +231,7 @@ class Sandbox:
                 self._claim_surprises(function)
             raise
         if claimed := self._claim_surprises(function):  # eager leaves these alone, so they are compared from now on
-            as_before = self._copies(None, {}, _copy)
+            as_before = self._copies(None, {}, None)
             self.expected |= {name: as_before[name] for name in claimed if name not in self.expected}
             return self._observe(function, log if isinstance(log, InFloat64) else None)
         return observed
@@ -246,7 +246,7 @@ class Sandbox:
                     pairs = zip(self._generators_used, seeds, strict=False)
                     self._generators_used = [generator for generator, seed in pairs if seed.changed()]
             self._checkpoint.learn()
-            return self._copies(outputs, gradients, log.exact if isinstance(log, InFloat64) else _copy)
+            return self._copies(outputs, gradients, log if isinstance(log, InFloat64) else None)
         finally:
             self._checkpoint.learn()
             if name := self._checkpoint.changed_otherwise(copied_too=False):
@@ -277,9 +277,8 @@ class Sandbox:
         if name := self._checkpoint.changed_otherwise() or next(iter(copies.values()), None):
             raise StateChanged(name, self.written_names)
 
-    def _copies(
-        self, outputs: object, gradients: dict[str, torch.Tensor | None], copy: Callable[[torch.Tensor], torch.Tensor]
-    ) -> Observed:
+    def _copies(self, outputs: object, gradients: dict[str, torch.Tensor | None], mode: InFloat64 | None) -> Observed:
+        copy = mode.exact if mode else lambda tensor: tensor.detach().clone()
         found = dict(walk(outputs, "output")) | {f"gradient[{name}]": value for name, value in gradients.items()}
         state = self.workload.state()
         for name, value in state.items():
@@ -291,7 +290,3 @@ class Sandbox:
         shared = shared_memory(dict(walk(outputs, "output")), state) if self._has_values else {}
         numeric = ((place, x) for place, x in found.items() if isinstance(x, torch.Tensor | int | float))
         return shared | {place: copy(x) if isinstance(x, torch.Tensor) else x for place, x in numeric}
-
-
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone()

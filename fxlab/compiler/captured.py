@@ -13,9 +13,9 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fxlab.compiler.protocol import failing_as
 from fxlab.compiler.replay import STAGE, FrozenWeights, Replay, Replayer, Weights
 from fxlab.compiler.settings import Settings
-from fxlab.errors import FxlabError, RunError, brief
 from fxlab.graph._torch import autograd, dynamo, graphs, shapes
 from fxlab.graph._torch.origin import input_position
 from fxlab.graph.history import GraphState, History, Moment
@@ -189,15 +189,9 @@ class CapturedGraph:
         target = settings.target
         report(f"Building {self.label} for {target.name}")
         build = Build(self.label, args, bool(self._symbols), settings.observers, state.snapshot, mark)
-        try:
-            # AOTAutograd watches a first call through a dispatch mode.
-            with graphs.real_tensors():
-                program = target.build(state.module(), build)
-        except FxlabError:
-            raise
-        except Exception as error:
-            cause = brief(error)
-            raise RunError(f"The target {target.name} cannot build {self.label}: {cause}. Try 'aten'.") from error
+        # AOTAutograd watches a first call through a dispatch mode.
+        with failing_as(f"The target {target.name} cannot build {self.label}", "Try 'aten'."), graphs.real_tensors():
+            program = target.build(state.module(), build)
         if settings.cuda_graphs:
             from fxlab.targets.cuda_graphs import with_cuda_graphs
 

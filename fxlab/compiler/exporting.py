@@ -13,10 +13,10 @@ from fxlab.check.objects import children
 from fxlab.check.sandbox import Sandbox, sandbox_for
 from fxlab.check.saved import python_generators
 from fxlab.check.workload import Workload
-from fxlab.compiler.protocol import Compiler, Runner
+from fxlab.compiler.protocol import Compiler, Runner, failing_as
 from fxlab.compiler.replay import Replay, Replayer
 from fxlab.compiler.settings import Settings
-from fxlab.errors import FxlabError, RunError, UsageError, brief, warn
+from fxlab.errors import RunError, UsageError, warn
 from fxlab.graph._torch import exported, graphs, hooks, shapes
 from fxlab.graph.describe import Describer
 from fxlab.graph.fused_ops import inline_references
@@ -44,16 +44,12 @@ def export_program(compiler: Compiler, workload: Workload, settings: Settings) -
     inputs = _named_inputs(module, workload)
     with sandbox_for(workload) as sandbox:
         dims = _dynamic_dims(compiler.compile(settings.as_captured), sandbox, inputs)
-        try:
-            with hooks.unobserved(), exported.sizes_from_zero():
-                program = _captured(module, sandbox, dims)
-                with exported.retracing(program) as assumptions:
-                    replay = _rewrite(program, settings.for_another_compiler)
-                exported.add_checks(program, replay.assumptions | assumptions)
-        except FxlabError:
-            raise
-        except Exception as error:
-            raise RunError(f"torch cannot export this model: {brief(error)}. Use lab.backend().") from error
+        failure = failing_as("torch cannot export this model", "Use lab.backend().")
+        with failure, hooks.unobserved(), exported.sizes_from_zero():
+            program = _captured(module, sandbox, dims)
+            with exported.retracing(program) as assumptions:
+                replay = _rewrite(program, settings.for_another_compiler)
+            exported.add_checks(program, replay.assumptions | assumptions)
     _require_no_own_op(program)
     _warn_of_fixed_dims(program, inputs, dims)
     counts = Counter(rewrite.pattern for step in replay.history.steps for rewrite in step.rewrites)

@@ -43,9 +43,9 @@ def replayed(histories: Sequence[History], then: Settings, now: Settings, passes
     _require_replayable(histories, stages)
     from_joint = any("joint" in own for own in stages.values())
     split = {history.part_of for history in histories}
-    recorder = Recorder(now.off)
+    recorder, named = Recorder(now.off), NamedPasses(passes)
     try:
-        with everything.watching(recorder, NamedPasses(passes)), rules_in_hooks(now), inductor.eager_random_numbers():
+        with everything.watching(recorder, named.start), rules_in_hooks(now), inductor.eager_random_numbers():
             return [h if h.label in split else _replay(h, from_joint, recorder) for h in histories]
     except Exception as error:
         log.debug("A replay of Inductor's passes failed", exc_info=True)

@@ -83,9 +83,10 @@ class _Compile(Compiled):
                 ):
                     compiled = self._backend(gm, inputs)
                 with graphs.real_tensors():  # a backend that tries the graph out writes what the model does
-                    changed = {id(saved.tensor) for saved in copies if saved.changed()} - self._written
+                    changed = {id(saved.tensor): saved.tensor for saved in copies if saved.changed()}
                 # The code counts on what the passes made of the weights, and the model must get its own back.
-                edited = {id(inputs[at]): copies_of([inputs[at]])[0] for at in weights if id(inputs[at]) in changed}
+                read_only = {id(inputs[at]) for at in weights} - self._written
+                edited = {key: copies_of(tensor) for key, tensor in changed.items() if key in read_only}
         except Exception:
             if histories := [graph.history for graph in recorder.graphs.all[known:]]:
                 values = [shapes.size_hint(value) if isinstance(value, torch.SymInt) else value for value in inputs]
@@ -129,7 +130,7 @@ def _recording(
     recorder: Recorder, passes: Collection[object], settings: Settings, gm: fx.GraphModule, inputs: Sequence[object]
 ) -> Iterator[None]:
     """For one call of a backend. The backward graph is compiled in it, as the switches would not hold later."""
-    watching = everything.watching(recorder, NamedPasses(passes))
+    watching = everything.watching(recorder, NamedPasses(passes).start)
     with watching, capturing(recorder, gm, inputs), dynamo.eager_backward_compile(), rules_in_hooks(settings):
         yield
 

@@ -157,7 +157,7 @@ class PipelineRunner(Compiled):
         return tuple(found[graph.label] for graph in self._compiler.graphs(self.settings) if graph.label in found)
 
     def graph_calls(self, sandbox: Sandbox) -> list[GraphCall]:
-        inputs: dict[int, list[Any]] = {}
+        inputs: dict[int, Sequence[object]] = {}
         calls: dict[int, list[GraphCall]] = {}
 
         def run(graph: CapturedGraph, args: Sequence[object]) -> object:
@@ -174,7 +174,7 @@ class PipelineRunner(Compiled):
             PipelineRunner(self._compiler, self.settings, run).observe(sandbox)
         return [call for kept in calls.values() for call in kept]
 
-    def _new_call(self, graph: CapturedGraph, inputs: list[Any]) -> GraphCall:
+    def _new_call(self, graph: CapturedGraph, inputs: Sequence[object]) -> GraphCall:
         training = self._compiler.capturer.training.get(graph.capture)
         if not training or not training.fused(self.settings):
             return GraphCall(graph.earlier[0].state, inputs, [])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -71,6 +71,18 @@ def require_pipeline(compiler: Compiler, feature: str) -> None:
         raise UsageError(f"{feature} belongs to fxlab's pipeline, and this lab explores {compiler.name}.")
 
 
+@contextlib.contextmanager
+def failing_as(problem: str, remedy: str = "") -> Iterator[None]:
+    """Turn an error of torch's, or of the user's code, into a `RunError`. Dynamo's wrapper round it is left out."""
+    try:
+        yield
+    except FxlabError:
+        raise
+    except Exception as error:
+        cause = brief(getattr(error, "inner_exception", error))
+        raise RunError(f"{problem}: {cause}. {remedy}" if remedy else f"{problem}: {cause}") from error
+
+
 class Twin(NamedTuple):
     """The same compile, made to draw the random numbers that eager does, so that the two can be compared."""
 
@@ -112,14 +124,8 @@ class Runner:
         def call(*args: object, **kwargs: object) -> None:
             self.call(*args, **kwargs)  # a backward graph has been compiled by now, and need not run
 
-        try:
-            with self.context():
-                sandbox.observe(call)
-        except FxlabError:
-            raise
-        except Exception as error:
-            cause = getattr(error, "inner_exception", error)
-            raise RunError(f"The model runs in eager mode, but compiling it fails: {brief(cause)}") from error
+        with failing_as("The model runs in eager mode, but compiling it fails"), self.context():
+            sandbox.observe(call)
 
 
 class Compiled(Runner, abc.ABC):
@@ -142,9 +148,9 @@ class GraphCall:
     """All that happened to one of Dynamo's graphs, and copies of the inputs of one call of it."""
 
     captured: GraphState  # at the torch level
-    inputs: list[Any]
+    inputs: Sequence[object]
     histories: list[History]  # in training: the joint graph's if there is one, the forward's, and the backward's
-    aten_inputs: dict[str, list[Any]] = field(default_factory=dict)  # by graph, where they could be seen
+    aten_inputs: dict[str, Sequence[object]] = field(default_factory=dict)  # by graph, where they could be seen
 
 
 class CompileFailed(RunError):

@@ -98,8 +98,6 @@ class Replay:
     def constants(self) -> dict[int, int]:
         """The bytes of each storage that this graph, or one on the way to it, holds as a constant."""
         earlier = self.earlier.constants if self.earlier else {}
-        if self.earlier and self.earlier.history.state.snapshot is self.history.state.snapshot:
-            return earlier
         tensors = (value for value in self.history.state.attributes().values() if isinstance(value, torch.Tensor))
         return earlier | {
             graphs.storage_key(t): t.untyped_storage().nbytes() for t in tensors if t.layout == torch.strided
@@ -203,7 +201,7 @@ def _on_own_constants(gm: fx.GraphModule, name: str, code: list[object]) -> Iter
     """Other replays share the graph's constants, so a pass that may edit them gets copies."""
     nodes = [node for node in gm.graph.find_nodes(op="get_attr") if type(graphs.attribute_of(node)) in graphs.PLAIN]
     shared = {str(node.target): graphs.attribute_of(node) for node in nodes}
-    for target, copy in zip(shared, copies_of(list(shared.values())), strict=True):
+    for target, copy in copies_of(shared).items():
         graphs.set_attribute(gm, target, copy)
     with undoing_writes(weights_behind(code)) as weights:
         yield

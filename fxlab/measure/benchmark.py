@@ -16,9 +16,9 @@ from fxlab.check.judge import Judge, Observed, doubts_in, largest_error, verdict
 from fxlab.check.objects import tensors_in
 from fxlab.check.sandbox import Sandbox
 from fxlab.check.workload import Workload
-from fxlab.compiler.protocol import Runner, Twin
+from fxlab.compiler.protocol import Runner, Twin, failing_as
 from fxlab.compiler.settings import Settings
-from fxlab.errors import FxlabError, RunError, UsageError, brief, unknown_name
+from fxlab.errors import RunError, UsageError, unknown_name
 from fxlab.graph._torch import dynamo, inductor
 from fxlab.measure import timing
 from fxlab.measure.base import Setup
@@ -196,18 +196,13 @@ def _compile_and_check(setup: Setup, sandbox: Sandbox, judge: Judge, name: str, 
     report(f"Compiling {name}")
     runner.programs.clear()
     found = Observed()
-    try:
+    remedy = "Leave it out of against=." if name in MODES else "lab.verify() looks for the cause."
+    with failing_as(f"The variant {name} fails to run", remedy):
         first_call = timing.wall_clock(lambda: found.update(runner.observe(sandbox)))
         compared, caveat = runner.to_compare(sandbox)
         # Stock's CUDA graphs warm up in the first call and record in the second. What is timed is the replay.
         for _ in range(3 if runner.has_stock_cuda_graphs else int(compared is not runner)):
             found = compared.observe(sandbox)
-    except FxlabError:
-        raise
-    except Exception as error:
-        cause = brief(getattr(error, "inner_exception", error))
-        remedy = "Leave it out of against=." if name in MODES else "lab.verify() looks for the cause."
-        raise RunError(f"The variant {name} fails to run: {cause}. {remedy}") from error
     findings = judge.compare(found)
     correct = verdict_on(findings)
     remedy = "" if name in MODES else " lab.verify() names the cause."

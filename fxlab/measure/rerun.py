@@ -86,7 +86,7 @@ class Reference:
     def run(self, state: GraphState, mode: InFloat64 | None = None, on_node: OnNode | None = None) -> Observed:
         """The graph's results, and its inputs as it leaves them. Under a `mode`, all values are its exact ones."""
         gm = module_to_run(state)
-        (values,) = copies_of([self.inputs])
+        values = copies_of(self.inputs)
         inputs = dict(zip(self._input_names(gm), gm.graph.find_nodes(op="placeholder"), strict=True))
         leaves = {name: values[name].requires_grad_() for name, node in inputs.items() if node.meta.get(NEEDS_GRADIENT)}
         if leaves:
@@ -119,7 +119,7 @@ class Reference:
 
         def keep(node: fx.Node, value: object) -> None:
             if node.name in by_name:
-                values[by_name[node.name]] = copies_of([value])[0]
+                values[by_name[node.name]] = copies_of(value)
 
         self.run(state, on_node=keep)
         return values
@@ -215,12 +215,12 @@ def _earlier(change: Change, inputs: Values, compare: Compare) -> list[NodeError
     (result,), (wanted,) = change.new.outputs, change.old.outputs
 
     def new_values(given: Values) -> Values:
-        values = change.new_inputs(copies_of([inputs])[0]) | given
+        values = change.new_inputs(copies_of(inputs)) | given
         change.new.compute([result], values)
         return values
 
     with attempt("comparing the values inside the site"), graphs.real_tensors():
-        change.old.compute([wanted], olds := copies_of([inputs])[0])
+        change.old.compute([wanted], olds := copies_of(inputs))
         for node, value in new_values({}).items():
             if node is result or node not in change.new.nodes or not isinstance(value, torch.Tensor):
                 continue

@@ -75,7 +75,7 @@ class Recording:
         dynamo.forget_compiled_code()
         try:
             compiling = contextlib.nullcontext() if self._codegen else inductor.without_codegen()
-            with everything.watching(self._recorder, self._named, all_threads=True), compiling:
+            with everything.watching(self._recorder, self._named.start, all_threads=True), compiling:
                 yield
         finally:
             if self._disabled or not self._codegen:

@@ -2,14 +2,10 @@
 
 import pkgutil
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
 
 from fxlab.graph._torch import inductor
 from fxlab.graph._torch.watching import Watch
 from fxlab.recording.recorder import Recorder, Watcher
-
-if TYPE_CHECKING:
-    from fxlab.recording.watchers.named import NamedPasses
 
 
 def _in_file(name: str, function: str = "start") -> Watcher:
@@ -42,6 +38,6 @@ WATCHERS: dict[str, Watcher] = {
 }
 
 
-def watching(recorder: Recorder, named: "NamedPasses", all_threads: bool = False) -> AbstractContextManager[None]:
+def watching(recorder: Recorder, named: Watcher, all_threads: bool = False) -> AbstractContextManager[None]:
     # The later hook runs first, and a pass manager knows best what a pass that is off must return.
-    return recorder.watching({"the passes that were named": named.start, **WATCHERS}, all_threads)
+    return recorder.watching({"the passes that were named": named, **WATCHERS}, all_threads)
