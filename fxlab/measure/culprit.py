@@ -192,7 +192,9 @@ def _first_wrong_rewrite(fault: Fault, reference: Reference) -> Rewrite | None:
             log.info("The rewrites of %s cannot be repeated: %s", fault.step.name, brief(error))
             return _nearest_rewrite(fault, sweep)
         if index < len(sweep.rewrites):
-            return sweep.rewrites[index]
+            # The matcher goes backwards. Of a pattern's wrong sites, name the one at which the results first depart.
+            found, nearest = sweep.rewrites[index], _nearest_rewrite(fault, sweep)
+            return nearest if nearest and nearest.pattern == found.pattern else found
     return None
 
 

@@ -13,7 +13,7 @@ from fxlab.compiler.settings import Settings
 from fxlab.errors import UsageError, attempt
 from fxlab.graph._torch import inductor, origin
 from fxlab.graph.fused_ops import reference_of
-from fxlab.graph.nodes import function_of, is_pure
+from fxlab.graph.nodes import function_of, is_pure, reachable
 from fxlab.graph.region import Region
 from fxlab.measure.base import Setup
 from fxlab.measure.kernel_clock import NodeTimes, inductor_times, node_times
@@ -176,13 +176,10 @@ def _groups(graphs: Iterable[Fused], settings: Settings) -> list[_Group]:
 
 def _varying(fused: Fused) -> set[str]:
     """The nodes that depend on something other than weights and constants."""
-    weights, varying = fused.history.state.describer.origin.weights, set[str]()
-    for node in fused.graph.nodes:
-        is_input = node.op == "placeholder" and origin.input_position(node) not in weights
-        is_source = node.op == "call_function" and not is_pure(node)
-        if is_input or is_source or any(used.name in varying for used in node.all_input_nodes):
-            varying.add(node.name)
-    return varying
+    weights, graph = fused.history.state.describer.origin.weights, fused.graph
+    inputs = [node for node in graph.find_nodes(op="placeholder") if origin.input_position(node) not in weights]
+    sources = [node for node in graph.nodes if node.op == "call_function" and not is_pure(node)]
+    return {node.name for node in reachable([*inputs, *sources], lambda node: node.users)}
 
 
 def _form(fused: Fused, region: Region) -> object:

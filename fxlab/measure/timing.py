@@ -27,9 +27,11 @@ _BLOCK_SECONDS = 0.04  # a short call runs several times in a row, as the first 
 _RESAMPLES = 2000
 
 
-def wall_clock(run: Run) -> float:
+def wall_clock(run: Run, accelerator: torch.device | None = None) -> float:
     started = time.perf_counter()
     run()
+    if accelerator:
+        torch.accelerator.synchronize(accelerator)
     return time.perf_counter() - started
 
 
@@ -55,14 +57,7 @@ class CudaEvents:
 def timer_for(device: torch.device) -> Timer:
     if device.type == "cuda":
         return CudaEvents(device)
-    if device.type == "cpu":
-        return wall_clock
-
-    def until_done(run: Run) -> None:
-        run()
-        torch.accelerator.synchronize(device)
-
-    return lambda run: wall_clock(lambda: until_done(run))
+    return wall_clock if device.type == "cpu" else lambda run: wall_clock(run, device)
 
 
 def device_name(device: torch.device) -> str:

@@ -1,10 +1,7 @@
 """The text of a reproducer, with inputs that are made from random numbers, and running it."""
 
 import math
-import os
 import re
-import subprocess
-import sys
 import tempfile
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -17,6 +14,7 @@ import torch
 from fxlab.check.workload import Autocast
 from fxlab.files import FileKind
 from fxlab.graph.source import Body, Script, execute, function_text
+from fxlab.processes import python_process
 
 REPRODUCER = FileKind("a reproducer", rb"(#.*\n)*#.* Written[\s#]+by[\s#]+fxlab,")  # in its first comment
 FILL_IN = "# Fill in:"
@@ -118,12 +116,10 @@ def run_here(text: str, given: Mapping[str, object]) -> dict[str, Any]:
 def fails_alone(text: str) -> bool:
     """Whether a script fails its assertion in a new process, which finds the modules that this one does."""
     with tempfile.TemporaryDirectory() as folder:
-        script = Path(folder, "reproducer.py")
+        script, log = Path(folder, "reproducer.py"), Path(folder, "log")
         script.write_text(text, encoding="utf-8")
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        command = [sys.executable, str(script)]
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, timeout=_SECONDS_TO_RUN)
-    return done.returncode == 1 and b"\nAssertionError" in done.stderr
+        with python_process([str(script)], {}, log, log) as process:
+            return process.wait(_SECONDS_TO_RUN) == 1 and b"\nAssertionError" in log.read_bytes()
 
 
 def recipe(tensor: torch.Tensor) -> str:
