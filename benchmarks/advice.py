@@ -201,7 +201,7 @@ WAYS: dict[str, Way] = {
     "double_model": lambda case: replace(case, inputs=typed(case.inputs, torch.float64)),
     "vectors": one_row,
     "column_major": lambda case: replace(case, inputs=case.inputs | {"x": ((6, 8), torch.float32, (1, 6))}),
-    "pass_off": lambda case: replace(case, off=(*case.off, "fuse" if case.compiler == "fxlab" else case.hook)),
+    "pass_off": lambda case: replace(case, off=(*case.off, "fuse" if case.compiler == "fxlab" else "hook")),
     "other_reduction": written(".mean(", ".amax(", ".softmax(-1)", ".cumsum(-1)", has_cure=False),
 }
 
@@ -279,7 +279,7 @@ def explored(case: Case) -> Iterator[fxlab.Lab]:
     with config.patch({case.hook: patterns.apply} if case.compiler == "inductor" else {}), without_codegen():
         where = {"backend": "inductor"} if case.compiler == "inductor" else {"patterns": own or patterns}
         lab = fxlab.explore(defined["model"], args, **where, **case.options)
-        for name in case.off:
+        for name in (case.hook if name == "hook" else name for name in case.off):
             (lab.patterns if name in lab.patterns else lab.passes)[name] = False
         yield lab
 
@@ -320,6 +320,7 @@ SENTENCES: dict[str, Callable[..., Case]] = {
         case, site=tuple(s for s in case.site if "graph_break" not in s)
     ),
     r"Switch it on": lambda case: replace(case, off=tuple(name for name in case.off if name != "mine")),
+    r"Switch \w+_custom_\w+ on": lambda case: replace(case, off=tuple(name for name in case.off if name != "hook")),
     r"Switch (\w+) on": lambda case, on: replace(case, off=tuple(name for name in case.off if name != on)),
     r"Switch (\w+) off": lambda case, name: replace(case, off=(*case.off, name)),
 }

@@ -27,13 +27,12 @@ from fxlab.graph._torch import inductor
 from fxlab.graph._torch.graphs import fake_mode_of
 from fxlab.graph._torch.scheduler import origins, watch
 from fxlab.graph.history import GraphState
-from fxlab.lab.lab import Controls
+from fxlab.lab.workbench import LabWorkbench
 from fxlab.recording import graphs, record, recorder
 from fxlab.recording.watchers import dynamo, pattern_matcher, plain_edits, scheduler
 from fxlab.trace.records import SwitchKind
 from fxlab.viewer import drawing
 from fxlab.viewer.payloads import Request
-from fxlab.viewer.workbench import Workbench
 
 # Every way into the recorder's own code. Guards and handlers, which are the compiler's work, run outside of these.
 HOOKS = (
@@ -97,7 +96,7 @@ def hook_times(hooks: Sequence[tuple[Any, ...]] = HOOKS) -> Iterator[list[float]
 
 def toggle_times(lab: fxlab.Lab, names: Sequence[str], kind: SwitchKind = "pattern") -> list[float]:
     """From the click to the laid-out picture, for switches and pictures that have not been seen before."""
-    widget, times = Workbench(lab.trace, Controls(lab)), []
+    widget, times = LabWorkbench(lab), []
 
     def click(name: str, on: bool) -> None:
         widget.handle(Request(action="switch", kind=kind, name=name, on=on))

@@ -8,9 +8,8 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fxlab.check.peers import Peers
@@ -22,12 +21,11 @@ from fxlab.compiler.settings import OnePattern, Settings
 from fxlab.errors import FxlabError, FxlabWarning, NoSuchAttributeError, RunError, UsageError
 from fxlab.graph._torch import config, distributed, dynamo
 from fxlab.graph.history import History
-from fxlab.lab.cells import between_cells
 from fxlab.lab.switches import Switches
 from fxlab.measure.base import Setup
 from fxlab.patterns.passes.constants import NEEDS_VALUES
 from fxlab.patterns.user import Pattern, resolve
-from fxlab.progress import Progress, reporting_to, showing_progress, throttled
+from fxlab.progress import showing_progress
 from fxlab.recording.recorder import only_lab_switches
 from fxlab.targets.base import Target
 from fxlab.targets.choice import resolve_target
@@ -45,7 +43,6 @@ if TYPE_CHECKING:
     from fxlab.measure.own_kernel import KernelTrial
     from fxlab.measure.results import Profile, Result, Verification
     from fxlab.viewer.notebook import CellOutput
-    from fxlab.viewer.payloads import LabRow, Request, Written
 
 Outcome = TypeVar("Outcome", bound="Result")
 
@@ -529,9 +526,10 @@ class Lab(ShownAsWorkbench):
         return f"<Lab of {self._workload.name}: {before} → {after} nodes; {counts or 'no rewrites'}>"
 
     def _cell_output(self) -> CellOutput:
+        from fxlab.lab.workbench import LabWorkbench
         from fxlab.viewer.notebook import CellOutput
 
-        return CellOutput(self.trace, Controls(self), repr(self))
+        return CellOutput(self, LabWorkbench(self))
 
 
 def _trace_with(reference: weakref.ref[Lab], settings: Settings, switches: Iterable[Switch]) -> Trace | None:
@@ -560,59 +558,3 @@ def _warn_of_recompiles(trace: Trace) -> None:
             FxlabWarning,
             stacklevel=4,
         )
-
-
-class Controls:
-    """A lab as the workbench sees it: this meets `fxlab.viewer.workbench.LabControls`."""
-
-    def __init__(self, lab: Lab) -> None:
-        self.lab, self.recompiles = lab, lab._compiler.toggle_runs_model
-
-    @property
-    def trace(self) -> Trace:
-        return self.lab._trace
-
-    def describe(self) -> LabRow:
-        lab = self.lab
-        targets, device = tuple(lab._compiler.targets), str(lab._workload.device())
-        takes_patterns = bool(targets) or any(step.stage == "post-grad" for step in lab._trace.steps)
-        return {"target": lab.target, "targets": targets, "device": device, "takes_patterns": takes_patterns}
-
-    def carry_out(self, request: Request) -> None:
-        lab, action = self.lab, request["action"]
-        if action == "switch":  # by exact name: `lab.patterns` would read a name with brackets as a glob
-            lab._switch(request["kind"], {request["name"]: request["on"]})
-        elif action == "target":
-            lab.target = request["name"]
-        elif action == "benchmark":
-            against, baseline = request.get("against", ()), request.get("baseline", "eager")
-            between_cells(lambda: lab.benchmark(against=against, baseline=baseline))
-        elif action == "force_fusion":
-            between_cells(lambda: lab.force_fusion(*request["kernels"]))
-        elif action in ("ablate", "verify", "profile", "kernels"):
-            between_cells(getattr(lab, action))
-
-    def pattern_from(self, nodes: Sequence[str], graph: str) -> Pattern:
-        return self.lab.pattern_from(nodes, graph=graph)
-
-    def add(self, pattern: object) -> Written:
-        assert isinstance(pattern, Pattern)
-        self.lab.add(pattern)
-        return {"name": pattern.name, "code": pattern.code}
-
-    def generated_code(self) -> dict[str, str]:
-        return between_cells(self.lab.generated_code)
-
-    def backend_code(self) -> str:
-        from fxlab.lab.backend_code import backend_code
-
-        return backend_code(self.lab._compiler, self.lab._settings, self.lab._workload.grad)
-
-    def write_reproducer(self, path: Path) -> Path:
-        return between_cells(lambda: self.lab.verify().reproducer(path))
-
-    def listen(self, method: Callable[[], None]) -> None:
-        self.lab._listeners.append(weakref.WeakMethod(method))
-
-    def reporting(self, progress: Progress) -> contextlib.AbstractContextManager[None]:
-        return reporting_to(throttled(progress))

@@ -42,9 +42,9 @@ class ShownAsWorkbench:
     """For what a notebook shows as the workbench. The viewer is imported only then."""
 
     def _cell_output(self) -> CellOutput:
-        from fxlab.viewer.notebook import CellOutput
+        from fxlab.viewer.notebook import CellOutput, Workbench
 
-        return CellOutput(cast("Trace", self))
+        return CellOutput(self, Workbench(cast("Trace", self)))
 
     def _repr_mimebundle_(self, **_: object) -> object:
         return self._cell_output().bundle()

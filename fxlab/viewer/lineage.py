@@ -20,6 +20,9 @@ class Lineage:
         self._timeline, self._graph = timeline, graph
         self._rows = [row for row in timeline.graphs[graph] if row.step.changed]
         self._activations = {item.node.name: item for item in reversed(timeline.activations) if item.forward == graph}
+        graphs, parents = timeline.graphs, timeline.parents
+        self._whole = graphs.get(parents.get(graph, ""), [])[-1:]  # the last step of the graph that this was cut from
+        self._parts = [rows[0] for label, rows in graphs.items() if parents.get(label) == graph]
         self._details: dict[tuple[Node, int, int], NodeDetails] = {}  # one object for all the scenes of a page
 
     def details(self, node: Node, row: Row, side: int) -> NodeDetails:
@@ -27,7 +30,9 @@ class Lineage:
         made, ended = self._life(node.name, row, side)
         if (node, made, ended) not in self._details:
             story = self._story(node.name, made, ended) + self._fate(node, is_final=ended == len(self._rows))
-            self._details[node, made, ended] = node_details(node, story)
+            earlier = self._across_split(node, self._whole, "comes from") if made < 0 else []
+            later = self._across_split(node, self._parts, "goes on in") if ended == len(self._rows) else []
+            self._details[node, made, ended] = node_details(node, earlier + story + later)
         return self._details[node, made, ended]
 
     def _life(self, name: str, row: Row, side: int) -> tuple[int, int]:
@@ -61,13 +66,17 @@ class Lineage:
             links.append(self._need(item))
         return links
 
+    def _across_split(self, node: Node, rows: list[Row], words: str) -> list[Link]:
+        """The partitioner keeps a node's name. A value that it saves is an input of the backward graph."""
+        twins = [(row, row.step.after.by_name.get(node.name)) for row in rows if node.op != "output"]
+        same = [row for row, twin in twins if twin and twin.type == node.type]
+        return [self._timeline.link_to(f"{words} {row.step.graph}", row, node.name) for row in same]
+
     def _need(self, item: Activation) -> Link:
         reader, rows = item.needed_by[0], self._timeline.graphs[item.backward]
         row = next(row for row in rows if row.step.after.by_name.get(reader.name) == reader)
-        scope, page = self._timeline.folding(row.step.after).places[reader.name]
         what = "recomputed" if item.is_recomputed else f"{format_bytes(item.saved_bytes)} saved"
-        text = f"{what} for the backward pass's {reader.name}"
-        return Address("whole", row.id, scope=scope, page=page).link(text, [(-1, reader.name)])
+        return self._timeline.link_to(f"{what} for the backward pass's {reader.name}", row, reader.name)
 
 
 def _edits(row: Row, name: str) -> bool:

@@ -7,9 +7,8 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from fxlab.trace.compare import Comparison
-from fxlab.trace.trace import Trace
 from fxlab.viewer.still import opening_svg
-from fxlab.viewer.workbench import LabControls, Workbench
+from fxlab.viewer.workbench import Workbench
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -63,9 +62,9 @@ class _Cleanup:
 
 
 class CellOutput:
-    def __init__(self, subject: Trace | Comparison, controls: LabControls | None = None, text: str = "") -> None:
-        widget, text = Workbench(subject, controls), text or repr(subject)
-        heading = text.strip("<>") if isinstance(subject, Trace) else widget.timeline.trace.title
+    def __init__(self, subject: object, widget: Workbench) -> None:
+        text = repr(subject)
+        heading = widget.timeline.trace.title if isinstance(subject, Comparison) else text.strip("<>")
         self._widget, self._heading, self._svg = widget, heading, ""  # it stays empty if it cannot be drawn
         data, self._metadata = widget._repr_mimebundle_() or ({}, {})  # in Colab, that names the widget manager
         self._data: Bundle = data | {"text/plain": text}

@@ -7,7 +7,7 @@ from fxlab.trace.activations import saved_bytes
 from fxlab.trace.cost import format_bytes
 from fxlab.trace.records import GraphInfo, Step, Switch, benchmark_to_show, number, unseen_remark
 from fxlab.trace.trace import Trace
-from fxlab.viewer.payloads import Address, AddressJson, LabRow, Link, View
+from fxlab.viewer.payloads import Address, AddressJson, LabRow, Link, View, file_and_line
 from fxlab.viewer.tabs.why import saved_answers
 from fxlab.viewer.timeline import Row, Timeline
 
@@ -21,7 +21,7 @@ class GraphRow(TypedDict):
     label: str
     origin: str  # its function and line
     reasons: list[str]  # for a graph break or a recompile
-    kernels: AddressJson | None
+    kernels: list[Link]  # to where its kernels open, and then to each
 
 
 class StepRow(TypedDict):
@@ -72,6 +72,7 @@ class Outline(TypedDict):
     note: str  # its first words say it in short
     unseen: str
     totals: list[Link]  # of kernels, and of what training saves
+    slowest_kernels: list[Link]  # all that were timed
     headline: Headline | None
     graphs: list[GraphRow]
     steps: list[StepRow]
@@ -90,6 +91,7 @@ def outline(timeline: Timeline, lab: LabRow | None = None) -> Outline:
         note=trace.note,
         unseen=unseen_remark(trace.unseen),
         totals=_totals(timeline),
+        slowest_kernels=timeline.slowest_kernels,
         headline=_headline(trace),
         graphs=_graphs(timeline),
         steps=[_step(timeline, row, passes.get(row.step.name)) for row in timeline.rows.values()],
@@ -102,7 +104,7 @@ def outline(timeline: Timeline, lab: LabRow | None = None) -> Outline:
 
 def _sizes(timeline: Timeline) -> str:
     """What was captured against what runs. A joint graph and its two halves are one program, and count once."""
-    halves = {graph.label for graph in timeline.trace.graphs if graph.part_of in timeline.graphs}
+    halves = {label for label, parent in timeline.parents.items() if parent in timeline.graphs}
     captured = sum(len(rows[0].step.before.nodes) for label, rows in timeline.graphs.items() if label not in halves)
     running = sum(len(graph.nodes) for graph in timeline.trace.running_graphs().values())
     return f"{captured} → {running} nodes"
@@ -112,7 +114,8 @@ def _totals(timeline: Timeline) -> list[Link]:
     totals = []
     if graphs := list(timeline.kernel_graphs.values()):
         count = sum(len(graph.keys) for graph in graphs)
-        totals.append(graphs[0].opening.link(f"{count} kernel{'s' if count > 1 else ''}"))
+        first = next(iter(timeline.slowest_kernels), graphs[0].opening.link(""))
+        totals.append(first | {"text": f"{count} kernel{'s' if count > 1 else ''}"})
     saved = f"saves {format_bytes(saved_bytes(timeline.activations))}"
     return totals + [address.link(saved) for address, _ in timeline.shaded_by("saved bytes")][:1]
 
@@ -125,18 +128,15 @@ def _graphs(timeline: Timeline) -> list[GraphRow]:
         named = own if own.function else known.get(own.part_of, own)
         reasons = []
         if own.graph_break:
-            where = f" at {_file_and_line(own.break_source)}" if own.break_source else ""
+            where = f" at {file_and_line(own.break_source)}" if own.break_source else ""
             reasons.append(f"Graph break{where}: {own.graph_break}")
         if own.recompile:
             reasons.append(f"Recompiled: {own.recompile}")
-        origin = ", ".join(filter(None, (named.function, _file_and_line(named.source))))
-        kernels = timeline.kernel_graphs[label].opening.to_json() if label in timeline.kernel_graphs else None
+        origin = ", ".join(filter(None, (named.function, file_and_line(named.source))))
+        graph = timeline.kernel_graphs.get(label)
+        kernels = [graph.opening.link(""), *map(graph.link, graph.names.values(), graph.keys)] if graph else []
         rows.append(GraphRow(label=label, origin=origin, reasons=reasons, kernels=kernels))
     return rows
-
-
-def _file_and_line(source: str) -> str:
-    return source.rpartition("/")[2]
 
 
 def _step(timeline: Timeline, row: Row, switch: Switch | None) -> StepRow:
@@ -182,7 +182,7 @@ def _summary(step: Step) -> str:
 
 
 def _patterns(timeline: Timeline) -> list[PatternRow]:
-    trace, fired = timeline.trace, timeline.first_rewrites
+    trace, fired = timeline.trace, timeline.rewrites
     counts, answers = trace.rewrite_counts(), saved_answers(trace)
     # Unless they rewrote, Inductor's hundreds are folded away, and so are those for collectives where there are none.
     distributed = any(node.kind == "collective" for graph in trace.final_graphs().values() for node in graph.nodes)
@@ -194,11 +194,11 @@ def _patterns(timeline: Timeline) -> list[PatternRow]:
         row = PatternRow(
             name=name,
             on=switch.on,
-            doc="\n\n".join(filter(None, (switch.doc, switch.source))),
-            file=_file_and_line(switch.source).partition(".py")[0],
+            doc="\n\n".join(filter(None, (switch.doc, file_and_line(switch.source) and switch.source))),
+            file=file_and_line(switch.source).partition(".py")[0],
             count=counts[name],
             notable=counts[name] > 0 or not switch.on or not switch.source.startswith(folded),
-            fired=fired[name].to_json() if name in fired else None,
+            fired=next(iter(fired[name])).to_json() if name in fired else None,
             why=why.to_json() if why else None,
         )
         rows.append(row)

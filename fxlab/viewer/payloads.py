@@ -12,7 +12,7 @@ from typing import Literal, NewType, Required, TypedDict, get_args
 from fxlab.errors import UsageError
 from fxlab.trace.records import SwitchKind
 
-View = Literal["change", "whole", "toggled", "kernels", "code", "generated", "backend", "why", "timing", "summary"]
+View = Literal["change", "whole", "kernels", "code", "generated", "backend", "why", "timing", "summary"]
 Pick = tuple[int, str]  # a node to select: the index of its pane (-1 for the last), and its name
 AddressJson = NewType("AddressJson", dict[str, str | int])  # an `Address` without the fields that have their default
 
@@ -28,7 +28,7 @@ class Address:
     scope: str = ""  # the module that is open
     page: int = 0
     shading: str = ""  # by default the most urgent one that the graph has
-    pattern: str = ""
+    pattern: str = ""  # the one to explain, or that of the change: a switch can give the change another number
 
     def to_json(self) -> AddressJson:
         return AddressJson({name: value for name, value in vars(self).items() if value})
@@ -114,3 +114,8 @@ class Status(TypedDict, total=False):
     stoppable: bool
     error: str
     notice: str
+
+
+def file_and_line(source: str) -> str:
+    """Empty for code that fxlab wrote, which is in no file."""
+    return "" if source.startswith("<written") else source.rpartition("/")[2]

@@ -15,7 +15,6 @@ from fxlab.viewer.timeline import Timeline
 
 _VIEWS: dict[View, Callable[[Timeline, Address], SceneDraft]] = {
     "change": graph.change,
-    "toggled": graph.change,  # `follow` makes this scene at the moment of a switch; later it is the step's change
     "whole": graph.whole,
     "kernels": kernels.kernels,
     "code": code.diff,
@@ -56,30 +55,28 @@ class Scenes:
                 drafts.append(self.draft(address))
             except FxlabError as error:
                 drafts.append(SceneDraft(address, message=str(error)))
-        return self._finish(*drafts)
-
-    def follow(self, address: Address, before: Timeline) -> Scene:
-        """What to show in place of `address`, now that a lab's trace is no longer `before`.
-
-        From a change, go to where a pattern's switch had its effect. Otherwise stay as near as can be.
-        """
-        now = self.timeline
-        was_on = {switch.name: switch.on for switch in before.trace.switches if switch.kind == "pattern"}
-        flipped = [s for s in now.trace.switches if s.kind == "pattern" and s.on != was_on.get(s.name)]
-        for switch in flipped if address.view in ("change", "toggled") else []:
-            if switch.on and (fired := now.first_rewrites.get(switch.name)):
-                return self.render(fired)[0]
-            if not switch.on and (draft := graph.switched_off(switch.name, before, now)):
-                return self._finish(draft)[0]
-        return self.render(_same_place(address, before, now) or self.first_address())[0]
-
-    def _finish(self, *drafts: SceneDraft) -> list[Scene]:
         drawings = iter(draw([pane.picture for draft in drafts for pane in draft.panes]))
         panes = [[self._pane(pane, next(drawings)) for pane in draft.panes] for draft in drafts]
         return [
             Scene(address=each.address.to_json(), content=each.content, message=each.message, panes=p, pairs=each.pairs)
             for each, p in zip(drafts, panes, strict=True)
         ]
+
+    def follow(self, address: Address, before: Timeline) -> Address:
+        """What to show in place of `address`, now that a lab's trace is no longer `before`.
+
+        From a change, the switch of another pattern leads to that one's nearest site. Otherwise stay as near as can be.
+        """
+        now = self.timeline
+        was_on = {switch.name: switch.on for switch in before.trace.switches if switch.kind == "pattern"}
+        flipped = [s for s in now.trace.switches if s.kind == "pattern" and s.on != was_on.get(s.name)]
+        if address.view == "change" and address.pattern not in [switch.name for switch in flipped]:
+            for switch in flipped:
+                source = now if switch.on else before
+                if switch.name in source.rewrites:
+                    address, before = _nearest(source, switch.name, before, address), source
+                    break
+        return _same_place(address, before, now) or self.first_address()
 
     def _pane(self, pane: PaneDraft, drawing: Drawing) -> Pane:
         boxes = pane.picture.boxes
@@ -101,11 +98,26 @@ class Scenes:
         return self._lineages[row.step.graph].details(node, row, pane.side) if row else node_details(node, [])
 
 
+def _nearest(timeline: Timeline, pattern: str, before: Timeline, address: Address) -> Address:
+    """The pattern's site in the step of `address`, and in the same layer, as far as it has one."""
+    key, found = before.row(address).key, before.site_at(address)
+    here, sites = found[1].changed_nodes[-1].module.split(".") if found else [], timeline.rewrites[pattern]
+
+    def nearness(place: Address) -> tuple[bool, int]:
+        shared = (sum(map(str.__eq__, here, node.module.split("."))) for node in sites[place].changed_nodes)
+        return timeline.row(place).key == key, max(shared, default=0)
+
+    return max(sites, key=nearness)
+
+
 def _same_place(address: Address, before: Timeline, now: Timeline) -> Address | None:
+    """If the step is gone: the first run of its pass in that graph, or else the nearest step before it."""
     if address.step not in before.rows:
         return None if address.step else address
     was_split, is_split = (any(rows[-1].is_partitioned for rows in each.graphs.values()) for each in (before, now))
     if was_split != is_split:
         return None
-    key = before.rows[address.step].key
-    return next((replace(address, step=row.id) for row in now.rows.values() if row.key == key), None)
+    row, ids = before.row(address), {row.key: row.id for row in now.rows.values()}
+    rows = before.graphs[row.step.graph]
+    nearest = sorted(rows[rows.index(row) :: -1], key=lambda other: other.step.name != row.step.name)
+    return next((replace(address, step=ids[other.key]) for other in nearest if other.key in ids), None)

@@ -14,7 +14,7 @@ from fxlab.viewer.drawing import draw
 from fxlab.viewer.folding import Folding
 from fxlab.viewer.picture import Picture
 from fxlab.viewer.scenes import Scenes
-from fxlab.viewer.site_pictures import change_pictures, figures, miss_pictures
+from fxlab.viewer.site_pictures import miss_pictures
 
 _LINE, _GAP, _CHARACTER = 17, 28, 6.6
 _MOST_LINES = 6  # of settings, and of patterns
@@ -62,43 +62,34 @@ def explanation_svg(explanation: Explanation) -> str:
 
 def opening_svg(scenes: Scenes, heading: str) -> str:
     """What the workbench opens on."""
-    if isinstance(scenes, ComparedScenes):
-        return _comparison_svg(scenes, heading)
     timeline = scenes.timeline
-    if kernels := timeline.telling_kernels():
-        title = " · ".join(filter(None, (kernels.schedule.graph, kernels.opening.scope)))
-        return _still([heading, count_text(timeline.trace.schedules)], {title: kernels.picture(kernels.opening.scope)})
-    row = timeline.most_telling()
-    if row is None:
-        return _still([heading, "Nothing was compiled, and no pass ran."], {})
-    step = row.step
-    lines = [heading, f"{step.name} failed: {step.error}"] if step.error else [heading]
-    if row.is_partitioned or not row.changes:
-        title = f"{step.graph} after {step.name}" if step.changed else step.graph
-        return _still(lines, {title: timeline.folding(step.after).picture()})
-    change = row.changes[0]
-    site = change.sites[0]
-    cost = figures(site, timeline.kernels_of(row, site))
-    facts = (step.name, f"{change.title} ×{len(change.sites)}", site.module, cost)
-    before, after = change_pictures(site)
-    return _still([*lines, " · ".join(filter(None, facts))], {"before": before, "after": after})
+    draft = scenes.draft(scenes.first_address())
+    if isinstance(scenes, ComparedScenes):
+        lines, untitled = _differences(scenes), ""
+    elif not timeline.rows:
+        lines, untitled = ["Nothing was compiled, and no pass ran."], ""
+    elif draft.address.view == "kernels":
+        lines, untitled = [count_text(timeline.trace.schedules)], f"{draft.content['graph']} {draft.address.scope}"
+    else:
+        row = timeline.row(draft.address)
+        step, change = row.step, [row.change_titles[0], row.site_titles[0][0]] if "changes" in draft.content else []
+        caption = " · ".join(filter(None, (step.name, *change, str(draft.content.get("caption", "")))))
+        lines, untitled = [step.error and f"{step.name} failed: {step.error}", caption], step.graph
+    return _still([heading, *lines, draft.message], {pane.title or untitled: pane.picture for pane in draft.panes})
 
 
-def _comparison_svg(scenes: ComparedScenes, heading: str) -> str:
-    """What the comparison opens on, under the settings and the rewrites that differ."""
+def _differences(scenes: ComparedScenes) -> list[str]:
+    """The settings and the rewrites that differ."""
     comparison = scenes.comparison
     compared = scenes.outline()["compared"]
     assert compared is not None
-    lines = [heading, comparison.parting_text or NO_PARTING]
-    lines += _first_few([f"{name}: {first} → {second}" for name, first, second in compared["settings"]], "settings")
+    settings = [f"{name}: {first} → {second}" for name, first, second in compared["settings"]]
     rewrites = []
     for name, first, second in compared["rewrites"]:
         why = comparison.explanations.get(name)
         reason = "" if why is None else why.misses[0].headline if why.misses else why.summary
         rewrites.append(" · ".join(filter(None, (f"{name}: ×{first} → ×{second}", reason))))
-    lines += _first_few(rewrites, "patterns")
-    draft = scenes.draft(scenes.first_address())
-    return _still([*lines, draft.message], {pane.title: pane.picture for pane in draft.panes})
+    return [comparison.parting_text or NO_PARTING, *_first_few(settings, "settings"), *_first_few(rewrites, "patterns")]
 
 
 def _first_few(lines: list[str], noun: str) -> list[str]:

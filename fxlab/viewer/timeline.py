@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -11,12 +11,12 @@ from fxlab.trace.activations import Activation, activations_of
 from fxlab.trace.cost import INDUCTORS_STAGES
 from fxlab.trace.diff import Change, changes, moved, rewrite_changes
 from fxlab.trace.kernels import with_names
-from fxlab.trace.records import CAPTURE, Snapshot, Step
+from fxlab.trace.records import CAPTURE, Record, Snapshot, Step, current, grouped, number
 from fxlab.trace.sites import Site, touched
 from fxlab.trace.trace import Trace
 from fxlab.viewer.folding import Folding
 from fxlab.viewer.kernel_graph import KernelGraph
-from fxlab.viewer.payloads import Address, Written
+from fxlab.viewer.payloads import Address, Link, Written
 from fxlab.viewer.picture import Roles, with_role
 from fxlab.viewer.shading import Shading, by_error, by_saved_bytes, by_time
 
@@ -41,10 +41,18 @@ class Row:
     def changes(self) -> list[Change]:
         return changes(self.step, self.rewrites)
 
+    def sites_of(self, first_changes: list[Change]) -> dict[Address, Site]:
+        places = ((number, *place) for number, change in enumerate(first_changes) for place in enumerate(change.sites))
+        return {Address("change", self.id, number, index, pattern=site.pattern): site for number, index, site in places}
+
     @cached_property
     def sites(self) -> dict[Address, Site]:
-        places = ((number, *place) for number, change in enumerate(self.changes) for place in enumerate(change.sites))
-        return {Address("change", self.id, number, index): site for number, index, site in places}
+        return self.sites_of(self.changes)
+
+    def nearest_site(self, address: Address) -> Address | None:
+        """Among those of the address's pattern, if it names one."""
+        own = (other for other in self.sites if address.pattern in ("", other.pattern))
+        return min(own, key=lambda a: (abs(a.number - address.number), abs(a.site - address.site)), default=None)
 
     @cached_property
     def events(self) -> dict[tuple[Event, str], Address]:
@@ -117,21 +125,30 @@ class Timeline:
     backend_code: Callable[[], str] | None = None  # a lab has it, and a trace alone does not
     # What the workbench wrote and added to the lab, by name and source: a cell may add another under that name.
     added: dict[tuple[str, str], Written] = field(default_factory=dict)
+    # For a step's key and a pattern, that step as it was under the last switches with which the pattern fired there.
+    earlier: dict[tuple[str, str], Row] = field(default_factory=dict)
     _foldings: dict[int, Folding] = field(default_factory=dict)
 
     @cached_property
     def graphs(self) -> dict[str, list[Row]]:
+        """A backward graph follows its forward graph, however much later it was compiled."""
         graphs: dict[str, list[Row]] = {}
         seen = Counter[str]()
-        for number, step in enumerate(self.trace.steps):
+        for index, step in enumerate(self.trace.steps):
             rows = graphs.setdefault(step.graph, [])
             if not rows and (step.name != CAPTURE or step.changed):
                 start = Step(step.graph, step.stage, CAPTURE, step.before, step.before)
-                rows.append(Row(f"before-{number}", None, step.graph, start))
-            key = f"{step.graph}/{step.stage}/{step.name}"
+                rows.append(Row(f"before-{index}", None, step.graph, start))
+            key = f"{step.graph}/{step.name}"
             seen[key] += 1
-            rows.append(Row(str(number), number, f"{key}/{seen[key]}", step))
-        return graphs
+            rows.append(Row(str(index), index, f"{key}/{seen[key]}", step))
+        families = grouped((self.parents.get(label, label), label) for label in graphs)
+        return {label: graphs[label] for family in families.values() for label in family}
+
+    @cached_property
+    def parents(self) -> dict[str, str]:
+        """For each graph that was cut from another, that one's label."""
+        return {graph.label: graph.part_of for graph in self.trace.graphs if graph.part_of}
 
     @cached_property
     def rows(self) -> dict[str, Row]:
@@ -160,13 +177,28 @@ class Timeline:
         return list(dict.fromkeys(self.alike.values()))
 
     @cached_property
-    def first_rewrites(self) -> dict[str, Address]:
-        """For each pattern that fired, its first change."""
-        first: dict[str, Address] = {}
-        for row in self.rows.values():
-            for number, change in enumerate(row.rewrites):
-                first.setdefault(change.title, Address("change", row.id, number))
-        return first
+    def rewrites(self) -> dict[str, dict[Address, Site]]:
+        """For each pattern that fired, its sites."""
+        sites = (item for row in self.rows.values() for item in row.sites_of(row.rewrites).items())
+        return {name: dict(own) for name, own in grouped((item[1].pattern, item) for item in sites).items()}
+
+    @property
+    def last_rewrites(self) -> dict[tuple[str, str], Row]:
+        """`earlier`, with what the patterns do now."""
+        return self.earlier | {(row.key, change.title): row for row in self.rows.values() for change in row.rewrites}
+
+    def site_at(self, address: Address) -> tuple[Address, Site, bool] | None:
+        """The nearest site, and whether it is one of `earlier`, where the pattern no longer fires."""
+        row = self.row(address)
+        for source in (row, self.earlier.get((row.key, address.pattern))):
+            if source and source.step.stage == row.step.stage and (found := source.nearest_site(address)):
+                return replace(found, step=row.id), source.sites[found], source is not row
+        return None
+
+    def link_to(self, text: str, row: Row, name: str, side: int = AFTER) -> Link:
+        """To a node in the whole graph."""
+        scope, page = self.folding(row.step.after if side else row.step.before).places[name]
+        return Address("whole", row.id, scope=scope, page=page).link(text, [(-side, name)])
 
     def folding(self, snapshot: Snapshot) -> Folding:
         if id(snapshot) not in self._foldings:
@@ -183,6 +215,21 @@ class Timeline:
         last = {label: self.alike[rows[-1].id] for label, rows in self.graphs.items()}
         shown = ((each, names, last.get(each.graph)) for each, names in with_names(self.trace.schedules) if names)
         return {each.graph: KernelGraph(each, names, row.step.after, row.id) for each, names, row in shown if row}
+
+    @cached_property
+    def kernel_times(self) -> dict[str, Record]:
+        """By the kernel's name, if they were timed."""
+        measured = current(self.trace.measurements, "kernels")
+        return {str(row["kernel"]): row for row in measured.records() if number(row, "ms") > 0} if measured else {}
+
+    @cached_property
+    def slowest_kernels(self) -> list[Link]:
+        places = {name: (graph, key) for graph in self.kernel_graphs.values() for key, name in graph.names.items()}
+        links = []
+        for name, row in sorted(self.kernel_times.items(), key=lambda item: -number(item[1], "ms")):
+            graph, key = places[name]
+            links.append(graph.link(f"{number(row, 'share'):.1%} · {number(row, 'ms'):.3g} ms · {name}", key))
+        return links
 
     def kernels_of(self, row: Row, site: Site) -> list[str] | None:
         """The kernels that hold a change's new nodes. It is None where each op is a kernel."""

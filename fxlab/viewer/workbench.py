@@ -3,63 +3,31 @@
 import contextlib
 import contextvars
 import gc
-import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Protocol
+from collections.abc import Callable, Iterator
 
 import anywidget
 import ipywidgets
 import traitlets
 
 from fxlab.errors import FxlabError, UsageError, brief, log
+from fxlab.progress import reporting_to, throttled
 from fxlab.trace.compare import Comparison
+from fxlab.trace.explanation import Miss
 from fxlab.trace.trace import Trace
 from fxlab.viewer.assets import script, styles
 from fxlab.viewer.comparing import ComparedScenes
 from fxlab.viewer.outline import SearchEntry, search_index
 from fxlab.viewer.payloads import Address, LabRow, Request, Scene, Status, Written
 from fxlab.viewer.scenes import Scenes
-from fxlab.viewer.timeline import LabOutputs, Timeline
+from fxlab.viewer.timeline import Timeline
 
 _FIRST_REPORTS = {"switch": "Running the passes", "repair": "Writing a repair", "make_pattern": "Making a pattern"}
 
 
-class LabControls(Protocol):
-    """What the workbench may do with a lab. The viewer knows a lab only through this."""
-
-    recompiles: bool  # whether a switch can cost a whole compile
-
-    @property
-    def trace(self) -> Trace: ...
-
-    def describe(self) -> LabRow: ...
-
-    def listen(self, method: Callable[[], None]) -> None:
-        """Call `method` whenever the trace changes, for as long as its object lives."""
-
-    def reporting(self, progress: Callable[[str], None]) -> contextlib.AbstractContextManager[None]:
-        """Send the lab's progress to `progress`, which may raise to stop the work."""
-
-    def carry_out(self, request: Request) -> None:
-        """Set a switch or the target, or measure. The result arrives in the trace."""
-
-    def pattern_from(self, nodes: Sequence[str], graph: str) -> object: ...
-
-    def add(self, pattern: object) -> Written: ...
-
-    def generated_code(self) -> dict[str, str]: ...
-
-    def backend_code(self) -> str:
-        """The lines of Python that make a `torch.compile` backend of the lab as it is now."""
-
-    def write_reproducer(self, path: Path) -> Path: ...
-
-
 class Workbench(anywidget.AnyWidget):
-    """Shows a trace or a comparison. With a lab's `controls`, it also switches and measures."""
+    """Shows a trace or a comparison. A lab's, in `fxlab.lab.workbench`, also switches and measures."""
 
     _esm = script("widget.js") + "\nexport default { render: entry.render };"
     _css = styles()
@@ -71,27 +39,23 @@ class Workbench(anywidget.AnyWidget):
     shown = traitlets.Int().tag(sync=True)
     done = traitlets.Int().tag(sync=True)
     saved_picture = traitlets.Unicode().tag(sync=True)  # the class of the output that the live widget hides
+    quick_actions: tuple[str, ...] = ()  # those that need no thread and no progress bar
 
-    def __init__(self, subject: Trace | Comparison, controls: LabControls | None = None) -> None:
+    def __init__(self, subject: Trace | Comparison, lab: LabRow | None = None) -> None:
         # marimo ends a widget by closing its channel, and tells neither the widget nor ipywidgets.
         for old in list(ipywidgets.widgets.widget._instances.values()):
             if isinstance(old, Workbench) and getattr(old.comm, "_closed", False):
                 old.release()
         super().__init__()
-        self._controls, self.jobs = controls, _Jobs()
+        self.jobs = _Jobs()
         self._drawing = threading.RLock()  # a job's thread draws too
         self.views: set[str] = set()
         self.on_last_view: Callable[[], None] = lambda: None  # when the user has removed it
         self.on_msg(lambda _widget, request, _buffers: self.handle(request))
-        if isinstance(subject, Trace):
-            self.scenes = Scenes(Timeline(subject, backend_code=controls.backend_code if controls else None))
-        else:
-            self.scenes = ComparedScenes(subject)
+        self.scenes = Scenes(Timeline(subject)) if isinstance(subject, Trace) else ComparedScenes(subject)
         with self.showing_errors():
-            self._publish(outline=self.scenes.outline(controls.describe() if controls else None))
+            self._publish(outline=self.scenes.outline(lab))
             self.show(self.scenes.first_address())
-        if controls:
-            controls.listen(self._on_lab_changed)
 
     @property
     def timeline(self) -> Timeline:
@@ -127,27 +91,16 @@ class Workbench(anywidget.AnyWidget):
             log.debug("The workbench shows an error", exc_info=True)
             self._publish(status=Status(error=str(error) if isinstance(error, FxlabError) else brief(error)))
 
-    def show(self, address: Address, before: Timeline | None = None) -> None:
-        """`before` is given where the lab has changed since `address` was shown."""
+    def show(self, address: Address) -> None:
         with self._drawing:
             # This stays if drawing fails, so that no earlier picture passes for the one that was asked for.
             message = "This view could not be drawn."
             scene = Scene(address=address.to_json(), content={}, message=message, panes=[], pairs=None)
             try:
-                scene = self.scenes.follow(address, before) if before else self.scenes.render(address)[0]
+                (scene,) = self.scenes.render(address)
             finally:
-                self._publish(scene=scene)
-
-    def _on_lab_changed(self) -> None:
-        assert self._controls is not None
-        trace, lab = self._controls.trace, self._controls.describe()
-        with self.showing_errors(), self._drawing, self.hold_sync():
-            before = self.timeline
-            was = before.trace.steps, before.trace.switches, self.outline.get("lab")
-            outputs = before.outputs if (trace.steps, trace.switches, lab) == was else LabOutputs()
-            self.scenes = Scenes(Timeline(trace, outputs, before.backend_code, before.added))
-            self._publish(outline=self.scenes.outline(lab), index=[])
-            self.show(self.address, before)
+                # An error or a notice is about the scene that it came with.
+                self._publish(scene=scene, status=self.status if "busy" in self.status else Status())
 
     def handle(self, request: Request) -> None:
         """Carry out what the user asked for in the browser."""
@@ -173,66 +126,35 @@ class Workbench(anywidget.AnyWidget):
             self.views.discard(request["view"])
             if action == "closed" and not self.views:
                 self.on_last_view()
-        elif action != "ping" and (self._controls or action == "repair"):
-            slow = action not in ("switch", "target") or bool(self._controls and self._controls.recompiles)
+        elif action != "ping":
+            slow = action not in self.quick_actions
             self.jobs.submit(lambda: self._run(request, slow), slow)
 
     def _run(self, request: Request, slow: bool) -> None:
-        controls = self._controls
         try:
-            with self.showing_errors():
+            with self.showing_errors(), reporting_to(throttled(self._report) if slow else None):
                 if slow:
                     self._report(_FIRST_REPORTS.get(request["action"], "Starting"))
                 elif not self.jobs.stopping:
                     self._publish(status=Status())
-                with controls.reporting(self._report) if slow and controls else contextlib.nullcontext():
-                    if request["action"] == "repair":
-                        self._repair(Address.from_json(request["address"]))
-                    elif controls:
-                        self._carry_out(controls, request)
+                self._carry_out(request)
         finally:
             with self._drawing:
                 status = Status() if "busy" in self.status else self.status
                 self._publish(status=status, done=request.get("id", 0))
 
-    def _carry_out(self, controls: LabControls, request: Request) -> None:
-        action = request["action"]
-        if action == "generate":
-            code = controls.generated_code()  # first, as it may replace the timeline
-            self.timeline.outputs.code = code
-            self._redraw("generated")
-        elif action == "reproducer":
-            path = controls.write_reproducer(_free_path())
-            self.timeline.outputs.reproducer = (str(path), path.read_text(encoding="utf-8"))
-            self._redraw("timing")
-        elif action == "make_pattern":
-            row = self.timeline.row(Address.from_json(request["address"]))
-            if retrace := self.timeline.retrace_after(row):
-                raise UsageError(
-                    f"These nodes cannot be a pattern: {retrace.name} traces the graph anew, and their names then mean "
-                    "other nodes. Select them in a later step."
-                )
-            self._add(controls, controls.pattern_from(request["nodes"], row.step.graph))
-        else:
-            controls.carry_out(request)
+    def _carry_out(self, request: Request) -> None:
+        """A trace alone can only write a repair."""
+        address = Address.from_json(request["address"])
+        pattern = self._miss(address).repair()
+        self.timeline.outputs.repairs[address] = Written(name=pattern.name, code=pattern.code)
+        self._redraw("why")
 
-    def _repair(self, address: Address) -> None:
+    def _miss(self, address: Address) -> Miss:
         misses = self.timeline.trace.explain(address.pattern or None).misses
         if address.number >= len(misses):
             raise UsageError("That miss is gone, as a switch has changed since. Ask for the pattern again.")
-        pattern = misses[address.number].repair()
-        if self._controls and self._controls.describe()["takes_patterns"]:
-            self._add(self._controls, pattern)
-        else:
-            self.timeline.outputs.repairs[address] = Written(name=pattern.name, code=pattern.code)
-            self._redraw("why")
-
-    def _add(self, controls: LabControls, pattern: object) -> None:
-        self._report("Adding the pattern")
-        name = (written := controls.add(pattern))["name"]
-        rewrites = (rewrite for step in controls.trace.steps for rewrite in step.rewrites)
-        self.timeline.added.update({(r.pattern, r.source): written for r in rewrites if r.pattern == name})
-        self.show(self.timeline.first_rewrites.get(name) or Address("why", pattern=name))
+        return misses[address.number]
 
     def _redraw(self, view: str) -> None:
         if self.address.view == view:
@@ -275,8 +197,3 @@ class _Jobs:
     def wait(self, seconds: float) -> None:
         if self._last.is_alive():
             self._last.join(seconds)
-
-
-def _free_path() -> Path:
-    names = itertools.chain(["repro.py"], (f"repro_{number}.py" for number in itertools.count(2)))
-    return next(path for path in map(Path, names) if not path.exists() and not path.is_symlink())

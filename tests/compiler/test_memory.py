@@ -13,7 +13,6 @@ from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 import fxlab
 from fxlab import examples
 from fxlab.compiler import captured
-from fxlab.lab.lab import Controls
 
 pytestmark = pytest.mark.usefixtures("reference_kernels")
 X = torch.randn(4, 8)
@@ -150,12 +149,12 @@ def test_a_lab_of_inductor_with_its_own_freezing_is_not_stale():
 
 def test_a_lab_whose_widget_the_front_end_has_closed_is_freed():
     """As marimo does when it runs a cell again."""
-    from fxlab.viewer.workbench import Workbench  # the gpu tests of this file run without anywidget
+    from fxlab.lab.workbench import LabWorkbench  # the gpu tests of this file run without anywidget
 
     lab = fxlab.explore(torch.sin, X)
-    widget, gone = Workbench(lab.trace, Controls(lab)), weakref.ref(lab)
+    widget, gone = LabWorkbench(lab), weakref.ref(lab)
     widget.comm.close()
-    Workbench(lab.trace)
+    LabWorkbench(fxlab.explore(torch.cos, X))
     del lab, widget
     gc.collect()
     assert gone() is None

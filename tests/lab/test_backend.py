@@ -4,9 +4,13 @@ import torch.nn.functional as F
 
 import fxlab
 from fxlab import FxlabError
-from fxlab.lab.lab import Controls
+from fxlab.lab.backend_code import backend_code
 
 pytestmark = pytest.mark.usefixtures("reference_kernels")
+
+
+def code_of(lab):
+    return backend_code(lab._compiler, lab._settings, lab._workload.grad)
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +51,7 @@ def test_another_backend_is_taken_along_with_its_switches():
     torch.testing.assert_close(torch.compile(lambda x: x.sin(), backend=lab.backend())(x), x.cos())
     lab.passes["sin_as_cos"] = False
     torch.testing.assert_close(torch.compile(lambda x: x.sin(), backend=lab.backend())(x), x.sin())
-    assert "backend = lab.backend()" in Controls(lab).backend_code()
+    assert "backend = lab.backend()" in code_of(lab)
 
 
 DEFAULT = fxlab.Pipeline.default()
@@ -74,7 +78,7 @@ def test_the_lines_in_the_workbench_make_the_labs_backend(options, off):
     for name in off:
         (lab.passes if name in lab.passes else lab.patterns)[name] = False
     names = {"model": model, "args": (x,), "kwargs": {}, "count_nodes": count_nodes}
-    exec(Controls(lab).backend_code(), names)
+    exec(code_of(lab), names)
     made = names["backend"].trace
     assert [s.name for s in made.switches if s.on] == [s.name for s in lab.trace.switches if s.on]
     assert fxlab.compare(made, lab.trace).same

@@ -117,3 +117,15 @@ def open_notebook(page, address):
 def open_and_run(page, address):
     open_notebook(page, address)
     command(page, "notebook:run-all-cells")
+
+
+def in_kernel(page, expression):
+    """Its value as text. No cell runs, so IPython's history stays as it is."""
+    return page.evaluate(
+        """async (value) => {
+            const { kernel } = window.jupyterapp.shell.currentWidget.sessionContext.session;
+            const reply = await kernel.requestExecute({ code: "", silent: true, user_expressions: { value } }).done;
+            return reply.content.user_expressions.value.data["text/plain"];
+        }""",
+        expression,
+    )

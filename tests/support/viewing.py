@@ -6,13 +6,12 @@ import torch
 from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
 import fxlab
-from fxlab.lab.lab import Controls
+from fxlab.lab.workbench import LabWorkbench
 from fxlab.trace.records import Measurement, Node, Snapshot
 from fxlab.viewer.outline import outline
 from fxlab.viewer.payloads import Address
 from fxlab.viewer.scenes import Scenes
 from fxlab.viewer.timeline import Timeline
-from fxlab.viewer.workbench import Workbench
 
 
 def op(name, *inputs, target=None, literal="", **fields):
@@ -76,7 +75,7 @@ class User:
     """Sends a workbench the requests that a browser would, and waits for each."""
 
     def __init__(self, lab):
-        self.widget, self._ids = Workbench(lab.trace, Controls(lab)), itertools.count(1)
+        self.widget, self._ids = LabWorkbench(lab), itertools.count(1)
 
     def send(self, action, **details):
         self.widget.handle({"action": action, "id": next(self._ids), **details})

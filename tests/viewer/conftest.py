@@ -17,3 +17,10 @@ def page(browser):
     yield context.new_page()
     context.close()
     assert not [error for error in errors if "blob:" in error or "file:" in error]
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("jupyter")
+    with jupyter.server(folder) as address:
+        yield folder, address

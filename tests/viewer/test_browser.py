@@ -38,13 +38,6 @@ gate = fxlab.Pattern(lambda x: (x / 4).sigmoid(), lambda x: 1 / (1 + (x / -4).ex
 fxlab.explore(lambda x: ((x * 0.25).sigmoid(), x.sin().cos().tanh()), x, patterns=[gate])"""
 
 
-@pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("jupyter")
-    with jupyter.server(folder) as address:
-        yield folder, address
-
-
 @pytest.fixture
 def workbench(page, served):
     """JupyterLab with a new workbench on a Llama. The tests share one notebook, and so one kernel."""
@@ -259,18 +252,6 @@ def test_a_reload_a_restart_and_a_fresh_clone(workbench, served):
     assert not page.evaluate("() => [...window.jupyterapp.shell.currentWidget.model.cells].every(c => c.trusted)")
 
 
-def in_kernel(page, expression):
-    """Its value as text. No cell runs, so IPython's history stays as it is."""
-    return page.evaluate(
-        """async (value) => {
-            const { kernel } = window.jupyterapp.shell.currentWidget.sessionContext.session;
-            const reply = await kernel.requestExecute({ code: "", silent: true, user_expressions: { value } }).done;
-            return reply.content.user_expressions.value.data["text/plain"];
-        }""",
-        expression,
-    )
-
-
 def test_a_lab_is_freed_when_its_last_view_goes(page, served):
     folder, address = served
     setup = """import fxlab, torch, weakref
@@ -289,7 +270,7 @@ def new_lab():
     def expect_alive(*alive):
         for _ in range(60):
             page.wait_for_timeout(500)
-            if (found := in_kernel(page, "[weight() is not None for weight in weights]")) == str(list(alive)):
+            if (found := jupyter.in_kernel(page, "[weight() is not None for weight in weights]")) == str(list(alive)):
                 return
         raise AssertionError(found)
 

@@ -98,7 +98,7 @@ def test_every_changed_node_is_in_some_change_and_is_drawn_there(viewed):
         marked = set(), set()
         for number, change in enumerate(changes(row.step)):
             for index, site in enumerate(change.sites):
-                panes = scenes[Address("change", row.id, number, index)]["panes"]
+                panes = scenes[Address("change", row.id, number, index, pattern=site.pattern)]["panes"]
                 for names, nodes, pane in zip(marked, (site.removed, site.added), panes, strict=True):
                     own = {node.name for node in nodes} | {node.name for node, _ in site.edits}
                     assert own <= pane["nodes"].keys()

@@ -145,7 +145,7 @@ def test_each_layer_and_each_site_has_a_view_of_its_own(lab):
         ("layers.5", ["layers.4", "layers.5"]),
         ("mlp", ["layers.5.mlp"]),
     ]
-    gelu = Timeline(lab.trace).first_rewrites["gelu"]
+    gelu = next(iter(Timeline(lab.trace).rewrites["gelu"]))
     scene = scene_at(lab.trace, "change", gelu.step, number=gelu.number, site=4)
     assert scene["content"]["sites"][4] == "layers.4.mlp"
     assert any("layers.4.mlp" in node["facts"] for node in scene["panes"][1]["nodes"].values())

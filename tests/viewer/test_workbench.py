@@ -11,7 +11,6 @@ from support.viewing import User, benchmark, graph, op, outline_of, scene_at
 
 import fxlab
 from fxlab import examples
-from fxlab.lab.lab import Controls
 from fxlab.measure import timing
 from fxlab.trace.explanation import Difference, Explanation, Miss
 from fxlab.trace.records import Measurement, Step, Switch
@@ -156,7 +155,7 @@ def test_only_a_right_and_measurable_gain_is_green(run, text, tone):
 
 
 def test_generated_code_goes_when_a_switch_changes_and_stays_for_a_measurement(monkeypatch):
-    monkeypatch.setattr(Controls, "generated_code", lambda self: {"kernel": "void kernel() {}"})
+    monkeypatch.setattr(fxlab.Lab, "generated_code", lambda self: {"kernel": "void kernel() {}"})
     lab = fxlab.explore(lambda x: F.silu(x) * x, X, backend=fxlab.backend())
     user = User(lab)
     user.show(view="generated")

@@ -7,26 +7,26 @@ import { graphTab } from "./tabs/graph.js";
 import { kernelsTab } from "./tabs/kernels.js";
 import { summaryTab, timingTab } from "./tabs/timing.js";
 import { whyTab } from "./tabs/why.js";
+import { makeTrail } from "./trail.js";
 
 const TABS = [graphTab, kernelsTab, codeTab, whyTab, timingTab];
 const COMPARISON_TABS = [graphTab, codeTab, whyTab, summaryTab];
-/** @type {(keyof py.AddressJson)[]} */
-const FIELDS = ["view", "step", "number", "site", "scope", "page", "shading", "pattern"];
+/** @type {py.View[]} */
+const STEP_VIEWS = ["change", "whole", "code"];
 const VIEW_AFTER_ACTION = { benchmark: "timing", force_fusion: "timing", generate: "generated" };
-
-// An address without the fields that have their default, so that one place has one address.
-export const tidy = (address) => Object.fromEntries(FIELDS.filter((f) => address[f]).map((f) => [f, address[f]]));
 
 export function mount(/** @type {HTMLElement} */ el, /** @type {Host} */ host) {
   const ownTabs = host.outline.compared ? COMPARISON_TABS : TABS;
   /** @type {(address: py.AddressJson) => Tab} */
   const tabOf = (address) => ownTabs.find((tab) => tab.views.includes(address?.view)) ?? graphTab;
-  let [scheduled, stepKey, kept] = [false, "", null];
+  const trail = makeTrail(host, () => app.draw());
+  let [scheduled, kept] = [false, null];
 
   const app = {
     host,
+    trail,
     /** @type {State} */
-    state: { picks: [], race: { against: [], baseline: "eager" }, suggested: [] },
+    state: { race: { against: [], baseline: "eager" } },
     get outline() {
       return host.outline;
     },
@@ -35,29 +35,29 @@ export function mount(/** @type {HTMLElement} */ el, /** @type {Host} */ host) {
       const isSlow = (request) => !["switch", "target"].includes(request.action);
       return Boolean(host.status.busy || host.disconnected) || host.actions.some(isSlow);
     },
+    get place() {
+      return trail.here();
+    },
     get address() {
-      return host.asked ?? host.scene.address ?? {};
+      return app.place?.address ?? {};
     },
     tab: () => tabOf(app.address),
     stepAt: (/** @type {py.AddressJson} */ address) => host.outline.steps.find((step) => step.id === address?.step),
     // The step that is chosen, also while a tab without steps is open.
     get step() {
-      const { steps } = host.outline;
-      return app.stepAt(app.address) ?? steps.find((step) => step.key === stepKey) ?? steps[0];
+      return trail.stepOf(trail.last(STEP_VIEWS)) ?? app.stepAt(app.address) ?? host.outline.steps[0];
     },
-    go(/** @type {py.AddressJson} */ address, picks = [], remark = "") {
-      host.show(tidy(address));
-      app.set({ remark });
-      app.pick(picks);
-    },
+    go: trail.go,
+    // To the same place, but for these fields of its address.
+    move: (/** @type {py.AddressJson} */ changes) => app.go({ address: { ...app.address, ...changes } }),
     pick(/** @type {NodePick[]} */ picks) {
-      host.remember?.(picks);
-      app.set({ picks });
+      app.place.picks = picks;
+      app.draw();
     },
     act(/** @type {py.Request} */ request) {
-      if (request.action in VIEW_AFTER_ACTION) app.go({ view: VIEW_AFTER_ACTION[request.action] });
+      if (request.action in VIEW_AFTER_ACTION) app.go({ address: { view: VIEW_AFTER_ACTION[request.action] } });
       host.act?.(request);
-      app.set({ picks: [] });
+      app.draw();
     },
     set(/** @type {Partial<State>} */ changes) {
       Object.assign(app.state, changes);
@@ -96,11 +96,12 @@ export function mount(/** @type {HTMLElement} */ el, /** @type {Host} */ host) {
     patch(status, statusBanner(app));
     if (!host.outline.steps) return;
     const { scene } = host;
-    stepKey = app.step?.key;
+    trail.follow();
+    host.remember?.(app.place);
     root.classList.toggle("fx-waiting", Boolean(host.asked) || (host.actions.length > 0 && !host.status.busy));
     patch(top, header(app));
     sidebar.draw();
-    patch(tabs, [ownTabs.map((tab) => tabButton(app, tab)), graphName(app, scene)]);
+    patch(tabs, [travelButtons(app), ownTabs.map((tab) => tabButton(app, tab)), graphName(app, scene)]);
     if (host.outline.steps.length && scene.address) patch(content, tabOf(scene.address).render(app, scene));
     else patch(content, message("Nothing was compiled, and no pass ran."));
   }
@@ -109,6 +110,11 @@ export function mount(/** @type {HTMLElement} */ el, /** @type {Host} */ host) {
   const stopFollowingTheme = followTheme(root);
   app.draw();
   return app;
+}
+
+function travelButtons(/** @type {App} */ app) {
+  const arrow = (sign, title, go) => button(sign, go, { title, "aria-label": title, disabled: !go }, "tab");
+  return [arrow("←", "Back", app.trail.back()), arrow("→", "Forward", app.trail.forward())];
 }
 
 function tabButton(/** @type {App} */ app, /** @type {Tab} */ tab) {

@@ -56,7 +56,8 @@ function update(current, next) {
     return;
   }
   const { checked, selectedIndex } = next;
-  const hasNewText = current.getAttribute("value") !== next.getAttribute("value"); // else what was typed stays
+  // What is being typed stays, and so does what was typed until the box is given another text.
+  const hasNewText = !current.matches(":focus") && current.getAttribute("value") !== next.getAttribute("value");
   for (const { name } of [...current.attributes]) if (!next.hasAttribute(name)) current.removeAttribute(name);
   for (const { name, value } of next.attributes)
     if (current.getAttribute(name) !== value) current.setAttribute(name, value);
@@ -75,7 +76,7 @@ export const actionButton = (app, label, /** @type {py.Request} */ request, attr
   button(label, () => app.act(request), { disabled: app.busy, ...attributes }, style);
 export const link = (label, onclick, attributes = {}) => button(label, onclick, attributes, "link");
 export const linkTo = (/** @type {App} */ app, /** @type {py.Link} */ to, attributes = {}) =>
-  link(to.text, () => app.go(to.address, to.picks), attributes);
+  link(to.text, () => app.go(to), attributes);
 
 export function dropdown(label, options, chosen, choose, attributes = {}) {
   const items = options.map((text, index) => h("option", { selected: index === chosen }, text));
@@ -92,6 +93,13 @@ export function stepper(noun, options, chosen, choose) {
 export function textBox(label, value, submit, attributes = {}) {
   const onkeydown = (event) => event.key === "Enter" && !event.isComposing && submit(event.target.value);
   return h("input.search", { type: "search", "aria-label": label, "data-key": label, value, onkeydown, ...attributes });
+}
+
+// Unlike `scrollIntoView`, this leaves the notebook where it is.
+export function scrollTo(list, item) {
+  if (!item) return;
+  const [outer, inner] = [list, item].map((element) => element.getBoundingClientRect());
+  if (inner.top < outer.top || inner.bottom > outer.bottom) list.scrollTop += inner.top - outer.top - outer.height / 3;
 }
 
 export const message = (...text) => h(".message", text);

@@ -16,7 +16,15 @@ export function header(/** @type {App} */ app) {
     totals.map((total) => linkTo(app, total, { "data-key": total.address.view, class: "fx-link fx-total" })),
     headline && h(`span.chip.${headline.tone}`, { "data-key": "headline", title: headline.setup }, headline.text),
     lab && labControls(app, lab),
+    app.host.remember && copyLink(app),
   ];
+}
+
+function copyLink(/** @type {App} */ app) {
+  const copy = () => navigator.clipboard.writeText(location.href).then(() => app.set({ copied: location.href }));
+  // A page that is served without HTTPS has no clipboard.
+  const onclick = navigator.clipboard ? copy : () => prompt("The link to this place:", location.href);
+  return button(app.state.copied === location.href ? "copied" : "copy link", onclick, { "data-key": "copy" });
 }
 
 function labControls(/** @type {App} */ app, lab) {

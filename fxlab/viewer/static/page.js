@@ -1,9 +1,11 @@
 // The viewer as a page of its own. This is the app's host: it answers from the stored scenes, and keeps the view in
 // the URL's hash.
-import { mount, tidy } from "./app.js";
+import { mount } from "./app.js";
+import { tidy } from "./trail.js";
 
 function toText(address, pick) {
-  const words = new URLSearchParams(tidy(address));
+  // No switch renumbers a page's changes, so they need no name.
+  const words = new URLSearchParams(tidy({ ...address, pattern: address.view === "why" && address.pattern }));
   if (pick) words.set(pick[0] === 0 ? "left" : "node", pick[1]);
   return words.toString();
 }
@@ -12,8 +14,8 @@ function fromText(text) {
   const { left, node, ...words } = Object.fromEntries(new URLSearchParams(text));
   const numbers = Object.fromEntries(["number", "site", "page"].map((name) => [name, Number(words[name])]));
   /** @type {NodePick[]} */
-  const picks = [left && [0, left], node && [-1, node]];
-  return { address: tidy({ view: "change", ...words, ...numbers }), picks: picks.filter(Boolean) };
+  const picks = left ? [[0, left]] : node && [[-1, node]];
+  return { address: tidy({ view: "change", ...words, ...numbers }), picks };
 }
 
 async function unpack(packed) {
@@ -32,9 +34,9 @@ function expand(scene, parts) {
 // The next address to try when a page has none like this. These are the choices that a kernel makes.
 function nearer(address, step) {
   if (address.view === "change" && !step.changed) return { view: "whole", step: address.step };
+  if (address.shading) return { ...address, shading: "" };
   if (address.page) return { ...address, page: 0 };
-  if (address.scope) return { ...address, scope: address.scope.split(".").slice(0, -1).join(".") };
-  return address.shading ? { ...address, shading: "" } : null;
+  return address.scope ? { ...address, scope: address.scope.split(".").slice(0, -1).join(".") } : null;
 }
 
 export async function showPage(packed, el) {
@@ -57,21 +59,16 @@ export async function showPage(packed, el) {
     scene: sceneAt(first),
     status: {},
     actions: [],
-    show(address) {
-      const previous = toText(host.scene.address);
-      host.scene = sceneAt(address);
-      if (toText(host.scene.address) !== previous) history.pushState(null, "", `#${toText(host.scene.address)}`);
+    show: (address) => (host.scene = sceneAt(address)),
+    remember({ address, picks }) {
+      const hasMoved =
+        location.hash && toText(address) !== toText(sceneAt(fromText(location.hash.slice(1)).address).address);
+      history[hasMoved ? "pushState" : "replaceState"](null, "", `#${toText(address, picks?.[0])}`);
     },
-    remember: (picks) => history.replaceState(null, "", `#${toText(host.scene.address, picks[0])}`),
     index: async () => index,
   };
 
-  function followHash() {
-    const { address, picks } = fromText(location.hash.slice(1) || toText(first));
-    host.scene = sceneAt(address);
-    app.set({ picks, remark: "" });
-  }
-
+  const followHash = () => app.go(fromText(location.hash.slice(1) || toText(first)));
   const app = mount(el, host);
   addEventListener("popstate", followHash);
   followHash();

@@ -5,7 +5,7 @@ import { button, h, link, linkTo, patch, withCode } from "./dom.js";
 const HINT = "Click a node for its details. Drag to pan, and hold Ctrl and scroll to zoom.";
 const MOST_NAMES = 40;
 
-// `untitled` names a pane that has no title, `doc` stands in for a node's details, and `picks` for a selection.
+// `untitled` names a pane that has no title, `doc` stands in for a node's details, and `picks` hold until a click.
 // With a `choice`, the nodes that are clicked are also gathered for a new pattern. `detailsOf` takes the selected name,
 // if there is one, and replaces the usual details.
 export function picturePanes(/** @type {App} */ app, /** @type {Scene} */ scene, options) {
@@ -19,10 +19,7 @@ export function picturePanes(/** @type {App} */ app, /** @type {Scene} */ scene,
     const boxOf = ([pane, name]) => panes.at(pane)?.boxes.get(name);
     // A pick names its pane. Where a name means the same node in both, either will do.
     const located = (pick) => (scene.pairs ? [pick] : [pick, [-1, pick[1]], [0, pick[1]]]).find(boxOf);
-    const selection = () => {
-      const found = app.state.picks.map(located).filter(Boolean);
-      return found.length ? found : usual.filter(boxOf);
-    };
+    const selection = () => (app.place.picks ?? usual).map(located).filter(Boolean);
     const focus = () => selection().map(boxOf)[0] ?? panes.at(-1).canvas.querySelector(".fx-differs");
 
     function counterparts([pane, name]) {
@@ -38,8 +35,8 @@ export function picturePanes(/** @type {App} */ app, /** @type {Scene} */ scene,
     }
 
     function update() {
-      if (drawnPicks === app.state.picks) return;
-      drawnPicks = app.state.picks;
+      if (drawnPicks === app.place.picks) return;
+      drawnPicks = app.place.picks;
       const picks = selection();
       mark("fx-selected", scene.pairs ? picks : picks.flatMap(counterparts));
       const chosen = choice?.names().flatMap((name) => counterparts([0, name]));
@@ -55,7 +52,7 @@ export function picturePanes(/** @type {App} */ app, /** @type {Scene} */ scene,
       const picksAt = (target) => (boxAt(target)?.names ?? []).map((name) => [index, name]);
       const activate = (target, adds) => {
         const scope = boxAt(target)?.opens;
-        if (scope) return app.go({ ...scene.address, scope, page: 0 });
+        if (scope) return app.move({ scope, page: 0 });
         clickedPicks = picksAt(target).slice(-1);
         choice?.choose(clickedPicks[0]?.[1], adds);
         app.pick(clickedPicks);
@@ -109,10 +106,10 @@ function describe(/** @type {App} */ app, [pane, name], /** @type {py.Pane} */ d
   const mates = data.boxes.find((names) => names.includes(name)).filter((other) => other !== name);
   const pickers = mates.slice(0, MOST_NAMES).map((other) => link(other, () => app.pick([[pane, other]])));
   return [
-    h(".line", { title: call }, h("b", name), call && ` = ${call}`),
-    h(".line", { title: facts }, facts),
+    h(".line.clipped", { title: call }, h("b", name), call && ` = ${call}`),
+    h(".line.clipped", { title: facts }, facts),
     h(".line.soft", { title: source }, source.split("/").pop(), "  ", source_text),
-    h(".line.links.story", ...story.map((event) => linkTo(app, event))),
-    mates.length > 0 && h(".line.links.soft", "also in this box: ", pickers, mates.length > MOST_NAMES && "…"),
+    h(".line.story", ...story.map((event) => linkTo(app, event))),
+    mates.length > 0 && h(".line.soft", "also in this box: ", pickers, mates.length > MOST_NAMES && "…"),
   ];
 }

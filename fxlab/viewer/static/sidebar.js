@@ -1,5 +1,5 @@
-// The lists of steps and patterns, with their switches. No row moves while the pointer is over them.
-import { h, link, patch } from "./dom.js";
+// The lists of steps and patterns, with their switches. No row moves while the pointer or the keyboard is at them.
+import { h, link, patch, scrollTo } from "./dom.js";
 import { graphTab } from "./tabs/graph.js";
 import { noAnswer } from "./tabs/why.js";
 
@@ -9,32 +9,30 @@ export function makeSidebar(/** @type {App} */ app) {
   const element = h("nav.side");
   // A row that was once worth showing stays, so that switching to and fro settles the list.
   const lists = { listed: new Set(), unfolded: new Set(), redraw: () => draw(false) };
-  let keys = [];
+  let [shown, chosenKey] = [[], ""];
+  const reveal = () => scrollTo(element, element.querySelector(".fx-current"));
 
-  function draw(holdStill) {
-    if (!holdStill) noteWhatToList(app, lists.listed);
+  // While the list holds still, a step that the trace no longer has keeps its line.
+  function draw(holdStill = element.matches(":hover, :has(input:focus-visible)")) {
+    noteWhatToList(app, lists.listed);
     const lines = [...differenceLines(app), ...stepLines(app, lists), ...patternLines(app, lists)];
-    const builders = new Map(lines.map(({ key, build }) => [key, build]));
-    if (!holdStill) keys = lines.filter((line) => line.visible).map((line) => line.key);
-    const drawn = new Map([...element.children].map((child) => [child.getAttribute("data-key"), child]));
-    const rowOf = (key) => (builders.has(key) ? withKey(builders.get(key)(), key) : retired(drawn.get(key)));
-    patch(element, keys.map(rowOf));
+    const byKey = new Map(lines.map((each) => [each.key, each]));
+    const isStill = holdStill && shown.length > 0;
+    shown = isStill ? shown.map((old) => byKey.get(old.key) ?? old) : lines.filter((each) => each.visible);
+    const rows = shown.map(({ key, build }) => withKey(build(), key));
+    patch(element, rows);
+    const key = element.querySelector(".fx-current")?.getAttribute("data-key");
+    if (key !== chosenKey && !isStill) reveal();
+    chosenKey = key;
   }
 
-  element.addEventListener("pointerleave", () => keys.length && draw(false));
-  return { element, draw: () => draw(keys.length > 0 && element.matches(":hover")) };
+  for (const event of ["pointerleave", "focusout"]) element.addEventListener(event, () => setTimeout(app.draw));
+  new ResizeObserver(reveal).observe(element); // it has no size until it is on the page
+  return { element, draw };
 }
 
 function withKey(element, key) {
   element.dataset.key = key;
-  return element;
-}
-
-// A step that the trace no longer has keeps its place until the pointer leaves.
-function retired(element) {
-  element.classList.add("fx-gone");
-  element.classList.remove("fx-current");
-  element.inert = true;
   return element;
 }
 
@@ -79,7 +77,7 @@ function stepLines(/** @type {App} */ app, lists) {
     let stageAbove = null;
     for (const entry of nested(own)) {
       const [visible, { stage }] = [entry.steps.some(isVisible), entry.steps[0]];
-      const row = () => (entry.step ? stepRow(app, entry, entry.step === current) : outerRow(app, entry));
+      const row = () => (entry.step ? stepRow(app, entry) : outerRow(app, entry));
       const isNewStage = visible && severalStages && stage !== stageAbove;
       lines.push(line(`stage ${entry.key}`, () => h(".stage", stage), isNewStage));
       lines.push(line(entry.key, row, visible));
@@ -132,17 +130,30 @@ function outerRow(/** @type {App} */ app, { name, on, depth }) {
   return h(".row.quiet", { "data-outer": name }, cells, h("span.name", { title: name }, name));
 }
 
-function stepRow(/** @type {App} */ app, { step, depth, isPiece }, isChosen) {
-  const { showsSteps } = app.tab();
+function stepRow(/** @type {App} */ app, { step: listed, depth, isPiece }) {
+  const [{ showsSteps }, { steps }] = [app.tab(), app.outline];
+  const present = steps.find(({ key }) => key === listed.key);
+  // The switch of a step that is gone still works, as its pass may run elsewhere.
+  const step = present ?? {
+    ...listed,
+    number: null,
+    figure: "",
+    on: steps.find(({ name }) => name === listed.name)?.on ?? null,
+  };
+  const styles = [
+    step === app.step && showsSteps && "current",
+    !(step.notable && step.on !== false) && "quiet",
+    !present && "gone",
+  ];
   const open = () => app.go((showsSteps ? app.tab() : graphTab).open(app, step));
   const title = `${[...step.within, step.name].join(" › ")}\n\n${step.doc}`.trim();
   return h(
-    `.row.${isChosen && showsSteps ? "current" : ""}.${step.notable && step.on !== false ? "" : "quiet"}`,
+    `.row.${styles.filter(Boolean).join(".")}`,
     { "data-pass": step.name },
     isPiece ? h("span.no-switch") : switchFor(app, "pass", step),
     h("span.number", { title: step.number === null ? null : `trace.steps[${step.number}]` }, step.number),
     indent(depth),
-    link(isPiece ? `rest of ${step.name}` : step.name, open, { title }),
+    link(isPiece ? `rest of ${step.name}` : step.name, open, { title, disabled: !present }),
     h(`span.figure.${step.error ? "bad" : ""}`, step.on === false ? "off" : step.figure),
   );
 }
@@ -170,19 +181,23 @@ function patternRow(/** @type {App} */ app, /** @type {py.PatternRow} */ pattern
     `.row.${pattern.count ? "" : "quiet"}.${currentIfAsked(app, name)}`,
     { "data-pattern": name },
     switchFor(app, "pattern", pattern),
-    fired || why ? link(name, () => app.go(fired ?? why), { title }) : h("span.name", { title }, name),
+    fired || why ? link(name, () => app.go({ address: fired ?? why }), { title }) : h("span.name", { title }, name),
     patternFigure(app, pattern),
   );
 }
 
 function patternFigure(/** @type {App} */ app, { name, on, count, why }) {
   if (!on || count) return h("span.figure", on ? `×${count}` : "off");
-  return h("span.figure", { title: !why && noAnswer(name) }, why ? link("×0 why?", () => app.go(why)) : "×0");
+  return h(
+    "span.figure",
+    { title: !why && noAnswer(name) },
+    why ? link("×0 why?", () => app.go({ address: why })) : "×0",
+  );
 }
 
 function differenceLines(/** @type {App} */ app) {
   const { settings = [], rewrites = [] } = app.outline.compared ?? {};
-  const more = (count) => link(`${count} more in the summary`, () => app.go({ view: "summary" }));
+  const more = (count) => link(`${count} more in the summary`, () => app.go({ address: { view: "summary" } }));
   const list = (title, rows, build) => [
     line(title, () => h(".heading", title), rows.length > 0),
     ...rows.slice(0, MOST_DIFFERENCES).map((row, index) => line(`${title} ${index}`, () => build(row, app))),
@@ -198,7 +213,7 @@ function settingRow([name, first, second]) {
 }
 
 function rewriteRow([name, first, second], /** @type {App} */ app) {
-  const ask = () => app.go({ view: "why", pattern: name });
+  const ask = () => app.go({ address: { view: "why", pattern: name } });
   const figure = h("span.figure", link(`×${first} → ×${second} why?`, ask));
   return h(`.row.${currentIfAsked(app, name)}`, { "data-pattern": name }, link(name, ask, { title: name }), figure);
 }

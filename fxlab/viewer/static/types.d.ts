@@ -4,18 +4,27 @@
 type NodePick = [number, string];
 type Scene<Content = Record<string, any>> = Omit<py.Scene, "content"> & { content: Content };
 
-/** What only the browser knows. */
+interface Destination {
+  address: py.AddressJson;
+  picks?: NodePick[]; // without them, the view selects what it leads with
+}
+
+/** Where the user is: the tab, graph, step and site are in the address, and the node in the picks. */
+interface Place extends Destination {
+  key?: string; // of the address's step
+  site?: py.Link; // to this change in the whole graph
+  outline?: py.Outline; // with which it was last shown
+  suggested?: string[]; // the patterns that the question which led here could have meant
+}
+
+/** What else only the browser knows. */
 interface State {
-  picks: NodePick[];
-  remark?: string; // leads the Graph tab's caption, until the next move
   prefersWhole?: boolean; // a click on a step opens the whole graph, and not its changes
-  opened?: { graph: string; scope?: string }; // the module that was last open
-  search?: { typed: string; index: py.SearchEntry[]; hits: { name: string; address: py.AddressJson }[]; at: number };
+  search?: { typed: string; hits: Destination[]; at: number; remark: string; place: Place } & Partial<Place>;
+  copied?: string; // the link that is on the clipboard
   chosen?: { key: string; outline: py.Outline; names: string[] }; // the nodes for a new pattern
   showsCodeOf?: string; // a pattern that the workbench wrote
   kernel?: string; // whose generated code is shown
-  pattern?: string; // in the Why not? tab
-  suggested: string[]; // the patterns that the last question could have meant
   race: { against: string[]; baseline: string }; // what "Time it" times
 }
 
@@ -24,7 +33,7 @@ interface Host {
   outline: py.Outline;
   scene: Scene;
   status: py.Status;
-  asked?: py.AddressJson; // requested and not yet answered; a quick second click builds on it
+  asked?: boolean; // a scene was requested, and has not come yet
   actions: py.Request[]; // the other requests that are not carried out yet
   overdue?: boolean;
   disconnected?: boolean;
@@ -32,14 +41,14 @@ interface Host {
   index(): Promise<py.SearchEntry[]>;
   act?(request: py.Request): void;
   tell?(request: py.Request): void; // without waiting for an answer
-  remember?(picks: NodePick[]): void;
+  remember?(place: Place): void; // in the URL
 }
 
 interface Tab<Content = any> {
   title: string;
   views: py.View[];
   showsSteps?: boolean;
-  open(app: App, step: py.StepRow): py.AddressJson; // where a click on the tab, or on a step, leads
+  open(app: App, step: py.StepRow): Destination; // where a click on the tab, or on a step, leads
   render(app: App, scene: Scene<Content>): unknown;
 }
 

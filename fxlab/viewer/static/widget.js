@@ -64,7 +64,7 @@ export function render({ model, el }) {
   const host = {
     ...traits(),
     get asked() {
-      return host.disconnected ? null : asked?.address;
+      return !host.disconnected && asked !== null;
     },
     get actions() {
       return host.disconnected ? [] : actions;

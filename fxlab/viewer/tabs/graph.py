@@ -1,6 +1,6 @@
 """The Graph tab: one change at a time, or the whole graph folded by module."""
 
-from collections import ChainMap
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypedDict
@@ -8,8 +8,9 @@ from typing import TypedDict
 from fxlab.trace.cost import worsening
 from fxlab.trace.diff import moved
 from fxlab.trace.records import by_name
+from fxlab.trace.sites import Site
 from fxlab.viewer.folding import Crumb, Folding
-from fxlab.viewer.payloads import Address, Written
+from fxlab.viewer.payloads import Address, Link, Written, file_and_line
 from fxlab.viewer.shading import Shading
 from fxlab.viewer.site_pictures import change_pictures, figures, unfused
 from fxlab.viewer.tabs import PaneDraft, SceneDraft, clamped
@@ -32,6 +33,7 @@ class GraphContent(TypedDict, total=False):
     sites: list[str]
     doc: str
     written: Written | None
+    whole: Link | None  # to the site in the whole graph
     # Of the whole graph:
     crumbs: list[Crumb]
     pages: int
@@ -47,33 +49,35 @@ def legend_of(shading: Shading | None) -> Legend | None:
 
 def change(timeline: Timeline, address: Address) -> SceneDraft:
     row = timeline.row(address)
-    if not row.step.changed:  # a switch has emptied the step that was on show
-        return whole(timeline, Address("whole", row.id), caption=f"{row.step.name} changed nothing")
-    if not row.changes:
+    found = timeline.site_at(address) or timeline.site_at(replace(address, pattern=""))
+    if found is None and row.step.changed:
         return SceneDraft(Address("change", row.id), message=_why_no_changes(row))
-    number = clamped(address.number, len(row.changes))
-    index = clamped(address.site, len(row.changes[number].sites))
-    site = row.changes[number].sites[index]
+    if found is None:  # a switch has emptied the step. The address keeps the site, for when it is set back.
+        return whole(timeline, address, caption=f"{row.step.name} changed nothing")
+    address, site, is_undone = found
+    if is_undone:
+        return _undone(timeline, address, site)
     shading = next((shading for shading in timeline.shadings_of(row).values() if shading.name == "error"), None)
     before, after = change_pictures(site, shading)
     switches = (switch for switch in timeline.trace.switches if (switch.kind, switch.name) == ("pattern", site.pattern))
-    source = site.rewrite.source.rpartition("/")[2] if site.rewrite else ""
+    source = file_and_line(site.rewrite.source) if site.rewrite else ""
     kernels = timeline.kernels_of(row, site)
     is_worse = site.rewrite is not None and worsening(row.step, site.rewrite)
     content = GraphContent(
         changes=row.change_titles,
-        sites=row.site_titles[number],
+        sites=row.site_titles[address.number],
         caption=" · ".join(filter(None, ("⚠ worse by count" if is_worse else "", figures(site, kernels), source))),
         doc=next((switch.doc for switch in switches), "") if site.pattern else "",
         legend=legend_of(shading),
         written=timeline.added.get((site.pattern, site.rewrite.source)) if site.rewrite else None,
+        whole=_in_the_whole(timeline, row, site),
     )
     panes = [
         PaneDraft("before", before, by_name(site.before), row, BEFORE),
         PaneDraft("after", after, by_name(site.after), row, AFTER),
     ]
     pairs = [(old.name, new.name) for old in site.removed for new in site.added] if site.retraced else None
-    return SceneDraft(Address("change", row.id, number, index), content, panes, pairs=pairs)
+    return SceneDraft(address, content, panes, pairs=pairs)
 
 
 def _why_no_changes(row: Row) -> str:
@@ -88,18 +92,28 @@ def _why_no_changes(row: Row) -> str:
     return f"{step.name} changed only the nodes' metadata."
 
 
-def switched_off(pattern: str, before: Timeline, now: Timeline) -> SceneDraft | None:
+def _undone(timeline: Timeline, address: Address, site: Site) -> SceneDraft:
     """The place where a pattern had fired: as it was with the pattern, and as it is now."""
-    rows = {row.key: row for row in now.rows.values()}
-    for old in before.rows.values():
-        site = next((each.sites[0] for each in old.rewrites if each.title == pattern), None)
-        if site and (row := rows.get(old.key)):
-            panes = [
-                PaneDraft(f"with {pattern}", change_pictures(site)[1], by_name(site.after)),
-                PaneDraft("now, without it", unfused(site, row.step), row.step.after.by_name, row),
-            ]
-            content = GraphContent(caption=" · ".join(filter(None, (site.module, f"{pattern} is off"))))
-            return SceneDraft(Address("toggled", row.id), content, panes, pairs=[])
+    row, name = timeline.row(address), site.pattern
+    panes = [
+        PaneDraft(f"with {name}", change_pictures(site)[1], by_name(site.after)),
+        PaneDraft("now, without it", unfused(site, row.step), row.step.after.by_name, row),
+    ]
+    is_off = any((each.kind, each.name, each.on) == ("pattern", name, False) for each in timeline.trace.switches)
+    content = GraphContent(
+        sites=timeline.earlier[row.key, name].site_titles[address.number],
+        caption=f"{name} is off" if is_off else f"{name} no longer fires here",
+        whole=_in_the_whole(timeline, row, site),
+    )
+    return SceneDraft(address, content, panes, pairs=[])
+
+
+def _in_the_whole(timeline: Timeline, row: Row, site: Site) -> Link | None:
+    nodes = sorted([*site.added, *site.changed_nodes], key=lambda node: node.kind != "compute")
+    for node, side in itertools.product(nodes, (AFTER, BEFORE)):
+        twin = (row.step.after if side else row.step.before).by_name.get(node.name)
+        if twin and (twin.target, twin.module) == (node.target, node.module):
+            return timeline.link_to("", row, node.name, side)
     return None
 
 
@@ -110,11 +124,12 @@ def _foldings(timeline: Timeline, row: Row, shading: Shading | None) -> list[Fol
 
 def nearest_page(foldings: list[Folding], address: Address) -> tuple[Address, list[Crumb], int]:
     """The nearest scope and page that these graphs have, the way in to it, and its number of pages."""
-    ways_in, scope = ChainMap(*(folding.scopes for folding in reversed(foldings))), address.scope
-    while scope not in ways_in:
+    scope = address.scope
+    while not (ways_in := [folding.scopes[scope] for folding in reversed(foldings) if scope in folding.scopes]):
         scope = scope.rpartition(".")[0]
+    crumbs = max(ways_in, key=lambda way: sum(len(crumb["layers"]) for crumb in way))  # a step may make layers differ
     pages = max(folding.pages(scope) for folding in foldings)
-    return replace(address, scope=scope, page=clamped(address.page, pages)), ways_in[scope], pages
+    return replace(address, scope=scope, page=clamped(address.page, pages)), crumbs, pages
 
 
 def every_page(foldings: list[Folding], address: Address) -> Iterator[Address]:

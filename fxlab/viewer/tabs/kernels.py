@@ -1,13 +1,12 @@
 """The Kernels tab: what runs a graph in the end, and why two kernels are not one."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypedDict
 
 from fxlab.trace.cost import format_bytes
 from fxlab.trace.kernels import Boundary, costliest_kinds, count_text
-from fxlab.trace.records import Record, current, number
+from fxlab.trace.records import number
 from fxlab.viewer.folding import Crumb
 from fxlab.viewer.kernel_graph import KernelGraph, arrow_name
 from fxlab.viewer.payloads import Address, Link
@@ -32,6 +31,7 @@ class KernelDetails(TypedDict):
     name: str
     facts: str
     sources: list[tuple[str, str]]  # a place in the model, and its line
+    nodes: list[Link]
     code: str
     boundaries: list[BoundaryDetails]
 
@@ -51,15 +51,14 @@ def kernels(timeline: Timeline, address: Address) -> SceneDraft:
     graphs = timeline.kernel_graphs
     graph = graphs.get(timeline.row(address).step.graph) if address.step else None
     if graph is None and graphs:
-        return kernels(timeline, next(iter(graphs.values())).opening)
+        slowest = (Address.from_json(link["address"]) for link in timeline.slowest_kernels)
+        return kernels(timeline, next(slowest, next(iter(graphs.values())).opening))
     if graph is None:
         return SceneDraft(address, message="No code has been generated, so there are no kernels to show.")
     address, crumbs, pages = nearest_page([graph.folding], replace(address, step=graph.step))
     scope, page = address.scope, address.page
-    measured = current(timeline.trace.measurements, "kernels")
-    times = {str(row["kernel"]): row for row in measured.records()} if measured else {}
+    times = timeline.kernel_times
     shares = {key: number(times[name], "share") for key, name in graph.names.items() if name in times}
-    shares = {key: share for key, share in shares.items() if not math.isnan(share)}
     shading = by_share_of_time(graph.schedule.graph, graph.folding.snapshot, shares) if shares else None
     picture = graph.picture(scope, page, shading)
     keys = [box.key for box in picture.boxes if len(box.nodes) == 1]
@@ -72,18 +71,18 @@ def kernels(timeline: Timeline, address: Address) -> SceneDraft:
         crumbs=crumbs,
         pages=pages,
         legend=legend_of(shading),
-        kernels={key: _kernel(graph, key, times.get(graph.names[key])) for key in keys},
+        kernels={key: _kernel(timeline, graph, key) for key in keys},
         arrows={arrow_name(*graph.ends(b)): _boundary(graph, b) for b in arriving if b.passes_value},
         costliest=[_boundary(graph, kind[0], len(kind)) for kind in costliest[:_MOST_BOUNDARIES]],
     )
     return SceneDraft(address, content, [PaneDraft("", picture, {})])
 
 
-def _kernel(graph: KernelGraph, key: str, timed: Record | None) -> KernelDetails:
-    kernel = graph.kernels[key]
+def _kernel(timeline: Timeline, graph: KernelGraph, key: str) -> KernelDetails:
+    kernel, timed = graph.kernels[key], timeline.kernel_times.get(graph.names[key])
     traffic = f"reads {format_bytes(kernel.bytes_read)}, writes {format_bytes(kernel.bytes_written)}"
     facts = [f"loops {kernel.loops}" if kernel.loops else kernel.kind, traffic]
-    if timed and timed["calls"]:
+    if timed:
         facts.append(f"{number(timed, 'ms'):.3g} ms")
     if timed and timed["gb_s"]:
         speed, copy = (number(timed, column) for column in ("gb_s", "copy_gb_s"))
@@ -94,6 +93,7 @@ def _kernel(graph: KernelGraph, key: str, timed: Record | None) -> KernelDetails
         name=graph.names[key],
         facts="  ·  ".join(facts),
         sources=list(dict.fromkeys((node.where, node.source_text) for node in working if node.where)),
+        nodes=[timeline.link_to(node.name, timeline.rows[graph.step], node.name) for node in members],
         code=kernel.code,
         boundaries=[_boundary(graph, boundary) for boundary in graph.boundaries[key][:_MOST_BOUNDARIES]],
     )

@@ -89,7 +89,7 @@ def _card(measurement: Measurement, links: list[Link]) -> Card:
         title=_TITLES.get(measurement.kind, measurement.kind),
         setup=measurement.setup,
         stale=measurement.stale,
-        wrong=any(row.get("correct") is False or row.get("ok") is False for row in rows),
+        wrong=not measurement.stale and any(row.get("correct") is False or row.get("ok") is False for row in rows),
         notes=measurement.notes,
         links=links,
         chart=_chart(replace(measurement, stale=False)) if is_drawn else "",

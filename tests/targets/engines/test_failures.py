@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import fxlab
 from fxlab.errors import FxlabWarning, RunError, UsageError
-from fxlab.lab.lab import Controls
+from fxlab.progress import reporting_to
 from fxlab.targets.engines.onnx_runtime import OnnxRuntime
 
 X = torch.linspace(-2, 2, 24).reshape(4, 6)
@@ -63,7 +63,7 @@ def test_a_failed_build_warns_and_runs_in_torch(how, message):
 
 def test_a_hung_builder_is_stopped_and_reports_progress_meanwhile():
     lab, heard = lab_of(chain, X, Broken("hang"), timeout=1.2), []
-    with Controls(lab).reporting(heard.append), pytest.warns(FxlabWarning, match="stopped after 1.2 s"):
+    with reporting_to(heard.append), pytest.warns(FxlabWarning, match="stopped after 1.2 s"):
         row = lab.benchmark(seconds=0.05).table.loc["fxlab"]
     assert "broken_0 of graph 0: building, 0 s" in heard
     assert row["in_engine"] == 0 and "runs in PyTorch" in row["note"]

@@ -1,5 +1,6 @@
 // The Code tab: a step as a diff, the code that a lab generates, and the lines that make its backend.
-import { actionButton, button, dropdown, h, message } from "../dom.js";
+import { actionButton, button, dropdown, h, message, scrollTo } from "../dom.js";
+import { currentSearch, searchBox } from "../search.js";
 
 const LINE_STYLES = { "+": "plus", "-": "minus", "@": "hunk" };
 
@@ -8,7 +9,11 @@ export const codeTab = {
   title: "Code",
   views: ["code", "generated", "backend"],
   showsSteps: true,
-  open: (_app, step) => ({ view: "code", step: step.id }),
+  open(app, step) {
+    const last = app.trail.last(["change", "whole", "code"]);
+    const picks = last?.key === step.key ? (last.picks?.length ? last.picks : last.site?.picks) : undefined;
+    return { address: { view: "code", step: step.id }, picks };
+  },
   render(app, scene) {
     const { view } = scene.address;
     const mode = (label, own, go, disabled) => button(label, go, { "aria-pressed": `${view === own}`, disabled });
@@ -16,7 +21,7 @@ export const codeTab = {
       ".modes",
       mode("graph", "code", () => app.go(codeTab.open(app, app.step))),
       app.outline.lab && mode("generated code", "generated", () => app.act({ action: "generate" }), app.busy),
-      app.outline.lab && mode("backend", "backend", () => app.go({ view: "backend" })),
+      app.outline.lab && mode("backend", "backend", () => app.go({ address: { view: "backend" } })),
     );
     const show = { code: graphCode, generated: generatedCode, backend: backendCode }[view];
     const [body, control] = scene.message ? [message(scene.message)] : show(app, scene);
@@ -32,9 +37,26 @@ function graphCode(/** @type {App} */ app, /** @type {Scene<py.CodeContent>} */ 
   const { name, graph } = app.stepAt(scene.address);
   const sides = app.outline.compared?.names;
   const diffCaption = sides ? `after ${name}: − is “${sides[0]}”, + is “${sides[1]}”` : `what ${name} changed`;
-  const lines = () => scene.content.lines.map((line) => h(`.${LINE_STYLES[line[0]] ?? ""}`, line));
-  const body = app.once(scene, () => ({ element: h(".code", h("div", lines())) }));
-  return [body, h("span.soft", scene.content.is_diff ? diffCaption : `${graph} after ${name}`)];
+  const { lines, is_diff: isDiff } = scene.content;
+  const body = app.once(scene, () => {
+    const rows = lines.map((line) => h(`.${LINE_STYLES[line[0]] ?? ""}`, line));
+    const element = h(".code", h("div", rows));
+    let drawnPicks = null;
+    function update() {
+      if (drawnPicks === app.place.picks) return;
+      drawnPicks = app.place.picks;
+      // A pick is a node's name, or else a whole line that a search has found.
+      const name = drawnPicks?.[0]?.[1];
+      const index = lines.findIndex((line) => line === name || line.slice(1).split(/[: ]/)[0] === name);
+      for (const [at, row] of rows.entries()) row.classList.toggle("fx-found", at === index);
+      requestAnimationFrame(() => scrollTo(element, rows[index]));
+    }
+    return { element, update };
+  });
+  const hit = (line) => ({ address: scene.address, picks: [[-1, line]] });
+  const find = async (_app, query) => lines.filter((line) => line.toLowerCase().includes(query)).map(hit);
+  const caption = currentSearch(app)?.remark ?? (isDiff ? diffCaption : `${graph} after ${name}`);
+  return [body, [h(".caption", caption), searchBox(app, find)]];
 }
 
 function generatedCode(/** @type {App} */ app, /** @type {Scene<py.CodeContent>} */ { content: { code } }) {

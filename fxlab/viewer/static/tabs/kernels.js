@@ -1,6 +1,7 @@
 // The Kernels tab: what runs a graph in the end, and why two kernels are not one.
-import { actionButton, button, dropdown, h, linkTo, message, withCode } from "../dom.js";
+import { actionButton, button, dropdown, h, linkTo, message, stepper, withCode } from "../dom.js";
 import { picturePanes } from "../panes.js";
+import { currentSearch, searchBox } from "../search.js";
 import { crumbs, wholeControls } from "./graph.js";
 
 const SMALLEST_FIT = 0.95; // the nodes inside a kernel are small
@@ -10,25 +11,35 @@ const HINT =
 /** @type {Tab<py.KernelsContent>} */
 export const kernelsTab = { title: "Kernels", views: ["kernels"], open, render };
 
-const graphsWithKernels = (/** @type {App} */ app) => app.outline.graphs.filter((graph) => graph.kernels);
+const graphsWithKernels = (/** @type {App} */ app) => app.outline.graphs.filter((graph) => graph.kernels.length);
 
 /** @type {Tab["open"]} */
 function open(app, step) {
+  const last = app.trail.last(["kernels"]);
   const graphs = graphsWithKernels(app);
-  return (graphs.find((graph) => graph.label === step.graph) ?? graphs[0])?.kernels ?? { view: "kernels" };
+  const [opening] = (graphs.find((graph) => graph.label === step.graph) ?? graphs[0])?.kernels ?? [];
+  const isOfThisGraph = app.trail.stepOf(last)?.graph === step.graph;
+  if (last?.outline === app.outline && isOfThisGraph) return app.trail.again(last);
+  return app.outline.slowest_kernels[0] ?? { address: opening?.address ?? { view: "kernels" } };
 }
 
 function render(/** @type {App} */ app, /** @type {Scene<py.KernelsContent>} */ scene) {
-  const { content, address } = scene;
+  const { content } = scene;
   const time = (text) => app.outline.lab && actionButton(app, text, { action: "kernels" });
   if (scene.message) return message(scene.message, " ", time("Generate and time them"));
   const graphs = graphsWithKernels(app);
   const labels = graphs.map((graph) => graph.label);
-  const menu = dropdown("graph", labels, labels.indexOf(content.graph), (index) => app.go(graphs[index].kernels));
+  const menu = dropdown("graph", labels, labels.indexOf(content.graph), (index) => app.go(graphs[index].kernels[0]));
+  const slowest = app.outline.slowest_kernels;
+  const picks = slowest[0]?.picks;
+  const chosen = slowest.findIndex((link) => link.picks[0][1] === (app.place.picks ?? picks)[0]?.[1]);
+  const ranks = ["kernels by time", ...slowest.map((link, index) => `${index + 1}. ${link.text}`)];
+  const byTime = stepper("kernel", ranks, chosen + 1, (index) => (index ? app.go(slowest[index - 1]) : app.pick([])));
+  const caption = h(".caption", currentSearch(app)?.remark ?? content.caption);
   return [
-    h(".toolbar", graphs.length > 1 && menu, crumbs(app, address, content), time("Time the kernels")),
-    h(".subbar", wholeControls(app, address, { pages: content.pages }), h(".caption", content.caption)),
-    picturePanes(app, scene, { detailsOf: (name) => details(app, content, name), smallestFit: SMALLEST_FIT }),
+    h(".toolbar", graphs.length > 1 && menu, crumbs(app, content), time("Time the kernels"), searchBox(app)),
+    h(".subbar", slowest.length > 0 && byTime, wholeControls(app, { pages: content.pages }), caption),
+    picturePanes(app, scene, { picks, detailsOf: (name) => details(app, content, name), smallestFit: SMALLEST_FIT }),
   ];
 }
 
@@ -39,11 +50,13 @@ function details(/** @type {App} */ app, /** @type {py.KernelsContent} */ { kern
   return h("div", h(".prose", hint), ...costliest.map((data) => boundary(app, data)));
 }
 
-function kernel(/** @type {App} */ app, /** @type {py.KernelDetails} */ { name, facts, sources, code, boundaries }) {
-  const lines = sources.map(([title, text]) => h(".source", h(".line.soft", { title }, title), h(".line.links", text)));
-  const apart = boundaries.length > 0 && [h(".heading", "Apart from"), boundaries.map((data) => boundary(app, data))];
-  const sides = h(".sides", h(".model", lines, apart), h(".code", code));
-  return h(".kernel-details", h(".line.links", h("b", name), `  ${facts}`), sides);
+function kernel(/** @type {App} */ app, /** @type {py.KernelDetails} */ data) {
+  const { name, facts, sources, nodes, code, boundaries } = data;
+  const lines = sources.map(([title, text]) => h(".source", h(".line.soft", title), h(".line", text)));
+  const apart = boundaries.length > 0 && [h(".heading", "Apart from"), boundaries.map((each) => boundary(app, each))];
+  const members = [h(".heading", "Nodes"), h(".line.members", ...nodes.map((node) => linkTo(app, node)))];
+  const sides = h(".sides", h(".model", lines, members, apart), h(".code", code));
+  return h(".kernel-details", h(".line", h("b", name), `  ${facts}`), sides);
 }
 
 function boundary(/** @type {App} */ app, /** @type {py.BoundaryDetails} */ data) {

@@ -9,9 +9,14 @@ const MEASURES = /** @type {const} */ ([
 const STOCK_VARIANTS = ["torch.compile", "reduce-overhead", "max-autotune"];
 
 /** @type {Tab<py.TimingContent>} */
-export const timingTab = { title: "Timing", views: ["timing"], open: () => ({ view: "timing" }), render };
+export const timingTab = { title: "Timing", views: ["timing"], open: () => ({ address: { view: "timing" } }), render };
 /** @type {Tab<py.TimingContent>} */
-export const summaryTab = { title: "Summary", views: ["summary"], open: () => ({ view: "summary" }), render };
+export const summaryTab = {
+  title: "Summary",
+  views: ["summary"],
+  open: () => ({ address: { view: "summary" } }),
+  render,
+};
 
 function render(/** @type {App} */ app, /** @type {Scene<py.TimingContent>} */ scene) {
   const { lab } = app.outline;
@@ -47,13 +52,13 @@ function chart(svg) {
 }
 
 function card(/** @type {App} */ app, /** @type {py.Card} */ data, reproducer) {
-  const canReproduce = app.outline.lab && data.kind === "verify" && data.wrong && !data.stale;
+  const canReproduce = app.outline.lab && data.kind === "verify" && data.wrong;
   const write = actionButton(app, "Write a reproducer", { action: "reproducer" });
   const row = (tag, cells) => h("tr", ...cells.map((cell) => h(tag, cell)));
   return h(
     `section.card.${data.stale ? "stale" : ""}`,
     { "data-kind": data.kind },
-    h(".card-title", data.title, data.stale && h("span.chip", "stale: from other switches")),
+    h(".card-title", data.title, data.stale && h("span.chip", "stale: the lab has changed")),
     data.setup && h(".soft.setup", data.setup),
     data.notes?.map((note) => h(data.wrong ? ".bad" : ".soft", note)),
     h(".actions", [data.links?.map((target) => linkTo(app, target)), canReproduce && write]),

@@ -7,7 +7,7 @@ const MOST_SUGGESTIONS = 40;
 const VERDICTS = { Verified: [".good", "✓ "], Repairable: [".good", "✓ "], "Not a fix": [".slow", "✗ "] };
 
 /** @type {Tab["open"]} */
-const open = (app) => ({ view: "why", pattern: app.state.pattern });
+const open = ({ trail }) => trail.again(trail.last(["why"]) ?? { address: { view: "why" } });
 /** @type {Tab<py.WhyContent>} */
 export const whyTab = { title: "Why not?", views: ["why"], open, render };
 
@@ -37,23 +37,21 @@ function ask(/** @type {App} */ app, typed) {
     if (saved || (answered.length === 1 && !isGlob)) address = answered[0].why;
     else if (!isGlob) address.pattern = `*${text}*`;
   }
-  app.state.suggested = answered.length > 1 ? answered.map(({ name }) => name) : [];
-  app.go(address);
+  app.go({ address });
+  app.place.suggested = answered.length > 1 ? answered.map(({ name }) => name) : [];
 }
 
 function render(/** @type {App} */ app, /** @type {Scene<py.WhyContent>} */ scene) {
   const { content, address } = scene;
-  const pattern = (app.state.pattern = address.pattern ?? "");
-  const number = (app.address.pattern === address.pattern ? app.address : address).number ?? 0;
   const toolbar = h(
     ".toolbar",
-    patternChooser(app, pattern),
-    content.misses && stepper("miss", content.misses, number, (next) => app.go({ ...address, number: next })),
+    patternChooser(app, address.pattern ?? ""),
+    content.misses && stepper("miss", content.misses, app.address.number ?? 0, (number) => app.move({ number })),
     content.may_repair && !app.outline.saved_answers && repairButton(app, address),
   );
   if (scene.message) return [toolbar, app.outline.compared ? message(scene.message) : refusal(app, scene)];
   const picks = content.differences?.[0]?.node ? [[1, content.differences[0].node]] : [];
-  const suggested = suggestionsApply(app, pattern) ? suggestions(app, "Or one of:", app.state.suggested) : null;
+  const suggested = suggestions(app, "Or one of:", app.place.suggested ?? []);
   const written = content.written && writtenPattern(app, content.written, false);
   const pictures = scene.panes.length > 0 && picturePanes(app, scene, { picks });
   return [toolbar, h(".account", suggested, account(content)), written, pictures];
@@ -63,7 +61,7 @@ function render(/** @type {App} */ app, /** @type {Scene<py.WhyContent>} */ scen
 function patternChooser(/** @type {App} */ app, pattern) {
   const names = app.outline.compared?.rewrites.map(([name]) => name);
   if (!names) return textBox("Pattern", pattern, (typed) => ask(app, typed), { placeholder: "pattern or glob" });
-  const choose = (index) => app.go({ view: "why", pattern: names[index] });
+  const choose = (index) => app.move({ pattern: names[index], number: 0 });
   return names.length > 0 && dropdown("pattern", names, names.indexOf(pattern), choose);
 }
 
@@ -71,11 +69,6 @@ function repairButton(/** @type {App} */ app, address) {
   const title = "Write a pattern for this site with the same replacement, and check it on sample values";
   const label = takesPatterns(app) ? "Apply a repair" : "Write a repair";
   return actionButton(app, label, { action: "repair", address }, { "data-key": "repair", title }, "primary");
-}
-
-// Whether the last question's suggestions still belong to what is shown.
-function suggestionsApply(/** @type {App} */ app, pattern) {
-  return app.state.suggested.length > 0 && (app.state.suggested.includes(pattern) || /[*?[]|^$/.test(pattern));
 }
 
 function refusal(/** @type {App} */ app, { address: { pattern = "" }, content, message: text }) {
@@ -91,7 +84,7 @@ function refusal(/** @type {App} */ app, { address: { pattern = "" }, content, m
 
 function suggestions(/** @type {App} */ app, lead, names) {
   const offered = app.outline.patterns.filter(({ name, why }) => why && names.includes(name));
-  const links = offered.slice(0, MOST_SUGGESTIONS).map(({ name, why }) => link(name, () => app.go(why)));
+  const links = offered.slice(0, MOST_SUGGESTIONS).map(({ name, why }) => link(name, () => app.go({ address: why })));
   return links.length > 0 && h(".suggestions", h("span.soft", lead), links);
 }
 
