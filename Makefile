@@ -13,12 +13,13 @@ CORE := tests/recording tests/compiler tests/lab tests/passes tests/measure test
 	$(filter-out %property.py,$(wildcard tests/explain/test_*.py)) tests/explain/kernels \
 	tests/patterns/test_user.py tests/patterns/test_own_values.py tests/patterns/test_source.py
 # Of the slow tests, those that lean most on torch's private parts.
-SLOW_CORE := tests/recording tests/compiler tests/measure/test_kernel_times.py "tests/test_docs.py::test_the_code_on_a_page_runs[export.md]"
+SLOW_CORE := tests/recording tests/compiler tests/measure/test_kernel_times.py "tests/test_docs.py::test_the_code_on_a_page_runs[own-backend.md]"
 
 .PHONY: lab test test-cuda gpu-report quick core lint api notebooks
 
+# The root is the repository, as the lessons link to ../docs.
 lab: $(READY)
-	$(BIN)/jupyter lab --ip=127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/01_quick_start.ipynb
+	$(BIN)/jupyter lab --ip=127.0.0.1 --ServerApp.root_dir=. $(if $(filter 0,$(shell id -u)),--allow-root) notebooks/01_quick_start.ipynb
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadgroup
