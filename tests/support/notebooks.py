@@ -1,6 +1,6 @@
 """Running the course. As a script, it rewrites the notebooks' committed outputs: `make notebooks`."""
 
-import copy
+import html
 import re
 import sys
 import tempfile
@@ -19,15 +19,18 @@ def tagged(cell, tag):
     return tag in cell.metadata.get("tags", ())
 
 
-def with_solutions(notebook):
-    """After each unsolved exercise and its check come the solution and the check again."""
-    cells = []
+def with_answers(notebook, wrong_answers):
+    """After each unsolved exercise come its solution and its wrong answers, each followed by the check again."""
+    cells, exercises = [], iter(wrong_answers)
     for cell in notebook.cells:
         cells.append(cell)
         if tagged(cell, "solution"):
-            check = copy.deepcopy(next(earlier for earlier in reversed(cells) if tagged(earlier, "check")))
-            solution = nbformat.v4.new_code_cell(re.search(r"```python\n(.*?)```", cell.source, re.DOTALL)[1])
-            cells += [solution, nbformat.v4.new_code_cell(check.source, metadata={"tags": ["solved"]})]
+            check = next(earlier for earlier in reversed(cells) if tagged(earlier, "check")).source
+            solution = re.search(r"```python\n(.*?)```", cell.source, re.DOTALL)[1]
+            answers = [(solution, {"tags": ["solved"]})]
+            answers += [(wrong, {"wrong": wrong, "hint": hint}) for wrong, hint in next(exercises).items()]
+            for answer, metadata in answers:
+                cells += [nbformat.v4.new_code_cell(answer), nbformat.v4.new_code_cell(check, metadata=metadata)]
     notebook.cells = cells
     return notebook
 
@@ -49,6 +52,16 @@ def execute(notebook):
 
 def printed(cell):
     return "".join(output.get("text", "") for output in cell.outputs if output.get("name") == "stdout")
+
+
+def missing_from_pictures(notebook):
+    """A cell's `shows` lists what the lesson's prose points to in its picture."""
+    missing = []
+    for cell in notebook.cells:
+        svg = "".join(output.get("data", {}).get("image/svg+xml", "") for output in cell.get("outputs", ()))
+        text = " ".join(html.unescape(" ".join(re.findall(r">([^<]*)</text>", svg))).split())
+        missing += [words for words in cell.metadata.get("shows", ()) if words not in text]
+    return missing
 
 
 def keep_static_outputs(notebook):
