@@ -274,7 +274,7 @@ def explored(case: Case) -> Iterator[fxlab.Lab]:
         else:
             guards = {"extra_check": guard} if guard else {}
             arguments = defined[search], defined[replacement], made(examples), fwd_only, patterns
-            register_replacement(*arguments, skip_duplicates=True, **guards, **options)
+            register_replacement(*arguments, skip_duplicates=True, **guards, **(options if search == "mine" else {}))
     args = [x.requires_grad_(bool(case.options.get("grad"))) for x in made(case.inputs)]
     with config.patch({case.hook: patterns.apply} if case.compiler == "inductor" else {}), without_codegen():
         where = {"backend": "inductor"} if case.compiler == "inductor" else {"patterns": own or patterns}

@@ -100,7 +100,8 @@ def toggle_times(lab: fxlab.Lab, names: Sequence[str], kind: SwitchKind = "patte
 
     def click(name: str, on: bool) -> None:
         widget.handle(Request(action="switch", kind=kind, name=name, on=on))
-        widget.jobs.wait(600)
+        if widget.jobs.last.is_alive():
+            widget.jobs.last.join()
 
     widget.show(widget.timeline.most_telling().address)
     for name in names:

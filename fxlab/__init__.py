@@ -45,6 +45,7 @@ _HOMES = {
     "record": "recording.record",
 }
 __all__ = sorted([*_HOMES, "distributed", "examples"])
+__dir__ = __all__.copy  # so that a notebook completes these names
 
 
 def __getattr__(name: str) -> Any:
@@ -53,7 +54,3 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         return import_module(f"fxlab.{name}")
     raise AttributeError(f"module 'fxlab' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)

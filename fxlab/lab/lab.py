@@ -12,17 +12,28 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import pandas as pd
+from torch.export import ExportedProgram
+
 from fxlab.check.peers import Peers
 from fxlab.check.sandbox import StateChanged
 from fxlab.check.workload import Workload, keeping_grad_mode
+from fxlab.compiler.exporting import export_program
 from fxlab.compiler.protocol import CompileFailed, Compiler, require_pipeline, target_name
 from fxlab.compiler.replay import users_code
 from fxlab.compiler.settings import OnePattern, Settings
 from fxlab.errors import FxlabError, FxlabWarning, NoSuchAttributeError, RunError, UsageError
 from fxlab.graph._torch import config, distributed, dynamo
-from fxlab.graph.history import History
 from fxlab.lab.switches import Switches
 from fxlab.measure.base import Setup
+from fxlab.measure.benchmark import Against, Sweep, ablate, benchmark, saved_bytes_by_pattern
+from fxlab.measure.forced_fusion import forced_fusion
+from fxlab.measure.new_patterns import pattern_from
+from fxlab.measure.opportunities import Opportunities, opportunities
+from fxlab.measure.own_kernel import KernelTrial, try_kernel
+from fxlab.measure.profile import kernel_times, profile
+from fxlab.measure.results import Profile, Result, Verification
+from fxlab.measure.verify import verify, with_culprit
 from fxlab.patterns.passes.constants import NEEDS_VALUES
 from fxlab.patterns.user import Pattern, resolve
 from fxlab.progress import showing_progress
@@ -31,20 +42,15 @@ from fxlab.targets.base import Target
 from fxlab.targets.choice import resolve_target
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.kernels import Schedule
+from fxlab.trace.partitions import partition_table
 from fxlab.trace.records import Measurement, Switch, SwitchKind
+from fxlab.trace.tables import Table
 from fxlab.trace.trace import ShownAsWorkbench, Trace
 
 if TYPE_CHECKING:
-    import pandas as pd
-    from torch.export import ExportedProgram
-
-    from fxlab.measure.benchmark import Against, Sweep
-    from fxlab.measure.opportunities import Opportunities
-    from fxlab.measure.own_kernel import KernelTrial
-    from fxlab.measure.results import Profile, Result, Verification
     from fxlab.viewer.notebook import CellOutput
 
-Outcome = TypeVar("Outcome", bound="Result")
+Outcome = TypeVar("Outcome", bound=Result)
 
 _MOST_RECAPTURES = 3
 # Columns of `lab.timings` that are named below the table, so that a row fits on one line.
@@ -67,7 +73,7 @@ class Lab(ShownAsWorkbench):
         self._schedules: dict[Hashable, tuple[Schedule, ...]] = {}  # the latest that were measured, by that key
         self._peers, self._config = Peers(), config.ConfigWatch()
         self._configure(settings)
-        self._peers = Peers.of(m.state for history in self._histories() for m in history.moments)
+        self._peers = Peers.of(m.state for history in compiler.histories(self._settings) for m in history.moments)
         _warn_of_recompiles(self._trace)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -169,8 +175,6 @@ class Lab(ShownAsWorkbench):
             >>> lab.benchmark(seconds=0.01).table.correct.to_dict()
             {'eager': True, 'fxlab': True}
         """
-        from fxlab.measure.benchmark import benchmark
-
         return self._measure("benchmark", lambda setup: benchmark(setup, against, baseline, seconds, sweep))
 
     def ablate(self, *, seconds: float = 1.0) -> Result:
@@ -182,8 +186,6 @@ class Lab(ShownAsWorkbench):
         Returns:
             A result whose `.table` has a row for each pattern, best first, with its `speedup` and `effect`.
         """
-        from fxlab.measure.benchmark import ablate
-
         return self._measure("ablate", lambda setup: ablate(setup, seconds))
 
     def verify(self) -> Verification:
@@ -200,8 +202,6 @@ class Lab(ShownAsWorkbench):
             >>> fxlab.explore(lambda x: x.exp().sin(), torch.ones(8), patterns=[wrong]).verify().culprit
             'sin_as_cos'
         """
-        from fxlab.measure.verify import verify
-
         return self._measure("verify", verify)
 
     def profile(self) -> Profile:
@@ -211,8 +211,6 @@ class Lab(ShownAsWorkbench):
             A result whose `.table` has `ms`, `share` and `bytes` for each node, for each kernel under Inductor, and
             otherwise for each op. `.rewrites` sets each rewrite's predicted saving beside the measured one.
         """
-        from fxlab.measure.profile import profile
-
         return self._measure("profile", profile)
 
     def opportunities(self) -> Opportunities:
@@ -232,8 +230,6 @@ class Lab(ShownAsWorkbench):
                      ops  sites  bytes_saved
             0  tanh, mul      1         2048
         """
-        from fxlab.measure.opportunities import opportunities
-
         if can_run := not (self._weightless or self._simulated):
             self._require_values("opportunities")
         with self._running(), showing_progress():
@@ -258,8 +254,6 @@ class Lab(ShownAsWorkbench):
             >>> lab.trace.rewrite_counts()
             Counter({'fused_tanh_mul': 1})
         """
-        from fxlab.measure.new_patterns import pattern_from
-
         with self._running():
             return pattern_from(self._compiler, self._settings, nodes, graph)
 
@@ -288,8 +282,6 @@ class Lab(ShownAsWorkbench):
             >>> lab.trace.rewrite_counts()
             Counter({'fused_tanh_mul': 1})
         """
-        from fxlab.measure.own_kernel import try_kernel
-
         self._require_values("try_kernel")
         with self._running(), showing_progress():
             return try_kernel(self._setup(), pattern, kernel, seconds)
@@ -301,8 +293,6 @@ class Lab(ShownAsWorkbench):
             A row for each pattern that rewrote something, with the total bytes saved for the backward pass with it on
             and with it off, and the difference, `bytes_freed`. Nothing is run: these come from the graphs' shapes.
         """
-        from fxlab.measure.benchmark import saved_bytes_by_pattern
-
         with self._running(), showing_progress():
             return saved_bytes_by_pattern(self._setup())
 
@@ -320,8 +310,6 @@ class Lab(ShownAsWorkbench):
             >>> fxlab.explore(lambda x: (x @ x).relu(), torch.ones(8, 8)).kernels(seconds=0.01).kernel.tolist()
             ['k0 mm', 'k1 relu']
         """
-        from fxlab.measure.profile import kernel_times
-
         with self._lock:
             self._measure("kernels", lambda setup: kernel_times(setup, seconds))
             return self._trace.kernels()
@@ -343,15 +331,11 @@ class Lab(ShownAsWorkbench):
         Raises:
             FxlabError: If a name is unknown, or more than a heuristic or a limit keeps the two apart.
         """
-        from fxlab.measure.forced_fusion import forced_fusion
-
         return self._measure("force_fusion", lambda setup: forced_fusion(setup, first, second, seconds))
 
     @property
     def timings(self) -> pd.DataFrame:
         """Every benchmark of this lab with the switches that were off. `stale` marks those of other settings."""
-        from fxlab.trace.tables import Table
-
         runs = enumerate(m for m in self._trace.measurements if m.kind == "benchmark")
         rows = [
             {"run": run, **row, "target": m.target, "off": ", ".join(m.off), "stale": m.stale}
@@ -373,8 +357,6 @@ class Lab(ShownAsWorkbench):
         Returns:
             A row for each part: its name, its engine ("torch" for what was left behind), its nodes, and the reason.
         """
-        from fxlab.trace.partitions import partition_table
-
         return partition_table(self._trace)
 
     def export(self) -> ExportedProgram:
@@ -396,8 +378,6 @@ class Lab(ShownAsWorkbench):
             >>> lab.export().module()(torch.ones(4), torch.ones(4))
             tensor([3., 3., 3., 3.])
         """
-        from fxlab.compiler.exporting import export_program
-
         require_pipeline(self._compiler, "export()")
         self._require_values("export")
         with self._running():
@@ -417,14 +397,11 @@ class Lab(ShownAsWorkbench):
         """
         return dynamo.lookup_backend(self._compiler.as_backend(self._settings))
 
-    def _histories(self) -> list[History]:
-        return self._compiler.histories(self._settings)
-
     def _require_values(self, call: str) -> None:
         if self._simulated:
             raise RunError(distributed.NOT_REAL)
         if self._peers:  # at every call, since any one rank may have toggled since the last
-            graphs = [history.state for history in self._histories()]
+            graphs = [history.state for history in self._compiler.histories(self._settings)]
             self._peers.require_same_program(call, self._trace.switches, graphs)
         if self._weightless:
             raise RunError(
@@ -470,8 +447,6 @@ class Lab(ShownAsWorkbench):
             except CompileFailed as failure:
                 if self._simulated:
                     raise
-                from fxlab.measure.verify import with_culprit
-
                 raise with_culprit(self._setup(settings), failure) from failure.__cause__
             if self._settings.freezes and not settings.freezes:
                 self._compiler.refresh(only_if_changed=False)  # which frees the copies of the weights

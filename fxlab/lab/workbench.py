@@ -35,7 +35,8 @@ class LabWorkbench(Workbench):
             before = self.timeline
             was = before.trace.steps, before.trace.switches, self.outline.get("lab")
             outputs = before.outputs if (trace.steps, trace.switches, lab) == was else LabOutputs()
-            self.scenes = Scenes(Timeline(trace, outputs, before.backend_code, before.added, before.last_rewrites))
+            fired = {(row.key, change.title): row for row in before.rows.values() for change in row.rewrites}
+            self.scenes = Scenes(Timeline(trace, outputs, before.backend_code, before.added, before.earlier | fired))
             self._publish(outline=self.scenes.outline(lab), index=[])
             self.show(self.scenes.follow(self.address, before))
 
@@ -52,16 +53,16 @@ class LabWorkbench(Workbench):
             between_cells(lambda: lab.force_fusion(*request["kernels"]))
         elif action in ("ablate", "verify", "profile", "kernels"):
             between_cells(getattr(lab, action))
-            if action == "kernels" == self.address.view:
-                self.show(Address("kernels"))
+            if action == "kernels" and self.address.view == "kernels":
+                self.show(Address("kernels"))  # which is the slowest
         elif action == "generate":
             code = between_cells(lab.generated_code)  # first, as it may replace the timeline
             self.timeline.outputs.code = code
-            self._redraw("generated")
+            self.show(self.address)
         elif action == "reproducer":
             path = between_cells(lambda: lab.verify().reproducer(_free_path()))
             self.timeline.outputs.reproducer = (str(path), path.read_text(encoding="utf-8"))
-            self._redraw("timing")
+            self.show(self.address)
         elif action == "make_pattern":
             row = self.timeline.row(Address.from_json(request["address"]))
             if retrace := self.timeline.retrace_after(row):

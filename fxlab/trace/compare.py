@@ -1,7 +1,5 @@
 """Two traces side by side: which patterns fire differently, and how the graphs that run differ."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 import operator
@@ -10,17 +8,16 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+
+import pandas as pd
 
 from fxlab.errors import UnknownNameError
 from fxlab.trace.diff import code_diff
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.records import Snapshot, Step
 from fxlab.trace.sites import numbered
+from fxlab.trace.tables import Table
 from fxlab.trace.trace import ShownAsWorkbench, Trace
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Pair = tuple[Step | None, Step | None]  # a step of each run, or None for a run without it
 _MOST_SWITCHES = 3  # in a side's name
@@ -79,8 +76,6 @@ class Comparison(ShownAsWorkbench):
     @cached_property
     def settings(self) -> pd.DataFrame:
         """The switches, Inductor settings and versions that differ, by name, with `kind`, `first` and `second`."""
-        from fxlab.trace.tables import Table
-
         ours, theirs = map(_configuration, self.traces)
         absent = {"pattern": "absent", "pass": "absent", "setting": "default", "version": "unknown"}
         sides = (ours, theirs)
@@ -218,8 +213,6 @@ def _own_switches(trace: Trace, other: Trace) -> str:
 
 
 def _differing(index: str, first: Counter[str], second: Counter[str], names: tuple[str, str]) -> pd.DataFrame:
-    from fxlab.trace.tables import Table
-
     differing = [name for name in sorted(first | second) if first[name] != second[name]]
     rows = [(name, first[name], second[name], second[name] - first[name]) for name in differing]
     table = Table(rows, columns=[index, "first", "second", "change"]).set_index(index)

@@ -2,8 +2,6 @@
 
 from collections import Counter
 
-import pandas as pd
-
 from fxlab.errors import UsageError
 from fxlab.trace.diff import listed
 from fxlab.trace.records import Node, engine_of, grouped
@@ -13,7 +11,7 @@ from fxlab.trace.trace import Trace
 _COLUMNS = ("name", "engine", "nodes", "reason", "ops", "graph")
 
 
-def partition_table(trace: Trace) -> pd.DataFrame:
+def partition_table(trace: Trace) -> Table:
     steps = [step for step in trace.steps if step.name == "partition"]
     if not steps:
         raise UsageError("This target makes no partitions. Set lab.target to 'onnxruntime', 'tensorrt' or a Lowering.")

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast, get_type_hints
 
+import pandas as pd
+
 from fxlab.errors import PathError, UnknownNameError, UsageError, unknown_name
 from fxlab.files import GRAPH_CODE, PAGE, PICTURE, PathLike, as_path
 from fxlab.trace import file
@@ -19,10 +21,9 @@ from fxlab.trace.cost import worsening
 from fxlab.trace.explanation import Explanation
 from fxlab.trace.kernels import Schedule, with_names
 from fxlab.trace.records import GraphInfo, Measurement, Snapshot, Step, Switch, current, number, unseen_remark
+from fxlab.trace.tables import Table
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from fxlab.viewer.notebook import CellOutput
 
 TrySwitch = Callable[[Iterable[Switch]], "Trace | None"]  # a lab's trace as it would be with these set, if it compiles
@@ -126,8 +127,6 @@ class Trace(ShownAsWorkbench):
 
     def to_frame(self) -> pd.DataFrame:
         """List the steps as a table, each with its graph, stage, name, sizes, rewrites and seconds."""
-        import pandas as pd
-
         columns = ["graph", "stage", "name", "changed", "nodes_before", "nodes_after", "rewrites", "seconds"]
         rows = [
             (s.graph, s.stage, s.name, s.changed, len(s.before.nodes), len(s.after.nodes), len(s.rewrites), s.seconds)
@@ -142,8 +141,6 @@ class Trace(ShownAsWorkbench):
             A row for each pattern and step. `matched` counts its handler's runs, and `rewrote` those that changed the
             graph. `worse` counts the rewrites that added kernels or bytes to move, and saved neither.
         """
-        import pandas as pd
-
         rows = []
         for step in self.steps:
             rewrote = Counter(rewrite.pattern for rewrite in step.rewrites)
@@ -167,8 +164,6 @@ class Trace(ShownAsWorkbench):
             >>> fxlab.explore(lambda x: x.exp().sin(), x, grad=True).trace.saved_activations().bytes.tolist()
             [1000]
         """
-        from fxlab.trace.tables import Table
-
         columns = ["node", "op", "type", "bytes", "module", "source", "needed_by", "recomputed", "graph"]
         rows = []
         for item in activations_of(self.steps, self.graphs):
@@ -185,8 +180,6 @@ class Trace(ShownAsWorkbench):
             `bytes_read` and `bytes_written`, its `nodes` in the graph's last step, its `function` and its `code`.
             After `Lab.kernels`, it has their times too.
         """
-        from fxlab.trace.tables import Table
-
         columns = ["kernel", "graph", "kind", "loops", "bytes_read", "bytes_written", "nodes", "function", "code"]
         rows = [
             (name, schedule.graph, k.kind, k.loops, k.bytes_read, k.bytes_written, k.nodes, k.function, k.code)
@@ -210,8 +203,6 @@ class Trace(ShownAsWorkbench):
             that one kernel would save, the `cause`, and the `reason` as a sentence. `can_force` marks the pairs
             that `Lab.force_fusion` can join.
         """
-        from fxlab.trace.tables import Table
-
         columns = ["first", "second", "bytes", "cause", "reason", "graph", "passes_value", "can_force"]
         rows = [
             (names[b.first], names[b.second], b.nbytes, b.cause, b.reason, schedule.graph, b.passes_value, b.can_force)

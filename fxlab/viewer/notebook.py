@@ -1,17 +1,15 @@
 """The workbench as a cell's output: the live widget, and a picture that outlasts the kernel."""
 
-from __future__ import annotations
-
 import base64
 from html import escape
-from typing import TYPE_CHECKING
+
+from IPython.core.getipython import get_ipython
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import display
 
 from fxlab.trace.compare import Comparison
 from fxlab.viewer.still import opening_svg
 from fxlab.viewer.workbench import Workbench
-
-if TYPE_CHECKING:
-    from IPython.core.interactiveshell import InteractiveShell
 
 Bundle = dict[str, object]
 
@@ -78,9 +76,6 @@ class CellOutput:
 
     def display(self) -> None:
         """For `_ipython_display_`."""
-        from IPython.core.getipython import get_ipython
-        from IPython.display import display
-
         name = self._widget.saved_picture = f"fx-saved-{self._widget.model_id}"
         if (shell := get_ipython()) and (request := getattr(shell, "parent_header", None)):  # only in a kernel
             _Cleanup(self._widget, shell, request.get("metadata", {}).get("cellId"))

@@ -100,14 +100,11 @@ class Scenes:
 
 def _nearest(timeline: Timeline, pattern: str, before: Timeline, address: Address) -> Address:
     """The pattern's site in the step of `address`, and in the same layer, as far as it has one."""
-    key, found = before.row(address).key, before.site_at(address)
-    here, sites = found[1].changed_nodes[-1].module.split(".") if found else [], timeline.rewrites[pattern]
-
-    def nearness(place: Address) -> tuple[bool, int]:
-        shared = (sum(map(str.__eq__, here, node.module.split("."))) for node in sites[place].changed_nodes)
-        return timeline.row(place).key == key, max(shared, default=0)
-
-    return max(sites, key=nearness)
+    key, found, sites = before.row(address).key, before.site_at(address), timeline.rewrites[pattern]
+    here = [node.module.split(".") for node in found[1].changed_nodes[-1:]] if found else []
+    paths = ((place, node.module.split(".")) for place, site in sites.items() for node in site.changed_nodes[-1:])
+    shared = {place: sum(map(str.__eq__, own, path)) for place, path in paths for own in here}
+    return max(sites, key=lambda place: (timeline.row(place).key == key, shared.get(place, 0)))
 
 
 def _same_place(address: Address, before: Timeline, now: Timeline) -> Address | None:

@@ -72,7 +72,8 @@ def opening_svg(scenes: Scenes, heading: str) -> str:
         lines, untitled = [count_text(timeline.trace.schedules)], f"{draft.content['graph']} {draft.address.scope}"
     else:
         row = timeline.row(draft.address)
-        step, change = row.step, [row.change_titles[0], row.site_titles[0][0]] if "changes" in draft.content else []
+        step, first = row.step, row.changes[:1] if "changes" in draft.content else []
+        change = [text for each in first for text in (f"{each.title} ×{len(each.sites)}", each.sites[0].module)]
         caption = " · ".join(filter(None, (step.name, *change, str(draft.content.get("caption", "")))))
         lines, untitled = [step.error and f"{step.name} failed: {step.error}", caption], step.graph
     return _still([heading, *lines, draft.message], {pane.title or untitled: pane.picture for pane in draft.panes})

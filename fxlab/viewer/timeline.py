@@ -70,8 +70,9 @@ class Row:
 
     @cached_property
     def site_titles(self) -> list[list[str]]:
-        """For each change, where each of its sites is."""
-        return [[_site_title(site) for site in change.sites] for change in self.changes]
+        """For each change, where each of its sites is: its module, or else its last node."""
+        last = {id(site): node.name for site in self.sites.values() for node in site.changed_nodes}
+        return [[s.module.removeprefix("model.") or last.get(id(s), "") for s in each.sites] for each in self.changes]
 
     @cached_property
     def roles(self) -> tuple[Roles, Roles]:
@@ -103,10 +104,6 @@ def _is_inductors_own(step: Step) -> bool:
     is_in_hook = any("custom" in name for name in (*step.within, step.name))
     has_users_pattern = any(not rewrite.source.startswith("torch/") for rewrite in step.rewrites)
     return step.stage in INDUCTORS_STAGES and not is_in_hook and not has_users_pattern
-
-
-def _site_title(site: Site) -> str:
-    return site.module.removeprefix("model.") or next((node.name for node in reversed(site.changed_nodes)), "")
 
 
 @dataclass
@@ -182,11 +179,6 @@ class Timeline:
         sites = (item for row in self.rows.values() for item in row.sites_of(row.rewrites).items())
         return {name: dict(own) for name, own in grouped((item[1].pattern, item) for item in sites).items()}
 
-    @property
-    def last_rewrites(self) -> dict[tuple[str, str], Row]:
-        """`earlier`, with what the patterns do now."""
-        return self.earlier | {(row.key, change.title): row for row in self.rows.values() for change in row.rewrites}
-
     def site_at(self, address: Address) -> tuple[Address, Site, bool] | None:
         """The nearest site, and whether it is one of `earlier`, where the pattern no longer fires."""
         row = self.row(address)
@@ -224,12 +216,10 @@ class Timeline:
 
     @cached_property
     def slowest_kernels(self) -> list[Link]:
-        places = {name: (graph, key) for graph in self.kernel_graphs.values() for key, name in graph.names.items()}
-        links = []
-        for name, row in sorted(self.kernel_times.items(), key=lambda item: -number(item[1], "ms")):
-            graph, key = places[name]
-            links.append(graph.link(f"{number(row, 'share'):.1%} · {number(row, 'ms'):.3g} ms · {name}", key))
-        return links
+        links = {name: each.link(name, key) for each in self.kernel_graphs.values() for key, name in each.names.items()}
+        ranked = sorted(self.kernel_times.items(), key=lambda item: -number(item[1], "ms"))
+        texts = {name: f"{number(row, 'share'):.1%} · {number(row, 'ms'):.3g} ms · {name}" for name, row in ranked}
+        return [links[name] | {"text": text} for name, text in texts.items()]
 
     def kernels_of(self, row: Row, site: Site) -> list[str] | None:
         """The kernels that hold a change's new nodes. It is None where each op is a kernel."""

@@ -148,17 +148,13 @@ class Workbench(anywidget.AnyWidget):
         address = Address.from_json(request["address"])
         pattern = self._miss(address).repair()
         self.timeline.outputs.repairs[address] = Written(name=pattern.name, code=pattern.code)
-        self._redraw("why")
+        self.show(self.address)
 
     def _miss(self, address: Address) -> Miss:
         misses = self.timeline.trace.explain(address.pattern or None).misses
         if address.number >= len(misses):
             raise UsageError("That miss is gone, as a switch has changed since. Ask for the pattern again.")
         return misses[address.number]
-
-    def _redraw(self, view: str) -> None:
-        if self.address.view == view:
-            self.show(self.address)
 
     def _report(self, message: str) -> None:
         if self.jobs.stopping:
@@ -175,11 +171,11 @@ class _Jobs:
     """Runs jobs in order, so that no click is lost. A slow one gets a thread, so that the kernel still hears Stop."""
 
     def __init__(self) -> None:
-        self._last = threading.Thread()
+        self.last = threading.Thread()
         self.stopping = False  # holds for the running job, and for those that wait behind it
 
     def submit(self, job: Callable[[], None], slow: bool) -> None:
-        earlier = self._last if self._last.is_alive() else None
+        earlier = self.last if self.last.is_alive() else None
         if earlier is None:
             self.stopping = False
             if not (slow and _threads_reach_the_page()):
@@ -191,9 +187,5 @@ class _Jobs:
             job()
 
         # ipykernel keeps the request that output belongs to in a context variable.
-        self._last = threading.Thread(target=contextvars.copy_context().run, args=(run_in_turn,), daemon=True)
-        self._last.start()
-
-    def wait(self, seconds: float) -> None:
-        if self._last.is_alive():
-            self._last.join(seconds)
+        self.last = threading.Thread(target=contextvars.copy_context().run, args=(run_in_turn,), daemon=True)
+        self.last.start()

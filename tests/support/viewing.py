@@ -71,6 +71,11 @@ def step_number(trace, name):
     return next(number for number, step in enumerate(trace.steps) if step.name == name)
 
 
+def wait_for(widget):
+    if widget.jobs.last.is_alive():
+        widget.jobs.last.join(600)
+
+
 class User:
     """Sends a workbench the requests that a browser would, and waits for each."""
 
@@ -81,7 +86,7 @@ class User:
         self.widget.handle({"action": action, "id": next(self._ids), **details})
 
     def finish(self):
-        self.widget.jobs.wait(120)
+        wait_for(self.widget)
         assert "busy" not in self.widget.status
 
     def do(self, action, **details):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.patterns import applied, registered
-from support.viewing import User, scene_at, step_number
+from support.viewing import User, scene_at, step_number, wait_for
 
 import fxlab
 from fxlab.viewer.workbench import Workbench
@@ -51,7 +51,7 @@ def test_without_a_lab_a_repair_is_written_to_be_pasted(tmp_path):
     widget = Workbench(trace)
     for action in ("show", "repair"):
         widget.handle({"action": action, "address": WHY})
-    widget.jobs.wait(120)
+    wait_for(widget)
     assert "pattern.register(my_pass)" in widget.scene["content"]["written"]["code"] and not widget.status
     assert not scene_at(fxlab.load(trace.save(tmp_path / "t")), "why", pattern="gate")["content"]["may_repair"]
 

@@ -65,6 +65,7 @@ def test_the_html_file_works_offline(page, llama):
         page.locator("[data-pass] button").nth(index).click()
         expect(page.locator(".fx-box").first).to_be_visible()
     button(page, "whole graph").click()
+    button(page, "all").click()
     page.locator(".fx-repeated").first.click()
     page.locator(".fx-box", has_text="▸ mlp").first.click()
     expect(page.locator(".fx-crumbs")).to_contain_text("mlp")
@@ -88,6 +89,8 @@ def test_clicks_lead_to_each_site_and_each_layer_and_links_lead_back(page, llama
     name = selected_name(page).text_content()
 
     button(page, "whole graph").click()
+    expect(selected_name(page)).to_have_text(name)
+    button(page, "all").click()
     right = page.locator(".fx-pane").last
     right.locator(".fx-repeated").click()
     right.locator(".fx-box", has_text=re.compile(r"▸ attention\d")).click()
@@ -194,12 +197,15 @@ def test_the_height_follows_the_window_and_can_be_dragged(page, llama):
         details = page.locator(".fx-details").bounding_box()
         assert height - 80 < details["y"] + details["height"] < height
     assert page.evaluate("document.documentElement.scrollWidth") == 820
-    before, (x, y) = page.locator(".fx-app").bounding_box()["height"], centre(page.locator(".fx-grip"))
+    box = page.locator(".fx-app").bounding_box()
+    before, x, y = box["height"], box["x"] + box["width"] - 5, box["y"] + box["height"] - 5
     page.mouse.move(x, y)
     page.mouse.down()
     page.mouse.move(x, y - 200, steps=3)
     page.mouse.up()
     assert page.locator(".fx-app").bounding_box()["height"] == pytest.approx(before - 200, abs=2)
+    page.locator(".fx-title").dblclick()
+    assert page.locator(".fx-app").bounding_box()["height"] == before
 
 
 def test_wide_pictures_go_one_above_the_other_in_a_narrow_window(page, llama):
@@ -228,7 +234,70 @@ def test_hostile_names_and_source_lines_stay_text(page, tmp_path):
     expect(page.locator(".fx-details")).to_contain_text(NAME)
     expect(page.locator(".fx-details")).to_contain_text('</script><img src=x onerror="window.hit=1"> {"注意"}')
     button(page, "whole graph").click()
-    page.locator(".fx-box", has_text="<script>").first.click()
     page.reload()
     expect(page.locator(".fx-crumbs")).to_contain_text(NAME)
     assert page.evaluate("window.hit") is None and page.locator(".fx-app img, .fx-app script").count() == 0
+
+
+def test_a_link_brings_its_step_into_view_and_can_be_copied(page, stock):
+    trace, path = stock
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.set_viewport_size({"width": 1000, "height": 420})
+    open_offline(page, path, f"#step={len(trace.steps) - 1}")
+    expect(page.locator(".fx-current")).to_be_in_viewport(ratio=1)
+    assert page.locator(".fx-side").evaluate("list => list.scrollTop") > 0
+    page.locator(".fx-box").last.press("Enter")
+    button(page, "copy link").click()
+    expect(button(page, "copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()") == page.url and "=output" in page.url
+    tab(page, "Code").click()
+    expect(button(page, "copy link")).to_be_visible()
+    button(page, "Back").click()
+    expect(page.locator(".fx-selected")).to_be_visible()
+
+
+def test_search_stays_in_a_step_that_has_only_a_part_of_a_word(page, tmp_path):
+    x = torch.ones(4, 4)
+    open_offline(page, recorded_compile(lambda x: torch.addmm(x, x, x), x).to_html(tmp_path / "addmm.html"))
+    button(page, "capture").click()
+    for query in ("addmm", "add"):
+        type_into(page, "Search", query)
+        expect(page.locator(".fx-details")).to_contain_text("torch.addmm")
+        expect(page.locator(".fx-current")).to_contain_text("capture")
+
+
+def test_a_backward_graph_follows_its_forward_graph_and_a_node_leads_across_the_split(page, tmp_path):
+    def model(x):
+        x = x.exp().sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    with fxlab.record(codegen=False) as trace:
+        torch.compile(model)(torch.ones(4, requires_grad=True)).sum().backward()
+    open_offline(page, trace.to_html(tmp_path / "training.html"))
+    parts = ("", " forward", " backward")
+    expect(page.locator(".fx-graph-name b")).to_have_text([f"graph {n}{part}" for n in (0, 1) for part in parts])
+    page.locator("[data-pass=aot_autograd] button").first.click()
+    type_into(page, "Search", "aten.cos")
+    button(page, "goes on in graph 0 backward").click()
+    expect(page.locator(".fx-place b")).to_have_text("graph 0 backward")
+    expect(page.locator(".fx-selected")).to_contain_text("cos")
+    button(page, "comes from graph 0").click()
+    expect(page.locator(".fx-story")).to_contain_text("aot_autograd")
+
+
+def test_long_names_and_source_lines_can_be_read_in_full(page, tmp_path):
+    def model(x):
+        return (x * 0.25).sigmoid()  # a line that is a good deal longer than the room for it in a narrow notebook cell
+
+    name, x = "a_pattern_with_a_name_that_is_much_longer_than_the_list_is_wide", torch.randn(8)
+    soft = fxlab.Pattern(lambda x: (x / 4).sigmoid(), lambda x: 1 / (1 + (x / -4).exp()), [x], name=name)
+    lab = fxlab.explore(model, x, patterns=[soft])
+    lab.add(lab.explain(name).misses[0].repair())
+    page.set_viewport_size({"width": 700, "height": 600})
+    open_offline(page, lab.trace.to_html(tmp_path / "long.html"))
+    page.locator(".fx-removed").last.click()
+    for text in (button(page, name), page.locator(".fx-line", has_text="narrow notebook cell")):
+        assert text.evaluate("text => text.scrollWidth <= text.clientWidth && text.clientHeight > 25")
+    assert "<written" not in page.locator(".fx-app").inner_html().replace("&lt;", "<")
+    shoot(page, "long")

@@ -1,18 +1,16 @@
 // The viewer: its frame, and the state that its parts share.
 import { asWhole, button, h, message, patch } from "./dom.js";
-import { followTheme, header, heightGrip, statusBanner } from "./frame.js";
+import { followTheme, header, statusBanner } from "./frame.js";
 import { makeSidebar } from "./sidebar.js";
 import { codeTab } from "./tabs/code.js";
 import { graphTab } from "./tabs/graph.js";
 import { kernelsTab } from "./tabs/kernels.js";
 import { summaryTab, timingTab } from "./tabs/timing.js";
 import { whyTab } from "./tabs/why.js";
-import { makeTrail } from "./trail.js";
+import { makeTrail, STEP_VIEWS } from "./trail.js";
 
 const TABS = [graphTab, kernelsTab, codeTab, whyTab, timingTab];
 const COMPARISON_TABS = [graphTab, codeTab, whyTab, summaryTab];
-/** @type {py.View[]} */
-const STEP_VIEWS = ["change", "whole", "code"];
 const VIEW_AFTER_ACTION = { benchmark: "timing", force_fusion: "timing", generate: "generated" };
 
 export function mount(/** @type {HTMLElement} */ el, /** @type {Host} */ host) {
@@ -45,7 +43,7 @@ export function mount(/** @type {HTMLElement} */ el, /** @type {Host} */ host) {
     stepAt: (/** @type {py.AddressJson} */ address) => host.outline.steps.find((step) => step.id === address?.step),
     // The step that is chosen, also while a tab without steps is open.
     get step() {
-      return trail.stepOf(trail.last(STEP_VIEWS)) ?? app.stepAt(app.address) ?? host.outline.steps[0];
+      return app.stepAt(trail.last(STEP_VIEWS)?.address) ?? app.stepAt(app.address) ?? host.outline.steps[0];
     },
     go: trail.go,
     // To the same place, but for these fields of its address.
@@ -89,7 +87,9 @@ export function mount(/** @type {HTMLElement} */ el, /** @type {Host} */ host) {
   const body = h(".body", sidebar.element, h(".main", tabs, content, status));
   // The attribute keeps the notebook's shortcuts from taking keys that are typed in here.
   const root = h(".app", { "data-lm-suppress-shortcuts": true }, top, body);
-  root.append(heightGrip(root));
+  // A frame, as in Colab or VS Code, takes its own height from ours, so ours cannot come from it.
+  root.classList.toggle("fx-framed", window.top !== window);
+  top.ondblclick = () => root.style.removeProperty("height"); // which a drag has set
 
   function drawNow() {
     scheduled = false;
@@ -119,7 +119,9 @@ function travelButtons(/** @type {App} */ app) {
 
 function tabButton(/** @type {App} */ app, /** @type {Tab} */ tab) {
   const attributes = { role: "tab", "aria-selected": `${tab === app.tab()}`, disabled: !app.step };
-  return button(tab.title, () => app.go(tab.open(app, app.step)), attributes, "tab");
+  const open = () =>
+    app.go(tab.open?.(app, app.step) ?? app.trail.last(tab.views) ?? { address: { view: tab.views[0] } });
+  return button(tab.title, open, attributes, "tab");
 }
 
 function graphName(/** @type {App} */ app, /** @type {Scene} */ scene) {

@@ -1,10 +1,7 @@
-// What surrounds the tabs: the header, the status line, and the viewer's height and theme.
+// What surrounds the tabs: the header, the status line, and the viewer's theme.
 import { actionButton, button, dropdown, h, link, linkTo } from "./dom.js";
 
 const DISCONNECTED = "The kernel was restarted or shut down. Run this cell again for the live workbench.";
-const OVERDUE = "No answer from the kernel yet. It may be busy with a cell. If it was restarted, run this cell again.";
-const LEAST_HEIGHT = 320;
-const KEY_STEPS = { ArrowUp: -40, ArrowDown: 40 };
 
 export function header(/** @type {App} */ app) {
   const { title, sizes, lab, headline, note, unseen, totals } = app.outline;
@@ -49,31 +46,8 @@ export function statusBanner(/** @type {App} */ { host }) {
     const progress = h("progress", { value, max });
     return h(".banner", { role: "status", "data-key": "busy" }, progress, h("span", `${busy}…`), stop);
   }
-  if (host.overdue) return warn("slow", OVERDUE);
   const dismiss = link("dismiss", () => host.tell({ action: "dismiss" }));
   return (error || notice) && warn(error ? "bad" : "", error ?? notice, dismiss);
-}
-
-// The height follows the window (see workbench.css) until it is dragged. A double click lets it follow again.
-export function heightGrip(root) {
-  // A frame, as in Colab or VS Code, takes its own height from ours, so ours cannot come from it.
-  root.classList.toggle("fx-framed", window.top !== window);
-  const title = "Drag to change the height";
-  const grip = h(".grip", { role: "separator", tabindex: 0, "aria-label": "Height", title });
-  const resize = (height) => (root.style.height = `${Math.max(height, LEAST_HEIGHT)}px`);
-  let offset = 0;
-  grip.addEventListener("pointerdown", (event) => {
-    offset = root.offsetHeight - event.clientY;
-    grip.setPointerCapture(event.pointerId);
-  });
-  grip.onpointermove = (event) => void (grip.hasPointerCapture(event.pointerId) && resize(event.clientY + offset));
-  grip.addEventListener("dblclick", () => root.style.removeProperty("height"));
-  grip.addEventListener("keydown", (event) => {
-    if (!(event.key in KEY_STEPS)) return;
-    event.preventDefault();
-    resize(root.offsetHeight + KEY_STEPS[event.key]);
-  });
-  return grip;
 }
 
 export function followTheme(root) {

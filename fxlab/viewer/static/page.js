@@ -42,6 +42,7 @@ function nearer(address, step) {
 export async function showPage(packed, el) {
   const { outline, first, scenes, index, parts } = await unpack(packed);
   const stored = new Map(scenes.map((scene) => [toText(scene.address), scene]));
+  const inHash = () => fromText(location.hash.slice(1) || toText(first));
 
   function sceneAt(wanted) {
     const step = outline.steps.find((row) => row.id === wanted.step);
@@ -61,15 +62,13 @@ export async function showPage(packed, el) {
     actions: [],
     show: (address) => (host.scene = sceneAt(address)),
     remember({ address, picks }) {
-      const hasMoved =
-        location.hash && toText(address) !== toText(sceneAt(fromText(location.hash.slice(1)).address).address);
+      const hasMoved = toText(address) !== toText(sceneAt(inHash().address).address);
       history[hasMoved ? "pushState" : "replaceState"](null, "", `#${toText(address, picks?.[0])}`);
     },
     index: async () => index,
   };
 
-  const followHash = () => app.go(fromText(location.hash.slice(1) || toText(first)));
   const app = mount(el, host);
-  addEventListener("popstate", followHash);
-  followHash();
+  addEventListener("popstate", () => app.go(inHash()));
+  app.go(inHash());
 }

@@ -9,7 +9,7 @@ export function searchBox(/** @type {App} */ app, find = findNodes) {
 
 // A search holds for as long as the user stays where it led, and the lab stays as it was.
 export function currentSearch(/** @type {App} */ { state: { search }, place, outline }) {
-  return search?.place === place && search.picks === place.picks && search.outline === outline ? search : null;
+  return search?.place === place && search.outline === outline ? search : null;
 }
 
 async function search(/** @type {App} */ app, typed, find) {
@@ -24,7 +24,7 @@ async function search(/** @type {App} */ app, typed, find) {
   if (hits.length) app.go(hits[at]);
   const nothing = `No ${find === findNodes ? "node in any graph" : "line here"} has “${query}”`;
   const remark = hits.length ? `“${query}”: ${at + 1} of ${hits.length}, Enter for the next` : nothing;
-  app.set({ search: { typed, hits, at, remark, place: app.place, picks: app.place.picks, outline: app.outline } });
+  app.set({ search: { typed, hits, at, remark, place: app.place, outline: app.outline } });
 }
 
 // The nearer the better: in the chosen step, in its graph, anywhere. In each, whole words come first.
@@ -34,10 +34,9 @@ async function findNodes(/** @type {App} */ app, query) {
   const here = steps.indexOf(app.step);
   const words = (text) => ` ${text.toLowerCase().replaceAll(".", " ")} `;
   const hits = [];
-  const consider = (text, distance, hit) => {
-    if (text.toLowerCase().includes(query))
-      hits.push({ ...hit, rank: 2 * distance + +!words(text).includes(words(query)) });
-  };
+  const isPart = (text) => !words(text).includes(words(query));
+  const consider = (text, distance, hit) =>
+    text.toLowerCase().includes(query) && hits.push({ ...hit, rank: distance + (isPart(text) ? 1 : 0) });
   for (const [name, text, spans] of index) {
     const now = spans.find(([first, last]) => first <= here && here <= last);
     const [, last, scope, page] = now ?? spans.at(-1);
@@ -45,12 +44,10 @@ async function findNodes(/** @type {App} */ app, query) {
     const isRemovedHere = isInGraph && last === here - 1 && app.step.opens === "change";
     const step = steps[now || isRemovedHere ? here : last];
     const address = { view: "whole", step: step.id, scope, page, shading: isRemovedHere ? "none" : "" };
-    consider(`${name} ${text}`, now ? 1 : isRemovedHere ? 1.25 : isInGraph ? 2 : 3, {
-      address,
-      picks: [[isRemovedHere ? 0 : -1, name]],
-    });
+    const distance = now ? 2 : isRemovedHere ? 2.5 : isInGraph ? 4 : 6;
+    consider(`${name} ${text}`, distance, { address, picks: [[isRemovedHere ? 0 : -1, name]] });
   }
   const areKernelsNear = app.address.view === "kernels" || /^k\d+$/.test(query);
-  for (const link of graphs.flatMap((graph) => graph.kernels)) consider(link.text, areKernelsNear ? 0 : 4, link);
+  for (const link of graphs.flatMap((graph) => graph.kernels)) consider(link.text, areKernelsNear ? 0 : 8, link);
   return hits.sort((a, b) => a.rank - b.rank);
 }

@@ -14,12 +14,14 @@ export function makeSidebar(/** @type {App} */ app) {
 
   // While the list holds still, a step that the trace no longer has keeps its line.
   function draw(holdStill = element.matches(":hover, :has(input:focus-visible)")) {
-    noteWhatToList(app, lists.listed);
+    for (const step of app.outline.steps) if (step.notable) lists.listed.add(`step ${step.key}`);
+    for (const pattern of app.outline.patterns) if (pattern.notable) lists.listed.add(`pattern ${pattern.name}`);
     const lines = [...differenceLines(app), ...stepLines(app, lists), ...patternLines(app, lists)];
     const byKey = new Map(lines.map((each) => [each.key, each]));
     const isStill = holdStill && shown.length > 0;
     shown = isStill ? shown.map((old) => byKey.get(old.key) ?? old) : lines.filter((each) => each.visible);
-    const rows = shown.map(({ key, build }) => withKey(build(), key));
+    const rows = shown.map((each) => each.build());
+    for (const [index, row] of rows.entries()) row.dataset.key = shown[index].key;
     patch(element, rows);
     const key = element.querySelector(".fx-current")?.getAttribute("data-key");
     if (key !== chosenKey && !isStill) reveal();
@@ -29,16 +31,6 @@ export function makeSidebar(/** @type {App} */ app) {
   for (const event of ["pointerleave", "focusout"]) element.addEventListener(event, () => setTimeout(app.draw));
   new ResizeObserver(reveal).observe(element); // it has no size until it is on the page
   return { element, draw };
-}
-
-function withKey(element, key) {
-  element.dataset.key = key;
-  return element;
-}
-
-function noteWhatToList(/** @type {App} */ app, listed) {
-  for (const step of app.outline.steps) if (step.notable) listed.add(`step ${step.key}`);
-  for (const pattern of app.outline.patterns) if (pattern.notable) listed.add(`pattern ${pattern.name}`);
 }
 
 const line = (key, build, visible = true) => ({ key, build, visible });
@@ -132,23 +124,15 @@ function outerRow(/** @type {App} */ app, { name, on, depth }) {
 
 function stepRow(/** @type {App} */ app, { step: listed, depth, isPiece }) {
   const [{ showsSteps }, { steps }] = [app.tab(), app.outline];
-  const present = steps.find(({ key }) => key === listed.key);
+  const present = steps.includes(listed);
   // The switch of a step that is gone still works, as its pass may run elsewhere.
-  const step = present ?? {
-    ...listed,
-    number: null,
-    figure: "",
-    on: steps.find(({ name }) => name === listed.name)?.on ?? null,
-  };
-  const styles = [
-    step === app.step && showsSteps && "current",
-    !(step.notable && step.on !== false) && "quiet",
-    !present && "gone",
-  ];
+  const { on = null } = steps.find(({ name }) => name === listed.name) ?? {};
+  const step = present ? listed : { ...listed, number: null, figure: "", on };
+  const mark = !present ? "gone" : step === app.step && showsSteps ? "current" : "";
   const open = () => app.go((showsSteps ? app.tab() : graphTab).open(app, step));
   const title = `${[...step.within, step.name].join(" › ")}\n\n${step.doc}`.trim();
   return h(
-    `.row.${styles.filter(Boolean).join(".")}`,
+    `.row.${mark}.${step.notable && step.on !== false ? "" : "quiet"}`,
     { "data-pass": step.name },
     isPiece ? h("span.no-switch") : switchFor(app, "pass", step),
     h("span.number", { title: step.number === null ? null : `trace.steps[${step.number}]` }, step.number),
@@ -188,11 +172,8 @@ function patternRow(/** @type {App} */ app, /** @type {py.PatternRow} */ pattern
 
 function patternFigure(/** @type {App} */ app, { name, on, count, why }) {
   if (!on || count) return h("span.figure", on ? `×${count}` : "off");
-  return h(
-    "span.figure",
-    { title: !why && noAnswer(name) },
-    why ? link("×0 why?", () => app.go({ address: why })) : "×0",
-  );
+  const ask = why && link("×0 why?", () => app.go({ address: why }));
+  return h("span.figure", { title: !why && noAnswer(name) }, ask || "×0");
 }
 
 function differenceLines(/** @type {App} */ app) {

@@ -4,14 +4,11 @@
 type NodePick = [number, string];
 type Scene<Content = Record<string, any>> = Omit<py.Scene, "content"> & { content: Content };
 
-interface Destination {
+/** Where the user is: the tab, graph, step and site are in the address, and the node in the picks. */
+interface Place {
   address: py.AddressJson;
   picks?: NodePick[]; // without them, the view selects what it leads with
-}
-
-/** Where the user is: the tab, graph, step and site are in the address, and the node in the picks. */
-interface Place extends Destination {
-  key?: string; // of the address's step
+  key?: string; // of the address's step, whose id a switch may change
   site?: py.Link; // to this change in the whole graph
   outline?: py.Outline; // with which it was last shown
   suggested?: string[]; // the patterns that the question which led here could have meant
@@ -20,7 +17,7 @@ interface Place extends Destination {
 /** What else only the browser knows. */
 interface State {
   prefersWhole?: boolean; // a click on a step opens the whole graph, and not its changes
-  search?: { typed: string; hits: Destination[]; at: number; remark: string; place: Place } & Partial<Place>;
+  search?: { typed: string; hits: Place[]; at: number; remark: string; place: Place; outline: py.Outline };
   copied?: string; // the link that is on the clipboard
   chosen?: { key: string; outline: py.Outline; names: string[] }; // the nodes for a new pattern
   showsCodeOf?: string; // a pattern that the workbench wrote
@@ -35,7 +32,6 @@ interface Host {
   status: py.Status;
   asked?: boolean; // a scene was requested, and has not come yet
   actions: py.Request[]; // the other requests that are not carried out yet
-  overdue?: boolean;
   disconnected?: boolean;
   show(address: py.AddressJson): void;
   index(): Promise<py.SearchEntry[]>;
@@ -48,7 +44,7 @@ interface Tab<Content = any> {
   title: string;
   views: py.View[];
   showsSteps?: boolean;
-  open(app: App, step: py.StepRow): Destination; // where a click on the tab, or on a step, leads
+  open?(app: App, step: py.StepRow): Place; // by default, where the tab was left
   render(app: App, scene: Scene<Content>): unknown;
 }
 

@@ -2,7 +2,6 @@
 import { mount } from "./app.js";
 
 const TRAITS = ["outline", "scene", "status", "index", "shown", "done", "saved_picture"];
-const PATIENCE_MS = 8000;
 const CHECK_MS = 3000;
 const GRACE_MS = 1000; // a cell that is moved loses its view, and gets a new one
 
@@ -11,7 +10,6 @@ export function render({ model, el }) {
   let asked = null; // the request for a view that is not answered yet
   let actions = []; // the other requests that are not carried out yet
   let onIndex = null;
-  let silentSince = null; // since when an answer is due
   let closed = false;
 
   const traits = () => ({ outline: model.get("outline"), scene: model.get("scene"), status: model.get("status") });
@@ -19,16 +17,14 @@ export function render({ model, el }) {
   function tell(/** @type {py.Request} */ request) {
     try {
       if (!host.disconnected) model.send(request);
-    } catch (error) {
+    } catch {
       // JupyterLab tells a widget of a restart or a shutdown in no other way.
-      console.warn("fxlab cannot reach the kernel", error);
       onClose();
     }
   }
 
   function send(/** @type {py.Request} */ request) {
     lastId = Math.max(lastId + 1, Date.now()); // rises across reloads too
-    silentSince ??= Date.now();
     const sent = { ...request, id: lastId };
     tell(sent);
     return sent;
@@ -54,7 +50,6 @@ export function render({ model, el }) {
       onIndex(model.get("index"));
       onIndex = null;
     }
-    silentSince = asked || actions.length ? Date.now() : null;
     // A live widget stands in for the picture that is saved beside it.
     hidden.textContent = model.get("saved_picture") ? `.${model.get("saved_picture")} { display: none }` : "";
     app.draw();
@@ -68,9 +63,6 @@ export function render({ model, el }) {
     },
     get actions() {
       return host.disconnected ? [] : actions;
-    },
-    get overdue() {
-      return silentSince !== null && Date.now() - silentSince > PATIENCE_MS;
     },
     get disconnected() {
       return closed || Boolean(el.closest(".jupyter-widgets-disconnected"));
@@ -96,13 +88,7 @@ export function render({ model, el }) {
 
   // The kernel frees the lab when its last view has closed.
   const view = Math.random().toString(36).slice(2);
-  const report = (action) => () => {
-    try {
-      if (!closed) model.send({ action, view });
-    } catch {
-      // The notebook was closed, or its kernel has ended.
-    }
-  };
+  const report = (action) => () => tell({ action, view });
   const pageEvents = Object.entries({ pagehide: report("unloaded"), pageshow: report("opened") });
   for (const [event, listener] of pageEvents) window.addEventListener(event, listener);
   report("opened")();

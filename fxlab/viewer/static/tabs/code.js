@@ -1,6 +1,7 @@
 // The Code tab: a step as a diff, the code that a lab generates, and the lines that make its backend.
 import { actionButton, button, dropdown, h, message, scrollTo } from "../dom.js";
 import { currentSearch, searchBox } from "../search.js";
+import { STEP_VIEWS } from "../trail.js";
 
 const LINE_STYLES = { "+": "plus", "-": "minus", "@": "hunk" };
 
@@ -10,7 +11,7 @@ export const codeTab = {
   views: ["code", "generated", "backend"],
   showsSteps: true,
   open(app, step) {
-    const last = app.trail.last(["change", "whole", "code"]);
+    const last = app.trail.last(STEP_VIEWS);
     const picks = last?.key === step.key ? (last.picks?.length ? last.picks : last.site?.picks) : undefined;
     return { address: { view: "code", step: step.id }, picks };
   },
@@ -23,15 +24,15 @@ export const codeTab = {
       app.outline.lab && mode("generated code", "generated", () => app.act({ action: "generate" }), app.busy),
       app.outline.lab && mode("backend", "backend", () => app.go({ address: { view: "backend" } })),
     );
+    const backendCode = () => [
+      h(".code", scene.content.backend),
+      h("span.soft", "this lab as it is now, for your script"),
+    ];
     const show = { code: graphCode, generated: generatedCode, backend: backendCode }[view];
     const [body, control] = scene.message ? [message(scene.message)] : show(app, scene);
     return [h(".toolbar", modes, control), body];
   },
 };
-
-function backendCode(_app, /** @type {Scene<py.CodeContent>} */ { content }) {
-  return [h(".code", content.backend), h("span.soft", "this lab as it is now, for your own script")];
-}
 
 function graphCode(/** @type {App} */ app, /** @type {Scene<py.CodeContent>} */ scene) {
   const { name, graph } = app.stepAt(scene.address);

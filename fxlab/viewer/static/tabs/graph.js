@@ -10,18 +10,16 @@ export const graphTab = { title: "Graph", views: ["change", "whole"], showsSteps
 /** @type {Tab["open"]} */
 function open(app, step) {
   const last = app.trail.last(graphTab.views);
-  if (last?.key === step.key) return app.trail.again(last);
-  return inMode(app, step, app.state.prefersWhole ? "whole" : step.opens);
+  return last?.key === step.key ? last : inMode(app, step, app.state.prefersWhole ? "whole" : step.opens);
 }
 
 // The site and the module stay as they were, but another graph starts from its top.
-function inMode(/** @type {App} */ { trail }, step, view) {
-  const [last, lastChange] = [trail.last(graphTab.views), trail.last(["change"])];
-  if (view === "change")
-    return lastChange?.key === step.key ? trail.again(lastChange) : { address: { view, step: step.id } };
-  const near = trail.stepOf(last)?.graph === step.graph ? (last.site ?? last) : null;
-  const address = { view, step: step.id, scope: near?.address.scope, page: near?.address.page };
-  return { address, picks: last?.key === step.key ? near.picks : undefined };
+function inMode(/** @type {App} */ app, step, view) {
+  const last = app.trail.last(view === "change" ? [view] : graphTab.views);
+  if (view === "change") return last?.key === step.key ? last : { address: { view, step: step.id } };
+  if (last?.key === step.key && last.site) return last.site;
+  const scope = app.stepAt(last?.address)?.graph === step.graph ? last.address.scope : "";
+  return { address: { view, step: step.id, scope } };
 }
 
 function render(/** @type {App} */ app, /** @type {Scene<py.GraphContent>} */ scene) {

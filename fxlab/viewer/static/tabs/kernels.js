@@ -18,8 +18,7 @@ function open(app, step) {
   const last = app.trail.last(["kernels"]);
   const graphs = graphsWithKernels(app);
   const [opening] = (graphs.find((graph) => graph.label === step.graph) ?? graphs[0])?.kernels ?? [];
-  const isOfThisGraph = app.trail.stepOf(last)?.graph === step.graph;
-  if (last?.outline === app.outline && isOfThisGraph) return app.trail.again(last);
+  if (last?.outline === app.outline && app.stepAt(last.address)?.graph === step.graph) return last;
   return app.outline.slowest_kernels[0] ?? { address: opening?.address ?? { view: "kernels" } };
 }
 

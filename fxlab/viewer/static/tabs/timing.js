@@ -9,14 +9,8 @@ const MEASURES = /** @type {const} */ ([
 const STOCK_VARIANTS = ["torch.compile", "reduce-overhead", "max-autotune"];
 
 /** @type {Tab<py.TimingContent>} */
-export const timingTab = { title: "Timing", views: ["timing"], open: () => ({ address: { view: "timing" } }), render };
-/** @type {Tab<py.TimingContent>} */
-export const summaryTab = {
-  title: "Summary",
-  views: ["summary"],
-  open: () => ({ address: { view: "summary" } }),
-  render,
-};
+export const timingTab = { title: "Timing", views: ["timing"], render };
+export const summaryTab = { ...timingTab, title: "Summary", views: /** @type {py.View[]} */ (["summary"]) };
 
 function render(/** @type {App} */ app, /** @type {Scene<py.TimingContent>} */ scene) {
   const { lab } = app.outline;

@@ -6,10 +6,8 @@ import { picturePanes } from "../panes.js";
 const MOST_SUGGESTIONS = 40;
 const VERDICTS = { Verified: [".good", "✓ "], Repairable: [".good", "✓ "], "Not a fix": [".slow", "✗ "] };
 
-/** @type {Tab["open"]} */
-const open = ({ trail }) => trail.again(trail.last(["why"]) ?? { address: { view: "why" } });
 /** @type {Tab<py.WhyContent>} */
-export const whyTab = { title: "Why not?", views: ["why"], open, render };
+export const whyTab = { title: "Why not?", views: ["why"], render };
 
 export function noAnswer(name) {
   return (
