@@ -20,9 +20,11 @@ class Lineage:
         self._timeline, self._graph = timeline, graph
         self._rows = [row for row in timeline.graphs[graph] if row.step.changed]
         self._activations = {item.node.name: item for item in reversed(timeline.activations) if item.forward == graph}
-        graphs, parents = timeline.graphs, timeline.parents
-        self._whole = graphs.get(parents.get(graph, ""), [])[-1:]  # the last step of the graph that this was cut from
-        self._parts = [rows[0] for label, rows in graphs.items() if parents.get(label) == graph]
+        # The last step of the graph that this was cut from. Where no joint graph is kept, the forward one stands in.
+        saving = {id(item.partitioned) for item in timeline.activations if item.backward == graph}
+        forward = [row for row in timeline.rows.values() if id(row.step.after) in saving][:1]
+        self._whole = timeline.graphs.get(timeline.parents.get(graph, ""), forward)[-1:]
+        self._parts = [rows[0] for label, rows in timeline.graphs.items() if timeline.parents.get(label) == graph]
         self._details: dict[tuple[Node, int, int], NodeDetails] = {}  # one object for all the scenes of a page
 
     def details(self, node: Node, row: Row, side: int) -> NodeDetails:

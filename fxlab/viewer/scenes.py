@@ -101,10 +101,9 @@ class Scenes:
 def _nearest(timeline: Timeline, pattern: str, before: Timeline, address: Address) -> Address:
     """The pattern's site in the step of `address`, and in the same layer, as far as it has one."""
     key, found, sites = before.row(address).key, before.site_at(address), timeline.rewrites[pattern]
-    here = [node.module.split(".") for node in found[1].changed_nodes[-1:]] if found else []
-    paths = ((place, node.module.split(".")) for place, site in sites.items() for node in site.changed_nodes[-1:])
-    shared = {place: sum(map(str.__eq__, own, path)) for place, path in paths for own in here}
-    return max(sites, key=lambda place: (timeline.row(place).key == key, shared.get(place, 0)))
+    here = {part for node in found[1].changed_nodes for part in enumerate(node.module.split("."))} if found else set()
+    parts = {at: {p for n in site.changed_nodes for p in enumerate(n.module.split("."))} for at, site in sites.items()}
+    return max(sites, key=lambda place: (timeline.row(place).key == key, len(here & parts[place])))
 
 
 def _same_place(address: Address, before: Timeline, now: Timeline) -> Address | None:

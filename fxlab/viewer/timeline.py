@@ -51,7 +51,7 @@ class Row:
 
     def nearest_site(self, address: Address) -> Address | None:
         """Among those of the address's pattern, if it names one."""
-        own = (other for other in self.sites if address.pattern in ("", other.pattern))
+        own = [address] if address in self.sites else [a for a in self.sites if address.pattern in ("", a.pattern)]
         return min(own, key=lambda a: (abs(a.number - address.number), abs(a.site - address.site)), default=None)
 
     @cached_property
@@ -180,10 +180,10 @@ class Timeline:
         return {name: dict(own) for name, own in grouped((item[1].pattern, item) for item in sites).items()}
 
     def site_at(self, address: Address) -> tuple[Address, Site, bool] | None:
-        """The nearest site, and whether it is one of `earlier`, where the pattern no longer fires."""
+        """The nearest site, and whether it is from `earlier`, whose names hold only if the step got the same graph."""
         row = self.row(address)
         for source in (row, self.earlier.get((row.key, address.pattern))):
-            if source and source.step.stage == row.step.stage and (found := source.nearest_site(address)):
+            if source and source.step.before == row.step.before and (found := source.nearest_site(address)):
                 return replace(found, step=row.id), source.sites[found], source is not row
         return None
 
@@ -219,7 +219,7 @@ class Timeline:
         links = {name: each.link(name, key) for each in self.kernel_graphs.values() for key, name in each.names.items()}
         ranked = sorted(self.kernel_times.items(), key=lambda item: -number(item[1], "ms"))
         texts = {name: f"{number(row, 'share'):.1%} · {number(row, 'ms'):.3g} ms · {name}" for name, row in ranked}
-        return [links[name] | {"text": text} for name, text in texts.items()]
+        return [links[name] | {"text": text} for name, text in texts.items() if name in links]
 
     def kernels_of(self, row: Row, site: Site) -> list[str] | None:
         """The kernels that hold a change's new nodes. It is None where each op is a kernel."""

@@ -316,15 +316,39 @@ def new_lab():
     expect_alive(False, False, False)
 
 
-def test_switching_and_measuring_in_marimo(page, tmp_path):
+def do_the_main_job(page, name):
+    """Step to a site, switch its pattern, read its code, search, go back, ask why, and time."""
+    right, site = page.locator(".fx-pane").last, page.get_by_label("site", exact=True)
+    button(page, "Next site").click()
+    page.get_by_label("pattern attention").click()
+    expect(page.locator(".fx-caption")).to_contain_text("attention is off")
+    expect(site).to_have_value(re.compile(r"layers\.1\."))
+    shoot(page, name)
+    page.get_by_label("pattern attention").click()
+    expect(right).to_contain_text("+ scaled_dot")
+    tab(page, "Code").click()
+    expect(page.locator(".fx-found")).to_contain_text("scaled_dot")
+    tab(page, "Graph").click()
+    type_into(page, "Search", "layers.2.mlp")
+    expect(page.locator(".fx-details")).to_contain_text("layers.2.mlp")
+    button(page, "Back").click()
+    expect(site).to_have_value(re.compile(r"layers\.1\."))
+    page.locator("[data-pattern=merge_linears]").get_by_text("×0 why?").click()
+    expect(page.locator(".fx-account")).to_contain_text("freeze")
+    button(page, "Time it").click()
+    expect(page.locator(".fx-header")).to_contain_text("× eager")
+    expect(page.locator(".fx-banner")).to_have_count(0)
+
+
+def test_the_main_job_in_notebook_7(page, served):
+    folder, address = served
+    jupyter.write_notebook(folder / "shared.ipynb", SETUP, LLAMA)
+    jupyter.open_and_run(page, address("notebooks/shared.ipynb"))
+    do_the_main_job(page, "notebook-7")
+
+
+def test_the_main_job_in_marimo(page, tmp_path):
     pytest.importorskip("marimo")
-    source = f"{SETUP}fxlab.explore(lambda x: torch.nn.functional.silu(x) * x.cos(), torch.ones(8))"
-    with jupyter.marimo_app(tmp_path, source) as address:
+    with jupyter.marimo_app(tmp_path, SETUP + LLAMA) as address:
         page.goto(address)
-        expect(page.locator(".fx-pane").last).to_contain_text("+ fxlab.silu_mul")
-        page.get_by_label("pattern silu_mul").click()
-        expect(page.locator(".fx-caption")).to_contain_text("silu_mul is off")
-        shoot(page, "marimo")
-        button(page, "Time it").click()
-        expect(page.locator(".fx-header")).to_contain_text("× eager")
-        expect(page.locator(".fx-banner")).to_have_count(0)
+        do_the_main_job(page, "marimo")

@@ -252,7 +252,7 @@ def test_a_link_brings_its_step_into_view_and_can_be_copied(page, stock):
     assert page.evaluate("navigator.clipboard.readText()") == page.url and "=output" in page.url
     tab(page, "Code").click()
     expect(button(page, "copy link")).to_be_visible()
-    button(page, "Back").click()
+    page.go_back()
     expect(page.locator(".fx-selected")).to_be_visible()
 
 

@@ -48,7 +48,7 @@ def test_widget_and_python_state_are_one():
     user, other = User(lab), User(lab)
     user.switch("attention", False)
     assert not lab.patterns["attention"] and not other.pattern("attention")["on"]
-    assert [pane["title"] for pane in user.widget.scene["panes"]] == ["with attention", "now, without it"]
+    assert [pane["title"] for pane in user.widget.scene["panes"]] == ["when attention last fired", "now, without it"]
     assert "_softmax" in user.widget.scene["panes"][1]["nodes"]
     lab.patterns["attention"] = True
     assert user.pattern("attention")["count"] == 1

@@ -113,6 +113,7 @@ export function mount(/** @type {HTMLElement} */ el, /** @type {Host} */ host) {
 }
 
 function travelButtons(/** @type {App} */ app) {
+  if (app.host.remember) return null; // a page of its own has the browser's
   const arrow = (sign, title, go) => button(sign, go, { title, "aria-label": title, disabled: !go }, "tab");
   return [arrow("←", "Back", app.trail.back()), arrow("→", "Forward", app.trail.forward())];
 }

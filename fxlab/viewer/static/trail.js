@@ -41,6 +41,8 @@ export function makeTrail(/** @type {Host} */ host, draw) {
       const { scene, outline } = host;
       const ids = new Map(outline.steps.map((step) => [step.key, step.id]));
       for (const place of places) place.address = { ...place.address, step: ids.get(place.key) };
+      // In another trace, a name may mean another node.
+      for (const place of places) if (place.outline && place.outline !== outline) place.picks = place.site = undefined;
       if (host.asked || !scene.address || (scene === seen && !isAsked)) return;
       const { address, content } = scene;
       const isRenumbered =

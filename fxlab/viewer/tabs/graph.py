@@ -96,7 +96,7 @@ def _undone(timeline: Timeline, address: Address, site: Site) -> SceneDraft:
     """The place where a pattern had fired: as it was with the pattern, and as it is now."""
     row, name = timeline.row(address), site.pattern
     panes = [
-        PaneDraft(f"with {name}", change_pictures(site)[1], by_name(site.after)),
+        PaneDraft(f"when {name} last fired", change_pictures(site)[1], by_name(site.after)),
         PaneDraft("now, without it", unfused(site, row.step), row.step.after.by_name, row),
     ]
     is_off = any((each.kind, each.name, each.on) == ("pattern", name, False) for each in timeline.trace.switches)

@@ -56,8 +56,7 @@ def kernels(timeline: Timeline, address: Address) -> SceneDraft:
     if graph is None:
         return SceneDraft(address, message="No code has been generated, so there are no kernels to show.")
     address, crumbs, pages = nearest_page([graph.folding], replace(address, step=graph.step))
-    scope, page = address.scope, address.page
-    times = timeline.kernel_times
+    scope, page, times = address.scope, address.page, timeline.kernel_times
     shares = {key: number(times[name], "share") for key, name in graph.names.items() if name in times}
     shading = by_share_of_time(graph.schedule.graph, graph.folding.snapshot, shares) if shares else None
     picture = graph.picture(scope, page, shading)

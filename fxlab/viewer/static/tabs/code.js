@@ -24,10 +24,7 @@ export const codeTab = {
       app.outline.lab && mode("generated code", "generated", () => app.act({ action: "generate" }), app.busy),
       app.outline.lab && mode("backend", "backend", () => app.go({ address: { view: "backend" } })),
     );
-    const backendCode = () => [
-      h(".code", scene.content.backend),
-      h("span.soft", "this lab as it is now, for your script"),
-    ];
+    const backendCode = () => [h(".code", scene.content.backend), h("span.soft", "this lab as it is now")];
     const show = { code: graphCode, generated: generatedCode, backend: backendCode }[view];
     const [body, control] = scene.message ? [message(scene.message)] : show(app, scene);
     return [h(".toolbar", modes, control), body];

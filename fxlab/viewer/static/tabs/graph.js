@@ -49,7 +49,8 @@ function modes(/** @type {App} */ app, step, isWhole) {
     app.go(inMode(app, step, view));
   };
   const label = app.outline.compared ? "differences" : "changes";
-  const changes = button(label, choose("change"), { "aria-pressed": `${!isWhole}`, disabled: !step.changed });
+  const disabled = isWhole && !step.changed;
+  const changes = button(label, choose("change"), { "aria-pressed": `${!isWhole}`, disabled });
   return h(".modes", changes, button("whole graph", choose("whole"), { "aria-pressed": `${isWhole}` }));
 }
 

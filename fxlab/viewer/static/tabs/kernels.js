@@ -5,8 +5,7 @@ import { currentSearch, searchBox } from "../search.js";
 import { crumbs, wholeControls } from "./graph.js";
 
 const SMALLEST_FIT = 0.95; // the nodes inside a kernel are small
-const HINT =
-  "Click a kernel for its code, or the dot on an arrow for why the two are apart. These boundaries move the most bytes:";
+const HINT = "Click a kernel for its code, or an arrow's dot for why two are apart. These move the most bytes:";
 
 /** @type {Tab<py.KernelsContent>} */
 export const kernelsTab = { title: "Kernels", views: ["kernels"], open, render };
@@ -18,7 +17,7 @@ function open(app, step) {
   const last = app.trail.last(["kernels"]);
   const graphs = graphsWithKernels(app);
   const [opening] = (graphs.find((graph) => graph.label === step.graph) ?? graphs[0])?.kernels ?? [];
-  if (last?.outline === app.outline && app.stepAt(last.address)?.graph === step.graph) return last;
+  if (last?.outline === app.outline) return last;
   return app.outline.slowest_kernels[0] ?? { address: opening?.address ?? { view: "kernels" } };
 }
 
@@ -32,7 +31,7 @@ function render(/** @type {App} */ app, /** @type {Scene<py.KernelsContent>} */ 
   const slowest = app.outline.slowest_kernels;
   const picks = slowest[0]?.picks;
   const chosen = slowest.findIndex((link) => link.picks[0][1] === (app.place.picks ?? picks)[0]?.[1]);
-  const ranks = ["kernels by time", ...slowest.map((link, index) => `${index + 1}. ${link.text}`)];
+  const ranks = ["kernels by time", ...slowest.map((link, index) => `#${index + 1} · ${link.text}`)];
   const byTime = stepper("kernel", ranks, chosen + 1, (index) => (index ? app.go(slowest[index - 1]) : app.pick([])));
   const caption = h(".caption", currentSearch(app)?.remark ?? content.caption);
   return [
