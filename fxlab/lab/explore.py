@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from fxlab.check.workload import Model, Workload, keeping_grad_mode
-from fxlab.compiler.other import OtherBackend
 from fxlab.compiler.own import OwnPipeline
 from fxlab.compiler.settings import Patterns, Settings, require_flags
 from fxlab.errors import UsageError
@@ -84,6 +83,8 @@ def explore(
                 "This model has no weights (it is on the meta device, or made of fake tensors), and a backend's code "
                 "must run to be explored. Load the weights, or leave backend= out."
             )
+        from fxlab.compiler.other import OtherBackend
+
         settings = replace(Settings.of(patterns=()).as_captured, in_hooks=True).adding(resolve(patterns or ()))
         with keeping_grad_mode():
             return Lab(workload, OtherBackend(workload, backend, dynamic, named), settings)

@@ -18,7 +18,6 @@ from torch.export import ExportedProgram
 from fxlab.check.peers import Peers
 from fxlab.check.sandbox import StateChanged
 from fxlab.check.workload import Workload, keeping_grad_mode
-from fxlab.compiler.exporting import export_program
 from fxlab.compiler.protocol import CompileFailed, Compiler, require_pipeline, target_name
 from fxlab.compiler.replay import users_code
 from fxlab.compiler.settings import OnePattern, Settings
@@ -27,7 +26,6 @@ from fxlab.graph._torch import config, distributed, dynamo
 from fxlab.lab.switches import Switches
 from fxlab.measure.base import Setup
 from fxlab.measure.benchmark import Against, Sweep, ablate, benchmark, saved_bytes_by_pattern
-from fxlab.measure.forced_fusion import forced_fusion
 from fxlab.measure.new_patterns import pattern_from
 from fxlab.measure.opportunities import Opportunities, opportunities
 from fxlab.measure.own_kernel import KernelTrial, try_kernel
@@ -331,6 +329,8 @@ class Lab(ShownAsWorkbench):
         Raises:
             FxlabError: If a name is unknown, or more than a heuristic or a limit keeps the two apart.
         """
+        from fxlab.measure.forced_fusion import forced_fusion  # which binds many of the scheduler's private names
+
         return self._measure("force_fusion", lambda setup: forced_fusion(setup, first, second, seconds))
 
     @property
@@ -378,6 +378,8 @@ class Lab(ShownAsWorkbench):
             >>> lab.export().module()(torch.ones(4), torch.ones(4))
             tensor([3., 3., 3., 3.])
         """
+        from fxlab.compiler.exporting import export_program
+
         require_pipeline(self._compiler, "export()")
         self._require_values("export")
         with self._running():

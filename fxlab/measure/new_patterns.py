@@ -10,7 +10,6 @@ from typing import NamedTuple
 from torch import fx
 
 from fxlab.check.changes import counterparts_in
-from fxlab.compiler.other import OtherBackend
 from fxlab.compiler.protocol import NO_HOOK, Compiler
 from fxlab.compiler.settings import Settings
 from fxlab.errors import FxlabError, UsageError, WrongTypeError, brief, log, unknown_name
@@ -157,6 +156,8 @@ class PatternMaker:
 
     def firing_afresh(self, patterns: list[Pattern]) -> list[Pattern]:
         """Those that also fire in a new compile of the model. On Inductor, `make` has only seen them in a replay."""
+        from fxlab.compiler.other import OtherBackend  # which brings its watchers along
+
         if not (patterns and isinstance(self._compiler, OtherBackend)):
             return patterns
         report("Compiling anew, to see the patterns fire")

@@ -13,6 +13,7 @@ from fxlab.viewer.shading import Shading
 _LAYER = re.compile(r"(.*\.)?\d+(?=\.|$)")  # a module's path up to its last index
 _MOST_UNFOLDED = 12
 _MOST_MEMBERS = 12
+_SHORT = {"convert_element_type": "cast", "_to_copy": "cast"}
 
 
 class KernelGraph:
@@ -85,7 +86,7 @@ class KernelGraph:
     def _inner(self, kernel: ScheduledKernel, working: list[Node]) -> Picture:
         """Its nodes without the views, and the rest of a crowd in one box."""
         shown, rest = (working, []) if len(working) <= _MOST_MEMBERS else (working[:8], working[8:])
-        boxes = [Box(node.name, _short(node), styles=("small",)) for node in shown]
+        boxes = [Box(n.name, _SHORT.get(n.label, n.label.removeprefix("fxlab.")), styles=("small",)) for n in shown]
         boxes += [Box("…", f"… {len(rest)} more", styles=("small",))] if rest else []
         box_of = {node.name: node.name for node in shown} | {node.name: "…" for node in rest}
         arrows: list[tuple[str, str]] = []
@@ -102,7 +103,3 @@ class KernelGraph:
 
 def arrow_name(first: str, second: str) -> str:
     return f"{first}→{second}"
-
-
-def _short(node: Node) -> str:
-    return "cast" if node.label in ("convert_element_type", "_to_copy") else node.label.removeprefix("fxlab.")

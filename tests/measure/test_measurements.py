@@ -95,7 +95,8 @@ def test_verify_names_a_wrong_pattern_among_the_built_in_ones(dtype):
     wrong = fxlab.Pattern(lambda a, b: F.silu(a) * b, lambda a, b: F.relu(a) * b, ones, name="planted")
     lab = small_llama(dtype, patterns=[wrong, *(rule.name for rule in LIBRARY)])
     result = lab.verify()
-    assert (result.ok, result.culprit) == (False, "planted") and "layers.1.mlp" in str(result)
+    assert (result.ok, result.culprit) == (False, "planted") and "layers.0.mlp" in str(result)
+    assert result.node in result.site.added  # of two wrong sites, both sentences name the same
     assert "silu" in [node.label for node in result.site.removed]
     timed = lab.benchmark(seconds=0.01)
     assert (

@@ -77,7 +77,8 @@ def view(page):
     page.wait_for_selector(".fx-app:not(.fx-waiting):not(:has(progress))")
     shown, sidebar = page.evaluate(VIEW), page.evaluate(SIDEBAR)
     known = ast.literal_eval(ast.literal_eval(jupyter.in_kernel(page, "known()")))
-    assert not known["error"]
+    assert page.locator(".fx-status span").all_text_contents() == ([known["error"]] if known["error"] else [])
+    assert not known["error"] or "do not freeze" in known["error"]  # the one switch that training refuses
     assert shown["tab"] == [TABS[known["view"]]] and shown["boxes"] == known["boxes"]
     assert [(name, on) for name, on in sidebar["switches"] if known["switches"][name] != on] == []
     for name, figure in sidebar["counts"]:
