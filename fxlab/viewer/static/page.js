@@ -1,5 +1,4 @@
-// The viewer as a page of its own. This is the app's host: it answers from the stored scenes, and keeps the view in
-// the URL's hash.
+// The app's host in a page of its own: it answers from the stored scenes, and keeps the place in the URL's hash.
 import { mount } from "./app.js";
 import { tidy } from "./trail.js";
 

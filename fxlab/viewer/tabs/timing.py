@@ -55,7 +55,8 @@ def timing(timeline: Timeline, address: Address) -> SceneDraft:
     runs = [measurement for measurement in measurements if measurement.kind == "benchmark"]
     charted = benchmark_to_show(measurements)
     cards = []
-    for measurement in sorted(measurements[::-1], key=lambda measurement: measurement.stale):
+    newest_first = reversed(measurements)
+    for measurement in sorted(newest_first, key=lambda measurement: measurement.stale):
         if measurement is charted or measurement.kind not in ("benchmark", "node_errors", "kernels"):
             cards.append(_card(measurement, [] if measurement.stale else list(_links(timeline, measurement))))
         if measurement is charted and len(runs) > 1:
