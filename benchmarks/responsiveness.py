@@ -23,13 +23,13 @@ from torch._inductor.virtualized import V
 from torch.fx.passes.graph_drawer import FxGraphDrawer
 
 import fxlab
-from fxlab.graph._torch import inductor
+from fxlab.graph._torch import inductor, origin
 from fxlab.graph._torch.graphs import fake_mode_of
 from fxlab.graph._torch.scheduler import origins, watch
 from fxlab.graph.history import GraphState
 from fxlab.lab.workbench import LabWorkbench
 from fxlab.recording import graphs, record, recorder
-from fxlab.recording.watchers import dynamo, pattern_matcher, plain_edits, scheduler
+from fxlab.recording.watchers import pattern_matcher, plain_edits, scheduler
 from fxlab.trace.records import SwitchKind
 from fxlab.viewer import drawing
 from fxlab.viewer.payloads import Request
@@ -40,7 +40,7 @@ HOOKS = (
     (graphs.LiveGraphs, "start"),
     (graphs.LiveGraph, "advance"),
     (GraphState, "refreshed"),
-    (dynamo, "origin_of"),
+    (origin, "origin_of"),
     (pattern_matcher, "identify"),
     (pattern_matcher.WatchedEntries, "__getitem__"),
     (pattern_matcher.Edit, "__init__", "rewrite"),
