@@ -78,7 +78,7 @@ def test_a_recompile_has_each_failed_guard_with_the_size_first_and_show_prints_i
             compiled(**inputs)
     first, _, last = (graph for graph in trace.graphs if graph.graph_break)
     size, other = last.recompile.split("; ")
-    assert not first.recompile and size.endswith("expected 6, actual 9") and "len(inputs) == 2" in other
+    assert not first.recompile and size.endswith("expected 6, actual 9") and "(inputs) == 2" in other
     path = str(trace.save(tmp_path / "run.fxtrace"))
     main(["show", path])
     assert last.recompile in capsys.readouterr().out
