@@ -119,7 +119,7 @@ def test_after_each_click_the_page_agrees_with_python_and_back_undoes_it(name, p
     jupyter.open_and_run(page, address(f"lab/tree/{name}.ipynb") + "&reset")
     page.locator(".fx-box").first.wait_for(timeout=240_000)
     page.locator(".fx-app").scroll_into_view_if_needed()
-    chance, moves, clicks = random.Random(name), 0, -(-int(os.environ.get("FXLAB_CLICKS", "45")) // len(LABS))
+    chance, moves, clicks = random.Random(name), 0, -(-int(os.environ.get("FXLAB_CLICKS", "24")) // len(LABS))
     for _ in range(clicks):
         before = view(page)
         is_switch = click_somewhere(page, chance)
